@@ -1,0 +1,93 @@
+"""A flat list of JAX equations, and what can be asked of one without running it."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jax
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+
+Atom = Any  # a jaxpr variable or literal
+Equation = Any
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """A function of arrays. Data that it closed over comes first among the inputs."""
+
+    inputs: tuple[Atom, ...]
+    equations: tuple[Equation, ...]
+    outputs: tuple[Atom, ...]
+
+    def between(
+        self, inputs: Sequence[Atom], outputs: Sequence[Atom], *, effects: bool = False
+    ) -> "Graph":
+        """The equations that compute `outputs` from `inputs`; with `effects`, also prints."""
+        given = set(inputs)
+        needed = set(variables(outputs)) - given
+        kept = []
+        for equation in reversed(self.equations):
+            if not needed.isdisjoint(equation.outvars) or (effects and equation.effects):
+                kept.append(equation)
+                needed.update(var for var in variables(equation.invars) if var not in given)
+        return Graph(tuple(inputs), tuple(reversed(kept)), tuple(outputs))
+
+    def used(self) -> set[Atom]:
+        read = {var for equation in self.equations for var in variables(equation.invars)}
+        return read.union(variables(self.outputs))
+
+    def producers(self) -> dict[Atom, Equation]:
+        return {var: equation for equation in self.equations for var in equation.outvars}
+
+    @cached_property
+    def has_custom_rules(self) -> bool:
+        return any(equation.primitive.name.startswith("custom_") for equation in self.walk())
+
+    def walk(self) -> Iterator[Equation]:
+        """Every equation, those in loops, branches and calls included."""
+        for equation in self.equations:
+            yield equation
+            for body in bodies(equation):
+                yield from body.walk()
+
+
+def trace(function: Callable[..., Sequence[Any]], inputs: Sequence[Any]) -> tuple[Graph, list[Any]]:
+    """The graph of a function of arrays, and the data that it closed over."""
+    # JAX caches traces by the function's identity, so it gets a function it has never seen.
+    return from_jaxpr(jax.make_jaxpr(lambda *arrays: list(function(*arrays)))(*inputs))
+
+
+def from_jaxpr(jaxpr: Any) -> tuple[Graph, list[Any]]:
+    consts = list(getattr(jaxpr, "consts", ()))
+    jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+    inputs = (*jaxpr.constvars, *jaxpr.invars)
+    return Graph(inputs, tuple(jaxpr.eqns), tuple(jaxpr.outvars)), consts
+
+
+def is_jaxpr(value: Any) -> bool:
+    return isinstance(value, Jaxpr | ClosedJaxpr)
+
+
+def bodies(equation: Equation) -> Iterator[Graph]:
+    for param in equation.params.values():
+        for value in param if isinstance(param, tuple) else (param,):
+            if is_jaxpr(value):
+                yield from_jaxpr(value)[0]
+
+
+def variables(atoms: Iterable[Atom]) -> Iterator[Atom]:
+    return (atom for atom in atoms if not isinstance(atom, Literal))
+
+
+def types_of(atoms: Iterable[Atom]) -> list[Any]:
+    return [atom.aval for atom in atoms]
+
+
+def size_of(atom: Atom) -> int:
+    return math.prod(getattr(atom.aval, "shape", (0,)))
+
+
+def bytes_of(atom: Atom) -> int:
+    return size_of(atom) and size_of(atom) * atom.aval.dtype.itemsize

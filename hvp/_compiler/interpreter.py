@@ -1,0 +1,160 @@
+"""Runs a graph under JAX's tracing, so that subclasses can replace equations on the way.
+
+Calls are inlined. Loops, branches and checkpoints are rebuilt through JAX's public functions,
+which lets a replacement reach into their bodies and lifts out the data hidden there. Every other
+equation is bound as it is.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Literal
+
+from hvp._compiler.dependence import (
+    has_scalar_test,
+    loop_flags,
+    output_flags,
+    scan_counts,
+    while_counts,
+)
+from hvp._compiler.graph import Equation, Graph, from_jaxpr
+from hvp._compiler.primitives import PLAIN_CALLS
+
+
+class Value(NamedTuple):
+    """An array, and whether it depends on the inputs that were marked."""
+
+    array: Any
+    marked: bool = False
+
+
+def bind(equation: Equation, arrays: Sequence[Any], **changes: Any) -> list[Any]:
+    """Apply an equation's primitive to other arrays, with some parameters changed."""
+    primitive = equation.primitive
+    result = primitive.bind(*arrays, **primitive.get_bind_params({**equation.params, **changes}))
+    return list(result) if primitive.multiple_results else [result]
+
+
+def arrays_of(values: Sequence[Value]) -> list[Any]:
+    return [value.array for value in values]
+
+
+def mark(arrays: Sequence[Any], flags: Sequence[bool]) -> list[Value]:
+    return list(map(Value, arrays, flags))
+
+
+class Interpreter:
+    keeps_checkpoints = True
+
+    def __call__(self, graph: Graph, arrays: Sequence[Any]) -> list[Any]:
+        return arrays_of(self.run(graph, [Value(array) for array in arrays]))
+
+    def run(self, graph: Graph, inputs: Sequence[Value]) -> list[Value]:
+        known = dict(zip(graph.inputs, inputs, strict=True))
+
+        def read(atom: Any) -> Value:
+            return Value(atom.val) if isinstance(atom, Literal) else known[atom]
+
+        for equation in graph.equations:
+            results = self.step(equation, [read(atom) for atom in equation.invars])
+            known.update(zip(equation.outvars, results, strict=True))
+        return [read(atom) for atom in graph.outputs]
+
+    def step(self, equation: Equation, operands: list[Value]) -> list[Value]:
+        with equation.ctx.manager:
+            if _is_inlined(equation):
+                params = equation.params
+                return self._run_body(params.get("jaxpr", params.get("call_jaxpr")), operands)
+            if equation.primitive.name == "remat2":
+                return self._checkpoint(equation, operands)
+            rebuild = _CONTROL_FLOW.get(equation.primitive.name)
+            arrays = rebuild(self, equation, operands) if rebuild else None
+            if arrays is None:
+                arrays = self.apply(equation, operands)
+            return mark(arrays, output_flags(equation, [value.marked for value in operands]))
+
+    def apply(self, equation: Equation, operands: list[Value]) -> list[Any]:
+        """Evaluate one equation that is not control flow. Subclasses replace some here."""
+        return bind(equation, arrays_of(operands))
+
+    def _run_body(self, jaxpr: Any, operands: Sequence[Value]) -> list[Value]:
+        body, data = from_jaxpr(jaxpr)
+        return self.run(body, [*map(Value, data), *operands])
+
+    def _body_function(self, jaxpr: Any, flags: Sequence[bool]) -> Callable[..., list[Any]]:
+        return lambda *arrays: arrays_of(self._run_body(jaxpr, mark(arrays, flags)))
+
+    def _checkpoint(self, equation: Equation, operands: list[Value]) -> list[Value]:
+        params, arrays = equation.params, arrays_of(operands)
+        flags = [value.marked for value in operands]
+        if self.keeps_checkpoints and not params["differentiated"]:
+            body = jax.checkpoint(
+                self._body_function(params["jaxpr"], flags),
+                policy=params["policy"],
+                prevent_cse=params["prevent_cse"] is not False,
+            )
+            return mark(body(*arrays), output_flags(equation, flags))
+        if self.keeps_checkpoints and params["prevent_cse"] is not False:
+            # All that is left of a differentiated checkpoint is that XLA must not undo it.
+            arrays = lax.optimization_barrier(arrays)
+        return self._run_body(params["jaxpr"], mark(arrays, flags))
+
+    def _scan(self, equation: Equation, operands: list[Value]) -> list[Any] | None:
+        counts = scan_counts(equation)
+        if counts is None:
+            return None
+        params, arrays = equation.params, arrays_of(operands)
+        fixed, carried = counts
+        flags = loop_flags(params["jaxpr"], [value.marked for value in operands], fixed, carried)
+        body = self._body_function(params["jaxpr"], flags)
+
+        def advance(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
+            results = body(*arrays[:fixed], *carry, *slices)
+            return results[:carried], results[carried:]
+
+        carry, stacked = lax.scan(
+            advance,
+            arrays[fixed : fixed + carried],
+            arrays[fixed + carried :],
+            length=params["length"],
+            reverse=params["reverse"],
+            unroll=params["unroll"],
+        )
+        return [*carry, *stacked]
+
+    def _while(self, equation: Equation, operands: list[Value]) -> list[Any] | None:
+        params, arrays = equation.params, arrays_of(operands)
+        tested, fixed, carried = while_counts(equation)
+        marked = [value.marked for value in operands]
+        flags = loop_flags(params["body_jaxpr"], marked[tested:], fixed, carried)
+        test = self._body_function(params["cond_jaxpr"], [*marked[:tested], *flags[fixed:]])
+        body = self._body_function(params["body_jaxpr"], flags)
+        if not has_scalar_test(equation):
+            return None
+        return lax.while_loop(
+            lambda carry: test(*arrays[:tested], *carry)[0],
+            lambda carry: body(*arrays[tested : tested + fixed], *carry),
+            arrays[tested + fixed :],
+        )
+
+    def _cond(self, equation: Equation, operands: list[Value]) -> list[Any] | None:
+        if equation.params.get("branches_platforms") is not None:
+            return None  # chosen at lowering, and its other branches may not lower at all
+        index, *arrays = arrays_of(operands)
+        flags = [value.marked for value in operands[1:]]
+        branches = [self._body_function(branch, flags) for branch in equation.params["branches"]]
+        return lax.switch(jnp.asarray(index), branches, *arrays)
+
+
+_CONTROL_FLOW = {"scan": Interpreter._scan, "while": Interpreter._while, "cond": Interpreter._cond}
+
+
+def _is_inlined(equation: Equation) -> bool:
+    if equation.primitive.name not in PLAIN_CALLS:
+        return False
+    params = equation.params
+    placements = (*params.get("in_shardings", ()), *params.get("out_shardings", ()))
+    return not any(isinstance(sharding, jax.sharding.Sharding) for sharding in placements)

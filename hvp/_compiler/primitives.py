@@ -1,0 +1,34 @@
+"""Families of JAX primitives. One that is in no family is treated as costly and left alone."""
+
+from hvp._compiler.graph import Equation, bodies
+
+MATMULS = frozenset({"dot_general", "conv_general_dilated"})
+
+CUSTOM_CALLS = frozenset({"custom_jvp_call", "custom_vjp_call"})
+
+PLAIN_CALLS = frozenset({"jit", "closed_call", "core_call", "call", "eval_jaxpr"})
+
+VIEWS = frozenset({"reshape", "transpose", "squeeze", "rev", "copy"})
+"""The same entries in another arrangement, which XLA folds into a matmul or convolution."""
+
+ARITHMETIC = frozenset(
+    "abs add add_any and clamp convert_element_type div eq ge gt integer_pow is_finite le lt max "
+    "min mul name ne neg not one_minus_square or select_n sign square stop_gradient sub xor".split()
+)
+
+TRANSCENDENTALS = frozenset(
+    "cos erf erfc exp exp2 expm1 log log1p logistic pow rsqrt sin sqrt tanh".split()
+)
+
+MOVES = VIEWS | {"broadcast_in_dim", "iota", "slice", "split", "pad", "concatenate", "stack"}
+
+FUSIBLE = ARITHMETIC | TRANSCENDENTALS | MOVES
+"""What XLA computes inside the kernel that consumes it, with no buffer of its own."""
+
+
+def consists_of(equation: Equation, family: frozenset[str]) -> bool:
+    """Whether an equation is in a family, or is a custom-derivative function made of it."""
+    name = equation.primitive.name
+    if name not in CUSTOM_CALLS and name not in PLAIN_CALLS:
+        return name in family
+    return all(consists_of(inner, family) for body in bodies(equation) for inner in body.equations)

@@ -1,0 +1,97 @@
+"""A graph as a callable that shares its executable with every graph of the same structure."""
+
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from hvp._caches import Recent
+from hvp._compiler.graph import Graph, trace, types_of
+from hvp._compiler.interpreter import Interpreter
+from hvp._compiler.structure import structure_of
+
+
+class _Executable:
+    def __init__(self, graph: Graph) -> None:
+        def program(*arrays: Any) -> list[Any]:
+            return Interpreter()(graph, arrays)
+
+        self.run = jax.jit(program)
+
+
+_living: weakref.WeakValueDictionary[Hashable, _Executable] = weakref.WeakValueDictionary()
+_recent: Recent[_Executable] = Recent(64)
+_lock = threading.Lock()
+
+
+class Program:
+    """Programs compare equal when their graphs have the same structure."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        structure = structure_of(graph)
+        with _lock:
+            self._executable = _living.setdefault(structure, _Executable(graph))
+        _recent.put(self._executable, self._executable)
+
+    @staticmethod
+    def trace(
+        function: Callable[..., Sequence[Any]], inputs: Sequence[Any]
+    ) -> tuple["Program", list[jax.Array]]:
+        """Trace a function of arrays. The program takes the returned data, then the inputs."""
+        graph, data = flatten(*trace(function, inputs))
+        return Program(graph), [to_device(item) for item in data]
+
+    def __hash__(self) -> int:
+        return id(self._executable)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Program) and other._executable is self._executable
+
+    def __call__(self, *arrays: Any) -> list[Any]:
+        if self.graph.has_custom_rules and any(isinstance(a, jax.core.Tracer) for a in arrays):
+            return self._call_with_own_rules(*arrays)
+        return self._executable.run(*arrays)
+
+    def _call_with_own_rules(self, *arrays: Any) -> list[Any]:
+        # The shared executable may stem from a graph with other derivative rules, so a caller
+        # who differentiates this call gets the rules of this very graph.
+        shared = jax.custom_jvp(lambda *arrays: self._executable.run(*arrays))
+
+        def rule(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
+            moving = [
+                position
+                for position, tangent in enumerate(tangents)
+                if not isinstance(tangent, jax.custom_derivatives.SymbolicZero)
+            ]
+
+            def own(*changed: Any) -> list[Any]:
+                replaced = dict(zip(moving, changed, strict=True))
+                return Interpreter()(self.graph, [replaced.get(*p) for p in enumerate(primals)])
+
+            return jax.jvp(own, [primals[i] for i in moving], [tangents[i] for i in moving])
+
+        shared.defjvp(rule, symbolic_zeros=True)
+        return shared(*arrays)
+
+
+def flatten(
+    graph: Graph, data: Sequence[Any], interpreter: Interpreter | None = None
+) -> tuple[Graph, list[Any]]:
+    """The same function with calls inlined, dead code dropped and all hidden data lifted out."""
+    interpreter = interpreter or Interpreter()
+    graph, data = trace(
+        lambda *arrays: interpreter(graph, [*data, *arrays]), types_of(graph.inputs[len(data) :])
+    )
+    return graph.between(graph.inputs, graph.outputs, effects=True), data
+
+
+def to_device(item: Any) -> Any:
+    """An explicit transfer, from a copy: on the CPU, JAX may share a NumPy array's memory."""
+    if isinstance(item, jax.Array):
+        return item
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(item if isinstance(item, float) else np.array(item))

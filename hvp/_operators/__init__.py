@@ -1,0 +1,1 @@
+"""Symmetric linear operators: their algebra, the curvature matrices, and exports."""

@@ -1,0 +1,301 @@
+"""The `Operator` interface and the algebra that all operators share."""
+
+import abc
+import numbers
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from hvp._caches import jit
+from hvp._operators import exports
+from hvp._params.forms import ArrayForm, Form, Template
+from hvp._params.space import Space, Vector, rebuild
+from hvp._params.trees import is_array
+
+
+def rounding_noise(dtype: Any) -> float:
+    """The relative noise of a product computed wholly in `dtype`."""
+    return 1e-6 if dtype == np.float32 else 8 * float(jnp.finfo(dtype).eps)
+
+
+class Operator(abc.ABC):
+    """A symmetric matrix that is known through its products with vectors.
+
+    Make one with `Hessian` or `as_operator`. An operator is an immutable pytree whose arrays are
+    leaves: pass it to `jax.jit` as an argument rather than closing over it.
+    """
+
+    # Each subclass names its attributes: those that hold arrays, and the hashable rest.
+    _dynamic: ClassVar[tuple[str, ...]] = ()
+    _static: ClassVar[tuple[str, ...]] = ()
+
+    _space: Space
+
+    __array_ufunc__ = None  # makes NumPy scalars and arrays defer to the reflected methods
+
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_pytree_node(cls, cls._take_apart, cls._put_together)
+
+    def _take_apart(self) -> tuple[list[Any], tuple[Any, ...]]:
+        fields = self.__dict__
+        return [fields[name] for name in self._dynamic], tuple([fields[n] for n in self._static])
+
+    @classmethod
+    def _put_together(cls, static: tuple[Any, ...], dynamic: Any) -> Self:
+        operator = object.__new__(cls)
+        operator.__dict__.update(zip(cls._static + cls._dynamic, (*static, *dynamic), strict=True))
+        return operator
+
+    @abc.abstractmethod
+    def _apply(self, vector: Vector) -> Vector:
+        """One product, in the library's own form of vectors."""
+
+    def _apply_block(self, block: Vector) -> Vector:
+        """Products with vectors stacked along the first axis."""
+        return jax.vmap(self._apply)(block)
+
+    @property
+    def _spare_bytes(self) -> int | None:
+        """What the memory limit leaves for a solver's own vectors; None when there is no limit."""
+        return None
+
+    def _reserve(self, vectors: int, purpose: str, remedy: str) -> None:
+        """Refuse, before anything is allocated, to hold more vectors than the limit allows."""
+
+    def _non_finite_hint(self) -> str:
+        """A sentence on where NaN or infinity comes from, for warnings. Never called under jit."""
+        return ""
+
+    @property
+    @abc.abstractmethod
+    def eps(self) -> float:
+        """The noise of one product, relative to ‖A‖·‖v‖. Default tolerances follow from it."""
+
+    @property
+    def traceable(self) -> bool:
+        """Whether products can run inside `jax.jit`."""
+        return True
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return (self._space.size, self._space.size)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._space.dtype
+
+    @property
+    def T(self) -> Self:  # noqa: N802
+        """The transpose, which is the operator itself."""
+        return self
+
+    def __matmul__(self, v: Any) -> Any:
+        """The product with a flat vector, a tree or an `(n, k)` block, in the same form."""
+        if isinstance(v, Operator):
+            raise TypeError(
+                "The product of two symmetric operators is not symmetric in general. "
+                "Apply them in turn: A @ (B @ v)."
+            )
+        arrays, form = self._space.accept(v, "v", block=True)
+        multiply = _multiply_compiled if self.traceable else _multiply
+        return rebuild(form, multiply(self, form, arrays))
+
+    def __rmatmul__(self, v: Any) -> Any:
+        if is_array(v) and v.ndim == 2 and v.shape[1] == self._space.size:
+            return self.matmat(v.T).T
+        return self @ v
+
+    def matmat(self, block: Any) -> jax.Array:
+        """The product with each column of an `(n, k)` array, in one call."""
+        size = self._space.size
+        if not is_array(block) or block.ndim != 2 or block.shape[0] != size:
+            found = f"has shape {block.shape}" if is_array(block) else "is not an array"
+            raise ValueError(
+                f"block must have shape ({size}, k), one vector a column, but {found}."
+            )
+        return self @ block
+
+    def flatten(self, tree: Any) -> jax.Array:
+        """The entries of a tree that count, as an array of shape `(n,)`."""
+        vector, _ = self._space.to_vector(tree, "tree")
+        return self._space.from_vector(vector, ArrayForm.FLAT)
+
+    def unflatten(self, vector: Any) -> Any:
+        """A flat vector as a tree like the parameters, zero in the entries that do not count."""
+        inner, _ = self._space.to_vector(vector, "vector")
+        return self._space.from_vector(inner, self._space.template)
+
+    def __add__(self, other: "Operator") -> "Operator":
+        if not isinstance(other, Operator):
+            raise TypeError(
+                f"Only an Operator can be added to an Operator, not a {type(other).__name__}. "
+                "Use A.shift(s) for A + sI, and as_operator for a matrix."
+            )
+        return _Sum(self, other)
+
+    def __sub__(self, other: "Operator") -> "Operator":
+        return self + (-other if isinstance(other, Operator) else other)
+
+    def __neg__(self) -> "Operator":
+        return self * -1.0
+
+    def __mul__(self, factor: Any) -> "Operator":
+        return _Scaled(self, _scalar(factor, self.dtype, "An operator's factor"))
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, divisor: Any) -> "Operator":
+        return _Scaled(self, _reciprocal(_scalar(divisor, self.dtype, "An operator's divisor")))
+
+    def shift(self, s: Any) -> "Operator":
+        """A + sI."""
+        return _Shifted(self, _scalar(s, self.dtype, "The shift s"))
+
+    def to_dense(self) -> jax.Array:
+        """The `(n, n)` matrix, from n products. Refused for n above 16,384."""
+        return exports.to_dense(self)
+
+    def to_scipy(self) -> Any:
+        """A `scipy.sparse.linalg.LinearOperator`. Each product passes through the host."""
+        return exports.to_scipy(self)
+
+    def to_lineax(self) -> Any:
+        """A symmetric `lineax` operator on flat vectors."""
+        return exports.to_lineax(self)
+
+    def __repr__(self) -> str:
+        name = "Operator" if type(self).__name__.startswith("_") else type(self).__name__
+        return f"{name}(n={self._space.size:,}, dtype={self.dtype}, eps={self.eps:.0e})"
+
+
+def _multiply(operator: Operator, form: Form, arrays: list[jax.Array]) -> list[Any]:
+    space = operator._space
+    apply = operator._apply_block if form is ArrayForm.BLOCK else operator._apply
+    return space.leave(form, apply(space.enter(form, arrays)))
+
+
+_multiply_compiled = jit(_multiply, static_argnums=1)
+_reciprocal = jit(lambda x: 1 / x)
+
+
+def _scalar(value: Any, dtype: np.dtype, what: str) -> jax.Array:
+    if is_array(value):
+        is_real = any(jnp.issubdtype(value.dtype, kind) for kind in (jnp.floating, jnp.integer))
+        if is_real and value.shape == ():
+            is_ours = isinstance(value, jax.Array)
+            return value.astype(dtype) if is_ours else jax.device_put(np.array(value, dtype))
+        found = f"an array of {value.dtype} with shape {value.shape}"
+    elif isinstance(value, numbers.Real):
+        return jax.device_put(np.array(value, dtype))
+    else:
+        found = f"a {type(value).__name__}"
+    raise TypeError(f"{what} must be a real scalar, but is {found}. For a product, write A @ v.")
+
+
+class _Combination(Operator):
+    """An operator made of others, whose limits and noise it inherits."""
+
+    _static = ("_space",)
+
+    @property
+    @abc.abstractmethod
+    def _terms(self) -> tuple[Operator, ...]: ...
+
+    @abc.abstractmethod
+    def _combine(self, vector: Vector, *products: Vector) -> Vector: ...
+
+    def _apply(self, vector: Vector) -> Vector:
+        products = []
+        for term in self._terms:
+            product = term._apply(_convert(vector, self._space, term._space))
+            products.append(_convert(product, term._space, self._space))
+        return self._combine(vector, *products)
+
+    def _apply_block(self, block: Vector) -> Vector:
+        convert = jax.vmap(_convert, in_axes=(0, None, None))
+        products = []
+        for term in self._terms:
+            product = term._apply_block(convert(block, self._space, term._space))
+            products.append(convert(product, term._space, self._space))
+        return self._combine(block, *products)
+
+    @property
+    def _spare_bytes(self) -> int | None:
+        spare = [term._spare_bytes for term in self._terms]
+        return min((amount for amount in spare if amount is not None), default=None)
+
+    def _reserve(self, vectors: int, purpose: str, remedy: str) -> None:
+        for term in self._terms:
+            term._reserve(vectors, purpose, remedy)
+
+    def _non_finite_hint(self) -> str:
+        return next(filter(None, (term._non_finite_hint() for term in self._terms)), "")
+
+    @property
+    def eps(self) -> float:
+        return max(term.eps for term in self._terms)
+
+    @property
+    def traceable(self) -> bool:
+        return all(term.traceable for term in self._terms)
+
+
+def _convert(vector: Vector, source: Space, target: Space) -> Vector:
+    if source.piece_shapes == target.piece_shapes:
+        return tuple(piece.astype(target.dtype) for piece in vector)
+    return target.from_flat(source.to_flat(vector))
+
+
+class _Sum(_Combination):
+    _dynamic = ("_left", "_right")
+
+    def __init__(self, left: Operator, right: Operator) -> None:
+        if left.shape != right.shape:
+            raise ValueError(f"Cannot add operators of shapes {left.shape} and {right.shape}.")
+        trees = [term._space for term in (left, right) if not _is_plain(term._space.template)]
+        if len(trees) == 2 and trees[0].segments != trees[1].segments:
+            raise ValueError(
+                "Cannot add operators over different entries of the parameters. Build both from "
+                "the same params and wrt."
+            )
+        self._left, self._right = left, right
+        self._space = trees[0] if trees else left._space
+
+    @property
+    def _terms(self) -> tuple[Operator, ...]:
+        return (self._left, self._right)
+
+    def _combine(self, vector: Vector, *products: Vector) -> Vector:
+        return jax.tree.map(jnp.add, *products)
+
+    @property
+    def eps(self) -> float:
+        return max(super().eps, rounding_noise(self.dtype))
+
+
+def _is_plain(template: Template) -> bool:
+    kind = template.types[0]
+    return template.is_one_array and kind is not None and len(kind.shape) == 1
+
+
+class _WithScalar(_Combination):
+    _dynamic = ("_inner", "_scalar")
+
+    def __init__(self, inner: Operator, scalar: jax.Array) -> None:
+        self._inner, self._scalar, self._space = inner, scalar, inner._space
+
+    @property
+    def _terms(self) -> tuple[Operator, ...]:
+        return (self._inner,)
+
+
+class _Scaled(_WithScalar):
+    def _combine(self, vector: Vector, *products: Vector) -> Vector:
+        return tuple(self._scalar * piece for piece in products[0])
+
+
+class _Shifted(_WithScalar):
+    def _combine(self, vector: Vector, *products: Vector) -> Vector:
+        return jax.tree.map(lambda av, v: av + self._scalar * v, products[0], vector)

@@ -1,0 +1,166 @@
+"""`as_operator`: a dense matrix or a caller's function as an `Operator`."""
+
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from hvp._caches import jit
+from hvp._compiler.program import Program
+from hvp._operators.base import Operator, rounding_noise
+from hvp._params.forms import ArrayForm, Form, require_real
+from hvp._params.selection import space_of
+from hvp._params.space import Space, Vector
+from hvp._params.trees import is_array, take_apart
+
+
+def as_operator(
+    a: Any,
+    n: int | None = None,
+    *,
+    like: Any = None,
+    dtype: Any = None,
+    eps: float | None = None,
+    traceable: bool = True,
+) -> Operator:
+    """A symmetric matrix, or a function that multiplies by one, as an `Operator`.
+
+    Args:
+        a: A square array, a function of one vector, or an `Operator`, which is returned as is.
+        n: The length of the flat vectors that a function takes.
+        like: Instead of `n`, a tree of the form that the function takes and returns. With a
+            matrix, it lets the operator take such trees.
+        dtype: float32 or float64. By default that of the matrix or of `like`, else float32.
+        eps: The relative noise of one product, if it is above the dtype's rounding.
+        traceable: False for a function that JAX cannot trace, such as one written in NumPy.
+            Solvers then call it from the host.
+
+    A traceable function is traced now, so the operator is a snapshot of the data it reads.
+    """
+    if isinstance(a, Operator):
+        if any(option is not None for option in (n, like, dtype, eps)):
+            raise TypeError("a is an Operator already, so n, like, dtype and eps cannot be set.")
+        return a
+    if n is not None and (isinstance(n, bool) or not isinstance(n, numbers.Integral) or n < 1):
+        raise ValueError(f"n must be a positive integer, but is {n!r}.")
+    if eps is not None and not (isinstance(eps, numbers.Real) and 0 < float(eps) < 1):
+        raise ValueError(f"eps must be a number between 0 and 1, but is {eps!r}.")
+
+    if is_array(a):
+        require_real(a.dtype, "a")
+        if a.ndim != 2 or a.shape[0] != a.shape[1] or a.size == 0:
+            raise ValueError(f"a must be a square matrix, but has shape {a.shape}.")
+        if n is not None and n != a.shape[0]:
+            raise ValueError(f"n is {n}, but the matrix has shape {a.shape}.")
+        is_double = a.dtype == np.float64 and jax.config.jax_enable_x64
+        space = _space(a.shape[0], like, np.float64 if dtype is None and is_double else dtype)
+        return _Dense(a, space, float(eps or rounding_noise(space.dtype)))
+    if not callable(a):
+        raise TypeError(
+            f"Expected an Operator, a square array or a function, but got a {type(a).__name__}."
+        )
+    if n is None and like is None:
+        raise TypeError(
+            "A function does not tell the size of its vectors: use as_operator(function, n), "
+            "or as_operator(function, like=tree)."
+        )
+    space = _space(n, like, dtype)
+    form = ArrayForm.FLAT if like is None else space.template
+    kind = _TracedFunction if traceable else _HostFunction
+    return kind(a, space, form, float(eps or rounding_noise(space.dtype)))
+
+
+def _space(n: int | None, like: Any, dtype: Any) -> Space:
+    if dtype is not None:
+        dtype = np.dtype(dtype)
+        if dtype not in (np.float32, np.float64):
+            raise ValueError(f"dtype must be float32 or float64, but is {dtype}.")
+        if dtype == np.float64 and not jax.config.jax_enable_x64:
+            raise ValueError("dtype=float64 needs jax.config.update('jax_enable_x64', True).")
+    if like is None:
+        assert n is not None
+        return Space.flat(int(n), dtype or np.float32)
+    space = space_of(*take_apart(like), wrt=None, name="like")
+    if n is not None and n != space.size:
+        raise ValueError(f"like has {space.size} floating-point entries, but the size is {n}.")
+    return Space(dtype or space.dtype, space.segments, space.template, space.shardings)
+
+
+class _Wrapped(Operator):
+    _eps: float
+
+    @property
+    def eps(self) -> float:
+        return self._eps
+
+
+class _Dense(_Wrapped):
+    _dynamic = ("_matrix",)
+    _static = ("_space", "_eps")
+
+    def __init__(self, matrix: Any, space: Space, eps: float) -> None:
+        if not isinstance(matrix, jax.Array):
+            matrix = jax.device_put(np.array(matrix, space.dtype))
+        self._matrix, self._space, self._eps = matrix.astype(space.dtype), space, eps
+        asymmetry = _asymmetry(self._matrix)
+        # Loose enough for a matrix that was itself computed in TF32.
+        if not isinstance(asymmetry, jax.core.Tracer) and jax.device_get(asymmetry) > 1e-2:
+            raise ValueError(
+                "a must be symmetric, but a - a.T reaches "
+                f"{jax.device_get(asymmetry):.2g} of its largest entry. Use (a + a.T) / 2."
+            )
+
+    def _apply(self, vector: Vector) -> Vector:
+        product = jnp.matmul(self._matrix, self._space.to_flat(vector), precision="highest")
+        return self._space.from_flat(product)
+
+
+_asymmetry = jit(lambda a: jnp.max(jnp.abs(a - a.T)) / jnp.max(jnp.abs(a)))
+
+
+def _call(function: Callable[[Any], Any], space: Space, form: Form, vector: Vector) -> Vector:
+    result = function(space.from_vector(vector, form))
+    return space.to_vector(result, "The function's result")[0]
+
+
+class _HostFunction(_Wrapped):
+    _static = ("_function", "_space", "_form", "_eps")
+
+    def __init__(self, function: Callable[[Any], Any], space: Space, form: Form, eps: float):
+        self._function, self._space, self._form, self._eps = function, space, form, eps
+
+    @property
+    def traceable(self) -> bool:
+        return False
+
+    def _apply(self, vector: Vector) -> Vector:
+        return _call(self._function, self._space, self._form, vector)
+
+    def _apply_block(self, block: Vector) -> Vector:
+        products = [self._apply(vector) for vector in zip(*block, strict=True)]
+        return tuple(map(jnp.stack, zip(*products, strict=True))) if products else block
+
+
+class _TracedFunction(_Wrapped):
+    _dynamic = ("_data",)
+    _static = ("_program", "_space", "_eps")
+
+    def __init__(self, function: Callable[[Any], Any], space: Space, form: Form, eps: float):
+        def multiply(*vector: jax.Array) -> Sequence[jax.Array]:
+            with jax.default_matmul_precision("highest"):
+                return _call(function, space, form, vector)
+
+        try:
+            self._program, self._data = Program.trace(multiply, jax.eval_shape(space.zeros))
+        except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
+            raise TypeError(
+                "JAX cannot trace this function, because it needs the vector's values. Write it "
+                "with jax.numpy, or pass traceable=False to have it called from the host."
+            ) from error
+        self._space, self._eps = space, eps
+
+    def _apply(self, vector: Vector) -> Vector:
+        return tuple(self._program(*self._data, *vector))

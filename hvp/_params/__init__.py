@@ -1,0 +1,1 @@
+"""Which entries of the parameters count, and how trees and flat vectors correspond."""

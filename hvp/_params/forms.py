@@ -1,0 +1,117 @@
+"""The forms in which callers hand vectors over, and get them back: flat, block or tree."""
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from hvp._caches import memoize
+from hvp._params.segments import Segment
+from hvp._params.trees import Structure, is_array, list_paths, show_path
+
+
+class LeafType(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: Any
+
+    @staticmethod
+    def of(leaf: Any) -> "LeafType | None":
+        """None for a leaf that is not an array."""
+        if isinstance(leaf, jax.Array):
+            return LeafType(leaf.shape, leaf.dtype)
+        if is_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct):
+            return LeafType(leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype))
+        return None
+
+    @property
+    def is_inexact(self) -> bool:
+        return bool(jnp.issubdtype(self.dtype, jnp.inexact))
+
+
+class ArrayForm(enum.Enum):
+    FLAT = "(n,)"
+    BLOCK = "(n, k)"
+
+
+@dataclass(frozen=True)
+class Template:
+    """A tree form: a structure, its leaves' types, and the position of each segment in it."""
+
+    structure: Structure
+    types: tuple[LeafType | None, ...]
+    positions: tuple[int, ...]
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.structure.treedef, self.types, self.positions))
+
+    @property
+    def is_one_array(self) -> bool:
+        return self.structure.paths == ("",)
+
+    def fill(self, counted: Sequence[jax.Array]) -> list[Any]:
+        """All leaves, given those that count: zero for other arrays, None for the rest."""
+        given = dict(zip(self.positions, counted, strict=True))
+        return [
+            given[position] if position in given else _zeros(kind)
+            for position, kind in enumerate(self.types)
+        ]
+
+
+Form = ArrayForm | Template
+
+
+def _zeros(kind: LeafType | None) -> Any:
+    if kind is None or kind.dtype == jax.dtypes.float0:
+        return None
+    return jnp.zeros(kind.shape, kind.dtype)
+
+
+def require_real(dtype: Any, what: str) -> None:
+    if not any(jnp.issubdtype(dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_)):
+        raise TypeError(f"{what} must hold real numbers, but its dtype is {dtype}.")
+
+
+@memoize
+def match_tree(
+    own: Template,
+    segments: tuple[Segment, ...],
+    structure: Structure,
+    types: tuple[LeafType | None, ...],
+    name: str,
+) -> Template:
+    """Find the leaves that count in a caller's tree, by path."""
+    paths, own_paths = structure.paths, own.structure.paths
+    if paths == own_paths:
+        positions = own.positions
+    else:
+        index = {path: position for position, path in enumerate(paths)}
+        known = set(own_paths)
+        missing = [segment.path for segment in segments if segment.path not in index]
+        strangers = [p for p, kind in zip(paths, types, strict=True) if kind and p not in known]
+        faults = [f"it lacks {list_paths(missing)}"] if missing else []
+        faults += [f"it has {list_paths(strangers)}, which params has not"] if strangers else []
+        if len(index) < len(paths) or len(known) < len(own_paths):
+            faults.append("two leaves have the same '/'-joined path")
+        if faults:
+            raise ValueError(
+                f"{name} does not match params: {'; '.join(faults)}. Pass a tree like params, "
+                f"or a flat array of shape ({sum(segment.size for segment in segments)},)."
+            )
+        positions = tuple(index[segment.path] for segment in segments)
+
+    for segment, position in zip(segments, positions, strict=True):
+        kind, what = types[position], f"{show_path(segment.path)} of {name}"
+        if kind is None:
+            raise TypeError(f"{what} must be an array of shape {segment.shape}, but is no array.")
+        require_real(kind.dtype, what)
+        if kind.shape != segment.shape:
+            raise ValueError(f"{what} has shape {kind.shape}, but in params it is {segment.shape}.")
+    return Template(structure, types, positions)

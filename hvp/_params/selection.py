@@ -1,0 +1,174 @@
+"""Reading `wrt`: which leaves, and which of their entries, the derivative is taken in."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from hvp._caches import memoize
+from hvp._params.forms import LeafType, Template
+from hvp._params.segments import Mask, Segment
+from hvp._params.space import Space
+from hvp._params.trees import Structure, is_array, list_paths, show_path, take_apart
+
+
+@dataclass(frozen=True)
+class _Globs:
+    patterns: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class _Masks:
+    by_path: tuple[tuple[str, Mask | None], ...]  # None for a leaf that is not boolean
+
+
+def space_of(leaves: Sequence[Any], structure: Structure, wrt: Any, name: str = "params") -> Space:
+    """The vector space of the entries of a container that count."""
+    types = tuple(LeafType.of(leaf) for leaf in leaves)
+    shardings = tuple(_spread(leaf) for leaf in leaves)
+    return _space_of(structure.treedef, types, shardings, _read_wrt(wrt), name)
+
+
+def _spread(leaf: Any) -> Any:
+    """The leaf's sharding, if it is known to lie on several devices."""
+    if isinstance(leaf, jax.core.Tracer):
+        sharding = jax.typeof(leaf).sharding
+        return sharding if sharding.mesh.explicit_axes else None
+    if isinstance(leaf, jax.Array) and leaf.sharding.num_devices > 1:
+        return leaf.sharding
+    return None
+
+
+def _read_wrt(wrt: Any) -> Hashable:
+    if wrt is None:
+        return None
+    if isinstance(wrt, str):
+        return _Globs((wrt,))
+    if isinstance(wrt, list | tuple | set | frozenset) and all(isinstance(g, str) for g in wrt):
+        return _Globs(tuple(sorted(wrt)))
+    leaves, structure = take_apart(wrt)
+    return _Masks(tuple(zip(structure.paths, map(_read_mask, leaves), strict=True)))
+
+
+def _read_mask(leaf: Any) -> Mask | None:
+    if isinstance(leaf, jax.core.Tracer):
+        raise TypeError(
+            "wrt must be concrete, because it fixes the length of the vectors, but it holds a "
+            "traced value. Build the masks with NumPy, outside jit."
+        )
+    if isinstance(leaf, bool) or (is_array(leaf) and leaf.dtype == bool):
+        return Mask.of(np.asarray(jax.device_get(leaf)))
+    return None
+
+
+@memoize
+def _space_of(
+    treedef: Any,
+    types: tuple[LeafType | None, ...],
+    shardings: tuple[Any, ...],
+    wrt: _Globs | _Masks | None,
+    name: str,
+) -> Space:
+    structure = Structure(treedef)
+    paths = structure.paths
+    whole = {
+        position: Segment(paths[position], kind.shape)
+        for position, kind in enumerate(types)
+        if kind is not None and kind.is_inexact and structure.trainable[position]
+    }
+    if not any(segment.size for segment in whole.values()):
+        raise ValueError(
+            f"{name} has no floating-point array to differentiate in. Integer arrays, Python "
+            "numbers and state (Linen collections other than 'params', NNX variables other than "
+            "Param) do not count; convert with jnp.asarray(x, jnp.float32)."
+        )
+    chosen = whole
+    if isinstance(wrt, _Globs):
+        chosen = _match_globs(whole, wrt)
+    elif isinstance(wrt, _Masks):
+        chosen = _match_masks(whole, dict(wrt.by_path), paths)
+    if not any(segment.size for segment in chosen.values()):
+        raise ValueError(f"wrt selects no entry. {_offer(whole)}")
+
+    dtypes = {position: kind.dtype for position in chosen if (kind := types[position])}
+    for position, dtype in dtypes.items():
+        if jnp.issubdtype(dtype, jnp.complexfloating):
+            raise TypeError(
+                f"{show_path(paths[position])} of {name} is {dtype}, but only real parameters "
+                "have a symmetric Hessian. Keep the real and imaginary parts as separate real "
+                "leaves, or leave this one out with wrt."
+            )
+    spread = tuple(shardings[position] for position in chosen)
+    return Space(
+        np.dtype(np.float64 if np.dtype(np.float64) in dtypes.values() else np.float32),
+        tuple(chosen.values()),
+        Template(structure, types, tuple(chosen)),
+        spread if any(sharding is not None for sharding in spread) else None,
+    )
+
+
+def _offer(whole: dict[int, Segment]) -> str:
+    return f"The leaves that can count are {list_paths([s.path for s in whole.values()], 40)}."
+
+
+def _match_globs(whole: dict[int, Segment], globs: _Globs) -> dict[int, Segment]:
+    matched: set[int] = set()
+    for pattern in globs.patterns:
+        hits = {
+            position
+            for position, segment in whole.items()
+            if fnmatchcase(segment.path, pattern) or fnmatchcase(segment.path, "*/" + pattern)
+        }
+        if not hits:
+            raise ValueError(f"wrt={pattern!r} matches no leaf. {_offer(whole)}")
+        matched |= hits
+    return {position: segment for position, segment in whole.items() if position in matched}
+
+
+def _match_masks(
+    whole: dict[int, Segment], masks: dict[str, Mask | None], paths: tuple[str, ...]
+) -> dict[int, Segment]:
+    def lineage(path: str) -> list[str]:
+        names = path.split("/")
+        return ["/".join(names[:depth]) for depth in range(len(names), -1, -1)]
+
+    known = {ancestor for path in paths for ancestor in lineage(path)}
+    if strangers := [path for path in masks if path not in known]:
+        raise ValueError(f"wrt has {list_paths(strangers)}, which params has not. {_offer(whole)}")
+
+    chosen = {}
+    for position, segment in whole.items():
+        # A flag higher up the tree stands for everything below it.
+        owner = next((path for path in lineage(segment.path) if path in masks), None)
+        if owner is None:
+            raise ValueError(
+                f"wrt says nothing about {show_path(segment.path)}. Give it True, False or a "
+                "boolean array."
+            )
+        mask = masks[owner]
+        if mask is None:
+            raise TypeError(
+                "wrt must be a glob, a list of globs, or a tree like params of bools and boolean "
+                f"arrays, but its entry for {show_path(segment.path)} is not boolean."
+            )
+        flags = _align(mask.to_array(), segment)
+        if flags.all():
+            chosen[position] = segment
+        elif flags.any():
+            chosen[position] = Segment(segment.path, segment.shape, Mask.of(flags))
+    return chosen
+
+
+def _align(flags: np.ndarray, segment: Segment) -> np.ndarray:
+    try:
+        np.broadcast_to(flags, segment.shape)
+    except ValueError:
+        raise ValueError(
+            f"wrt has a mask of shape {flags.shape} for {show_path(segment.path)}, which does not "
+            f"broadcast to its shape {segment.shape}. To choose rows, use mask[:, None]."
+        ) from None
+    return flags.reshape((1,) * (len(segment.shape) - flags.ndim) + flags.shape)

@@ -1,0 +1,43 @@
+import os
+
+# Test processes share one GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import jax
+import pytest
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def float64():
+    with jax.enable_x64():
+        yield
+
+
+@pytest.fixture
+def torch():
+    if os.environ.get("HVP_REQUIRE_TORCH"):
+        return __import__("torch")
+    return pytest.importorskip("torch")
+
+
+_compiled = []
+
+
+def _record(event, duration, **details):
+    if event == "/jax/core/compile/backend_compile_duration":
+        _compiled.append(details.get("fun_name"))
+
+
+jax.monitoring.register_event_duration_secs_listener(_record)
+
+
+@pytest.fixture
+def compilations():
+    """The names of the programs that XLA has compiled since this list was last cleared."""
+    _compiled.clear()
+    return _compiled
