@@ -39,6 +39,7 @@ def problem(*, batch: int = 12, steps: int = 20, hidden: int = 8, seed: int = 0)
     def loss(
         params: Any, sequences: jax.Array, lengths: jax.Array, targets: jax.Array
     ) -> jax.Array:
-        return jnp.abs(targets - model.apply({"params": params}, sequences, lengths)).mean()
+        outputs = jnp.asarray(model.apply({"params": params}, sequences, lengths))
+        return jnp.abs(outputs - targets).mean()
 
     return loss, params, jax.device_put(sequences), jax.device_put(lengths), jax.device_put(targets)
