@@ -5,7 +5,7 @@ from typing import Any
 
 from jax.extend.core import Literal
 
-from hvp._compiler.graph import Atom, Equation, Graph, from_jaxpr
+from hvp._compiler.graph import Atom, Equation, Graph, from_jaxpr, variables
 from hvp._compiler.primitives import PLAIN_CALLS
 
 
@@ -15,6 +15,15 @@ def dependents(graph: Graph, sources: Iterable[Atom]) -> set[Atom]:
     for equation in graph.equations:
         flags = output_flags(equation, _among(equation.invars, reached))
         reached.update(var for var, flag in zip(equation.outvars, flags, strict=True) if flag)
+    return reached
+
+
+def downstream(graph: Graph, sources: Iterable[Atom]) -> set[Atom]:
+    """The variables that cannot be computed before `sources` are known."""
+    reached = set(sources)
+    for equation in graph.equations:
+        if not reached.isdisjoint(variables(equation.invars)):
+            reached.update(equation.outvars)
     return reached
 
 

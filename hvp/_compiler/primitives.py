@@ -22,6 +22,8 @@ TRANSCENDENTALS = frozenset(
 
 MOVES = VIEWS | {"broadcast_in_dim", "iota", "slice", "split", "pad", "concatenate", "stack"}
 
+REDUCTIONS = frozenset({"reduce_sum", "reduce_max", "reduce_min", "reduce_and", "reduce_or"})
+
 FUSIBLE = ARITHMETIC | TRANSCENDENTALS | MOVES
 """What XLA computes inside the kernel that consumes it, with no buffer of its own."""
 

@@ -9,15 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from hvp._caches import jit
+from hvp._compiler.precision import rounding_noise
 from hvp._operators import exports
 from hvp._params.forms import ArrayForm, Form, Template
 from hvp._params.space import Space, Vector, rebuild
 from hvp._params.trees import is_array
-
-
-def rounding_noise(dtype: Any) -> float:
-    """The relative noise of a product computed wholly in `dtype`."""
-    return 1e-6 if dtype == np.float32 else 8 * float(jnp.finfo(dtype).eps)
 
 
 class Operator(abc.ABC):
@@ -63,6 +59,7 @@ class Operator(abc.ABC):
 
     def _reserve(self, vectors: int, purpose: str, remedy: str) -> None:
         """Refuse, before anything is allocated, to hold more vectors than the limit allows."""
+        return
 
     def _non_finite_hint(self) -> str:
         """A sentence on where NaN or infinity comes from, for warnings. Never called under jit."""
@@ -87,7 +84,7 @@ class Operator(abc.ABC):
         return self._space.dtype
 
     @property
-    def T(self) -> Self:  # noqa: N802
+    def T(self) -> Self:
         """The transpose, which is the operator itself."""
         return self
 

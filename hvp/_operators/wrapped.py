@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from hvp._caches import jit
+from hvp._compiler.precision import rounding_noise
 from hvp._compiler.program import Program
-from hvp._operators.base import Operator, rounding_noise
+from hvp._operators.base import Operator
 from hvp._params.forms import ArrayForm, Form, require_real
 from hvp._params.selection import space_of
 from hvp._params.space import Space, Vector

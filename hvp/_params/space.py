@@ -142,6 +142,18 @@ class Space:
             return [jax.vmap(self.to_flat, out_axes=1)(vector)]
         return [self.to_flat(vector)]
 
+    def enter_to_leaves(self, form: Form, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+        """`to_leaves(enter(...))`, without joining a tree only to cut it again."""
+        if not isinstance(form, Template):
+            return self.to_leaves(self.enter(form, arrays))
+        return [s.place(s.pick(x)) for s, x in zip(self.segments, arrays, strict=True)]
+
+    def leave_from_leaves(self, form: Form, leaves: Sequence[jax.Array]) -> list[Any]:
+        """`leave(from_leaves(...))`, likewise."""
+        if not isinstance(form, Template):
+            return self.leave(form, self.from_leaves(leaves))
+        return form.fill([x.astype(self.dtype) for x in self.enter_to_leaves(form, leaves)])
+
     def _on_device(self, array: Any) -> Any:
         if isinstance(array, jax.Array):
             return array

@@ -1,0 +1,149 @@
+"""One call by the user: its functions, parameters and arguments, split into arrays and the rest."""
+
+import random
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from hvp._caches import Recent
+from hvp._compiler.guard import Summary, summarize
+from hvp._compiler.program import to_device
+from hvp._compiler.target import Target
+from hvp._params.selection import space_of
+from hvp._params.trees import is_array, take_apart
+
+Built = TypeVar("Built")
+
+
+class Call:
+    def __init__(
+        self, functions: dict[str, Any], params: Any, args: Sequence[Any], wrt: Any
+    ) -> None:
+        for name, function in functions.items():
+            if not callable(function):
+                raise TypeError(
+                    f"{name} must be a function, but is a {type(function).__name__}. Pass the "
+                    "function itself, not its value, and before params."
+                )
+        self.functions = functions
+        taken = [take_apart(container) for container in (params, *args)]
+        self._structures = [structure for _, structure in taken]
+        self.space = space_of(*taken[0], wrt)
+
+        self.arrays: list[Any] = []
+        self.owners: list[int] = []  # for each array: 0 if it is in params, i + 1 if in args[i]
+        self._leaves: list[list[Any]] = []  # with a _Slot in place of each array
+        for owner, (leaves, _) in enumerate(taken):
+            self._leaves.append([self._file(leaf, owner) for leaf in leaves])
+        self.counted = [self._leaves[0][i].index for i in self.space.template.positions]
+        self.types = tuple(map(jax.typeof, self.arrays))
+        self.target = Target.of(self.arrays[self.counted[0]])
+
+    def _file(self, leaf: Any, owner: int) -> Any:
+        if not isinstance(leaf, jax.Array):
+            is_numeric = is_array(leaf) and leaf.dtype.kind not in "OSUMm"
+            if not (is_numeric or (owner > 0 and isinstance(leaf, float))):
+                return leaf
+            leaf = to_device(leaf)
+        self.arrays.append(leaf)
+        self.owners.append(owner)
+        return _Slot(len(self.arrays) - 1)
+
+    def rebuild(self, arrays: Sequence[Any]) -> list[Any]:
+        """Fresh copies of params and of each argument, around other arrays."""
+        return [
+            structure.build([arrays[x.index] if type(x) is _Slot else x for x in leaves])
+            for structure, leaves in zip(self._structures, self._leaves, strict=True)
+        ]
+
+    def recall(
+        self, options: Hashable, build: Callable[[], tuple[Built, list[Any]]]
+    ) -> tuple[Built, list[Any]]:
+        """What `build` returns (something traced, and its data), reused while it is still good."""
+        statics = [x for leaves in self._leaves for x in leaves if type(x) is not _Slot]
+        statics += [item for structure in self._structures for item in structure.statics]
+        summary = summarize([*self.functions.values(), *statics])
+        if summary is None:
+            return build()
+        key = _Key(
+            options,
+            self.space,
+            self.target,
+            self.types,
+            tuple(structure.treedef for structure in self._structures),
+            tuple(type(x) is _Slot for leaves in self._leaves for x in leaves),
+            _jax_settings(),
+            tuple(summary.key),
+        )
+        memory = _memories.get(key)
+        if memory is not None and memory.contents == summary.contents:
+            return memory.built, memory.data(summary)
+        generators = _global_generators()
+        built, data = build()
+        is_repeatable = generators == _global_generators()
+        if is_repeatable and not any(isinstance(item, jax.core.Tracer) for item in data):
+            _memories.put(key, _Memory(key, summary, built, data))
+        return built, data
+
+
+@dataclass(slots=True)
+class _Slot:
+    index: int
+
+
+class _Key:
+    """A long tuple that is hashed once."""
+
+    def __init__(self, *parts: Hashable) -> None:
+        self._parts, self._hash = parts, hash(parts)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Key) and other._parts == self._parts
+
+
+class _Memory:
+    """A trace. It does not keep the user's arrays alive, and is dropped when one of them dies."""
+
+    def __init__(self, key: _Key, summary: Summary, built: Any, data: list[Any]) -> None:
+        self.built, self.contents = built, summary.contents
+        places = {id(item): _Slot(index) for index, item in enumerate(summary.pinned)}
+        self._data = [places.get(id(item), item) for item in data]
+
+        def watch(item: Any) -> Any:
+            try:
+                return weakref.ref(item, lambda _: _memories.discard(key))
+            except TypeError:
+                return item  # held instead, so that its id stays its own
+
+        self._watched = [watch(item) for item in summary.pinned]
+
+    def data(self, summary: Summary) -> list[Any]:
+        return [summary.pinned[x.index] if type(x) is _Slot else x for x in self._data]
+
+
+_memories: Recent[_Memory] = Recent(32)
+
+
+def _jax_settings() -> Hashable:
+    config: Any = jax.config
+    return (
+        config.jax_enable_x64,
+        config.jax_default_matmul_precision,
+        config.jax_default_prng_impl,
+        config.jax_threefry_partitionable,
+        config.jax_numpy_dtype_promotion,
+        config.jax_numpy_rank_promotion,
+        jax.sharding.get_abstract_mesh(),
+    )
+
+
+def _global_generators() -> tuple[Any, ...]:
+    """A loss that draws from these traces differently each time, so its trace is not reused."""
+    return random.getstate(), repr(np.random.get_state(legacy=False))  # noqa: NPY002

@@ -1,0 +1,218 @@
+"""Choosing the fastest way to linearize that fits in memory."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from hvp._compiler import half
+from hvp._compiler.call import Call
+from hvp._compiler.curvature import Curvature
+from hvp._compiler.graph import Graph, bytes_of
+from hvp._compiler.memory import show_bytes, working_bytes
+from hvp._compiler.objective import Objective, Product
+from hvp._compiler.plan import Memory, Plan
+from hvp._compiler.precision import (
+    FLOAT16_NOISE,
+    TF32_NOISE,
+    Precision,
+    rounding_noise,
+    set_precision,
+)
+from hvp._compiler.primitives import MATMULS
+from hvp._compiler.program import Program, to_device
+from hvp._compiler.stages import Stages, cut, has_mutable_state
+
+_SOLVER_VECTORS = 24  # a faster plan is passed over if it leaves a solver fewer than these
+_SAFETY = 1.1  # on working memory, which is estimated
+_BLOCK_BYTES = {"cpu": 2**28, "gpu": 2**31}  # past this a block is no faster than its columns
+_LARGEST_BLOCK = 64
+
+
+@dataclass(frozen=True)
+class Options:
+    curvature: Curvature
+    precision: Precision
+    memory_limit: int | None
+    has_aux: bool
+    # For an operator over batches: how many linearizations are held, and what else is.
+    copies: int = 1
+    other_bytes: int = 0
+    once_only: bool = False
+
+
+@dataclass(frozen=True)
+class Linearization:
+    once: Program  # (data, arrays) -> [probe error], value, gradient, residuals
+    each: Program  # (shared inputs, residuals, vector) -> product
+    shared: tuple[int, ...]
+    is_half: bool
+    plan: Plan
+
+
+def linearize(call: Call, options: Options) -> tuple[Linearization, list[Any]]:
+    """The programs for a call, and the data that go before the call's arrays."""
+    return call.recall(options, lambda: _Planner(call, options).choose())
+
+
+@dataclass(frozen=True)
+class _Whole:
+    """A product's flat graph, with its precision set."""
+
+    source: Product
+    graph: Graph
+    data: list[Any]
+    noise: float
+    is_half: bool = False
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    whole: _Whole
+    memory: Memory
+    stages: Stages
+    building: int  # bytes at the peak
+    multiplying: int
+    per_vector: int
+
+    @property
+    def peak(self) -> int:
+        return max(self.building, self.multiplying)
+
+
+class _Planner:
+    def __init__(self, call: Call, options: Options) -> None:
+        self._call, self._options, self._space = call, options, call.space
+        self._precision = None if call.space.dtype == "float64" else options.precision
+        self._limit = (options.memory_limit or 0) * call.target.devices or call.target.memory
+        self._vector_count = len(call.space.piece_shapes)
+        is_exact = options.precision is not None
+        self._objective = Objective(options.curvature, call, options.has_aux, is_exact)
+        self._whole = functools.cache(self._trace)
+
+    def choose(self) -> tuple[Linearization, list[Any]]:
+        for_solvers = _SOLVER_VECTORS * self._space.vector_bytes
+        tried = []
+        for candidate in self._candidates():
+            if max(candidate.building, candidate.multiplying + for_solvers) <= self._limit:
+                break
+            tried.append(candidate)
+        else:
+            # Nothing leaves a solver all it wants, so leave it nearly the most there is.
+            least = min(tried, key=lambda candidate: candidate.peak)
+            if least.peak > self._limit:
+                raise MemoryError(self._refusal(least))
+            enough = min(self._limit, least.peak + self._space.vector_bytes)
+            candidate = next(c for c in tried if c.peak <= enough)
+            tried = tried[: tried.index(candidate)]
+        stages, whole = candidate.stages, candidate.whole
+        linearization = Linearization(
+            Program(stages.once),
+            Program(stages.each),
+            stages.shared,
+            whole.is_half,
+            self._plan(candidate, tried),
+        )
+        return linearization, [to_device(item) for item in whole.data]
+
+    def _candidates(self) -> Iterator[_Candidate]:
+        """From the fastest to the smallest."""
+        if not self._options.once_only:
+            whole = self._whole(separated=True, keeps_checkpoints=False)
+            if not has_mutable_state(whole.graph):
+                variants = [self._narrowed(whole), whole] if self._precision == "fast" else [whole]
+                for variant in filter(None, variants):
+                    yield self._measure(variant, "keep")
+                    yield self._measure(variant, "lean")
+        yield self._measure(self._whole(separated=False, keeps_checkpoints=True), "recompute")
+
+    def _trace(self, *, separated: bool, keeps_checkpoints: bool) -> _Whole:
+        space = self._space
+
+        def finish(value: Any, gradient: list[Any], product: list[Any]) -> list[Any]:
+            return [value, *space.from_leaves(gradient), *space.from_leaves(product)]
+
+        product = self._objective.product(
+            jax.eval_shape(space.zeros),
+            lambda pieces: space.to_leaves(tuple(pieces)),
+            finish,
+            separated=separated,
+            keeps_checkpoints=keeps_checkpoints,
+        )
+        graph, data, noise = set_precision(
+            product.graph, product.data, self._vector_count, self._precision, self._call.target
+        )
+        return _Whole(product, graph, data, max(noise, rounding_noise(space.dtype)))
+
+    def _narrowed(self, whole: _Whole) -> _Whole | None:
+        narrowed = half.narrow(whole.graph, whole.data, self._vector_count)
+        return narrowed and _Whole(whole.source, *narrowed, max(whole.noise, FLOAT16_NOISE), True)
+
+    def _measure(self, whole: _Whole, memory: Memory) -> _Candidate:
+        stages = cut(whole.graph, self._vector_count, memory, self._call.target)
+        vector, options = self._space.vector_bytes, self._options
+        given = sum(map(bytes_of, stages.once.inputs)) + options.other_bytes
+        residuals = stages.residual_bytes
+        building = int(_SAFETY * max(0, working_bytes(stages.once) - residuals))
+        per_vector = int(_SAFETY * working_bytes(stages.each)) + vector
+        held = given + residuals * (options.copies + (options.copies > 1))
+        return _Candidate(
+            whole, memory, stages, held + building, held + vector + per_vector, per_vector
+        )
+
+    def _plan(self, chosen: _Candidate, passed_over: list[_Candidate]) -> Plan:
+        whole, target = chosen.whole, self._call.target
+        spare = self._limit - chosen.multiplying
+        block_bytes = min(spare // 4, _BLOCK_BYTES.get(target.platform, 2**31))
+        block_size = min(_LARGEST_BLOCK, block_bytes // chosen.per_vector)
+        block_size = block_size if block_size >= 8 else 1
+
+        notes = [
+            f"'{c.memory}'{' in float16' * c.whole.is_half} would need {show_bytes(c.peak)}, and "
+            f"a solver {show_bytes(_SOLVER_VECTORS * self._space.vector_bytes)} more"
+            for c in passed_over
+        ]
+        if whole.source.how.reverse_only:
+            notes.append("a custom_vjp in the loss has no forward mode")
+        if self._precision == "fast" and not whole.is_half:
+            notes.append("float16 needs a kept linearization and float32 matmuls outside loops")
+        elif whole.is_half and _has_matmul_in_a_body(chosen.stages.each):
+            notes.append("matmuls inside loops and branches run as under 'mixed'")
+
+        arithmetic = {TF32_NOISE: "TF32", rounding_noise("float32"): "float32"}.get(whole.noise)
+        if whole.noise < rounding_noise("float32"):
+            arithmetic = "float64"
+        return Plan(
+            device=target.platform,
+            mode=str(whole.source.how),
+            precision=self._options.precision,
+            arithmetic="scaled float16" if whole.is_half else arithmetic or "16 bits",
+            eps=whole.noise,
+            rewrites=whole.source.rewrites,
+            memory=chosen.memory,
+            residual_bytes=chosen.stages.residual_bytes * self._options.copies,
+            peak_bytes=chosen.peak,
+            spare_bytes=spare - (block_size - 1) * chosen.per_vector,
+            memory_limit=self._limit,
+            block_size=block_size,
+            notes=tuple(notes),
+        )
+
+    def _refusal(self, least: _Candidate) -> str:
+        is_default = self._options.memory_limit is None
+        return (
+            f"One product needs about {show_bytes(least.peak)} ({least.peak:,} bytes) even with "
+            f"the '{least.memory}' plan, but {'the device' if is_default else 'memory_limit'} "
+            f"allows {show_bytes(self._limit)} ({self._limit:,} bytes). Split the data with "
+            f"{self._options.curvature.value}.from_batches, put jax.checkpoint around the model's "
+            "blocks, choose fewer entries with wrt, or raise memory_limit."
+        )
+
+
+def _has_matmul_in_a_body(graph: Graph) -> bool:
+    def count(equations: Any) -> int:
+        return sum(equation.primitive.name in MATMULS for equation in equations)
+
+    return count(graph.walk()) > count(graph.equations)

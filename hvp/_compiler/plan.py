@@ -1,0 +1,52 @@
+"""The record of what the compiler chose for an operator, and why."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from hvp._compiler.memory import show_bytes
+
+Memory = Literal["keep", "lean", "recompute"]
+
+_MEANING = {
+    "keep": "the linearization is kept whole",
+    "lean": "only the results of convolutions, matmuls and loops are kept",
+    "recompute": "the linearization is computed again in each product",
+}
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    device: str
+    mode: str
+    precision: str | None
+    arithmetic: str  # of the matmuls in one product
+    eps: float
+    rewrites: tuple[str, ...]
+    memory: Memory
+    residual_bytes: int
+    peak_bytes: int  # estimated, with the parameters and data, while building or multiplying
+    spare_bytes: int  # what the limit leaves during a product
+    memory_limit: int
+    block_size: int
+    notes: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        rows = [
+            ("mode", f"{self.mode} on the {self.device.upper()}"),
+            ("precision", f"{self.precision!r}: products in {self.arithmetic}, eps {self.eps:.0e}"),
+            ("memory", f"{self.memory}: {_MEANING[self.memory]}"),
+            ("", f"{show_bytes(self.residual_bytes)} of residuals"),
+            (
+                "",
+                f"about {show_bytes(self.peak_bytes)} at the peak, of {show_bytes(self.memory_limit)}",
+            ),
+            (
+                "blocks",
+                f"up to {self.block_size} vectors at a time"
+                if self.block_size > 1
+                else "one vector at a time",
+            ),
+            *(("rewrite", text) for text in self.rewrites),
+            *(("note", text) for text in self.notes),
+        ]
+        return "\n".join(f"{label:<10}{text}" for label, text in rows)

@@ -1,0 +1,71 @@
+"""Replacing what XLA does badly by equal functions that it does well, before differentiating.
+
+No rewrite is needed for a right answer: one that does not apply, or fails, leaves the equation
+to JAX.
+"""
+
+import collections
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from hvp._compiler.graph import Equation, Graph, trace, types_of
+from hvp._compiler.interpreter import Interpreter, Value, arrays_of
+from hvp._compiler.rewrites.alignment import align_matmul
+from hvp._compiler.rewrites.channel_scale import ChannelScaleMover
+from hvp._compiler.rewrites.convolution import reshape_convolution
+from hvp._compiler.rewrites.pooling import pool_by_winner
+from hvp._compiler.target import Target
+
+Rule = Callable[[Equation, list[Value], Target], tuple[Any, str] | None]
+"""Gives an equation's result another way, with a description, or None if it does not apply."""
+
+RULES: dict[str, Rule] = {
+    "conv_general_dilated": reshape_convolution,
+    "dot_general": align_matmul,
+    "reduce_window_max": pool_by_winner,
+    "reduce_window_min": pool_by_winner,
+}
+
+
+class Rewriter(Interpreter):
+    """Marked values are those that depend on the parameters that count."""
+
+    def __init__(self, target: Target, keeps_checkpoints: bool) -> None:
+        self.target, self.keeps_checkpoints = target, keeps_checkpoints
+        self._applied: dict[Any, str] = {}  # by equation, since JAX may trace a body twice
+
+    @property
+    def applied(self) -> tuple[str, ...]:
+        counts = collections.Counter(self._applied.values())
+        return tuple(text if n == 1 else f"{text} (×{n})" for text, n in counts.items())
+
+    def rewrite(self, graph: Graph, inputs: Sequence[Value]) -> list[Any]:
+        mover = ChannelScaleMover(self._applied, self.keeps_checkpoints)
+        moved, data = trace(lambda *arrays: mover(graph, arrays), types_of(graph.inputs))
+        moved = moved.between(moved.inputs, moved.outputs, effects=True)
+        return arrays_of(self.run(moved, [*map(Value, data), *inputs]))
+
+    def apply(self, equation: Equation, operands: list[Value]) -> list[Any]:
+        name = equation.primitive.name
+        if name in RULES and any(operand.marked for operand in operands):
+            try:
+                if outcome := RULES[name](equation, operands, self.target):
+                    result, description = outcome
+                    _require_same_type(result, equation)
+                    self._applied[equation.outvars[0]] = description
+                    return [result]
+            except Exception as error:  # noqa: BLE001
+                self._applied[equation.outvars[0]] = (
+                    f"{name} left to JAX, because rewriting it raised {type(error).__name__}"
+                )
+        return super().apply(equation, operands)
+
+
+def _require_same_type(result: Any, equation: Equation) -> None:
+    found, expected = jax.typeof(result), equation.outvars[0].aval
+    if (found.shape, found.dtype) != (expected.shape, expected.dtype) or any(
+        a != b for a, b in zip(found.sharding.spec, expected.sharding.spec, strict=False)
+    ):
+        raise TypeError(f"Expected {expected}, got {found}.")

@@ -1,0 +1,81 @@
+"""A scale for each channel after a convolution (BatchNorm in evaluation), moved into the kernel.
+
+(conv(x, w) + b)·s = conv(x, w·s) + b·s. The derivatives in s then come from the kernel's, and the
+convolution's output is neither kept nor read again.
+"""
+
+import collections
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from jax import lax
+
+from hvp._compiler.graph import Atom, Equation, Graph, variables
+from hvp._compiler.interpreter import Interpreter, Value, arrays_of, bind
+
+
+class _Shifted(NamedTuple):
+    """A value known to be conv(image, kernel) + offset."""
+
+    convolution: Equation
+    image: Any
+    kernel: Any
+    offset: Any = None
+
+
+class ChannelScaleMover(Interpreter):
+    """The original convolution is left behind as dead code."""
+
+    def __init__(self, applied: dict[Any, str], keeps_checkpoints: bool) -> None:
+        self._applied, self.keeps_checkpoints = applied, keeps_checkpoints
+        self._readers: collections.Counter[Atom] = collections.Counter()
+        self._shifted: dict[Atom, _Shifted] = {}
+
+    def run(self, graph: Graph, inputs: Sequence[Value]) -> list[Value]:
+        outer = self._readers, self._shifted
+        read = [atom for equation in graph.equations for atom in equation.invars]
+        self._readers, self._shifted = collections.Counter(variables([*read, *graph.outputs])), {}
+        try:
+            return super().run(graph, inputs)
+        finally:
+            self._readers, self._shifted = outer
+
+    def apply(self, equation: Equation, operands: list[Value]) -> list[Any]:
+        name, arrays = equation.primitive.name, arrays_of(operands)
+        if name == "conv_general_dilated":
+            self._note(equation, _Shifted(equation, *arrays))
+        elif name in ("add", "sub", "mul") and (found := self._with_channel_vector(equation)):
+            side, source = found
+            vector = arrays[1 - side]
+            if name == "mul":
+                return [self._scaled(source, vector)]
+            if side == 0 or name == "add":
+                offset = vector if name == "add" else -vector
+                total = offset if source.offset is None else source.offset + offset
+                self._note(equation, source._replace(offset=total))
+        return super().apply(equation, operands)
+
+    def _note(self, equation: Equation, value: _Shifted) -> None:
+        # With a second reader (BatchNorm in training) the convolution would run twice.
+        if self._readers[equation.outvars[0]] == 1:
+            self._shifted[equation.outvars[0]] = value
+
+    def _with_channel_vector(self, equation: Equation) -> tuple[int, _Shifted] | None:
+        out = equation.outvars[0].aval
+        for side, atom in enumerate(equation.invars):
+            source = next((self._shifted.get(var) for var in variables([atom])), None)
+            if source is None or (not out.sharding.mesh.empty and out.sharding.mesh.explicit_axes):
+                continue
+            channel = source.convolution.params["dimension_numbers"].out_spec[1]
+            shape = tuple(n if axis == channel else 1 for axis, n in enumerate(atom.aval.shape))
+            other = equation.invars[1 - side].aval
+            if other.shape == shape and other.dtype == source.kernel.dtype == out.dtype:
+                return side, source
+        return None
+
+    def _scaled(self, source: _Shifted, scale: Any) -> Any:
+        axis = source.convolution.params["dimension_numbers"].rhs_spec[0]
+        kernel = source.kernel * lax.broadcast_in_dim(scale.ravel(), source.kernel.shape, (axis,))
+        (result,) = bind(source.convolution, [source.image, kernel])
+        self._applied[source.convolution.outvars[0]] = "channel scale moved into its conv kernel"
+        return result if source.offset is None else result + source.offset * scale

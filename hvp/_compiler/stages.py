@@ -1,0 +1,172 @@
+"""Cutting a product's graph in two: what runs once, and what runs for each vector."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend.core import Literal
+
+from hvp._compiler import residuals
+from hvp._compiler.dependence import downstream
+from hvp._compiler.graph import Atom, Graph, bytes_of, size_of, trace, types_of, variables
+from hvp._compiler.interpreter import Interpreter, Value
+from hvp._compiler.plan import Memory
+from hvp._compiler.primitives import MATMULS, VIEWS
+from hvp._compiler.target import Target
+
+_LARGEST_PACKED = 16 * 2**10  # bytes
+
+
+@dataclass(frozen=True)
+class Stages:
+    once: Graph  # inputs -> the outputs that need no vector, then the computed residuals
+    each: Graph  # shared inputs, computed residuals, vector -> product
+    shared: tuple[int, ...]  # the inputs that `each` reads without a copy
+    residual_bytes: int
+
+
+def cut(graph: Graph, vector_count: int, memory: Memory, target: Target) -> Stages:
+    """The graph's last inputs are the vector, and its last outputs the product."""
+    inputs, vector = graph.inputs[:-vector_count], graph.inputs[-vector_count:]
+    summary, product = graph.outputs[:-vector_count], graph.outputs[-vector_count:]
+    needs_effects = memory == "recompute" and has_mutable_state(graph)
+    needed = graph.between(graph.inputs, product, effects=needs_effects)
+    tangents = downstream(needed, vector)
+    if memory == "recompute":
+        used = needed.used()
+        kept = [var for var in inputs if var in used]
+    elif memory == "lean":
+        kept = residuals.leanest(needed, tangents)
+    else:
+        kept = residuals.fastest(needed, tangents, target)
+
+    # With memory to spare even inputs are copied, so that the caller may donate its own.
+    places = {} if memory == "keep" else {var: i for i, var in enumerate(inputs)}
+    shared = [var for var in kept if var in places]
+    packs = _pack([var for var in kept if var not in places], needed, target)
+    computed = [var for pack in packs for var in pack]
+
+    once = _without_vector(graph, vector, [*summary, *computed], vector_is_needed=needs_effects)
+    each = needed.between([*shared, *computed, *vector], product, effects=needs_effects)
+
+    def run_once(*arrays: Any) -> list[Any]:
+        results = iter(Interpreter()(once, [*arrays, *_zeros(once.inputs[len(inputs) :])]))
+        head = list(itertools.islice(results, len(summary)))
+        return head + [_join(list(itertools.islice(results, len(pack)))) for pack in packs]
+
+    first = _trace_closed(run_once, types_of(inputs))
+
+    def run_each(*arrays: Any) -> list[Any]:
+        buffers = arrays[len(shared) : -vector_count]
+        apart = [
+            x for pack, buffer in zip(packs, buffers, strict=True) for x in _split(buffer, pack)
+        ]
+        operands = [*arrays[: len(shared)], *apart, *arrays[-vector_count:]]
+        if memory == "keep":
+            return Interpreter()(each, operands)
+        # Tied to the vector, the recomputation cannot be hoisted out of a solver's loop.
+        operands = lax.optimization_barrier(operands)
+        run = _run_recomputing if memory == "lean" else _run_plainly
+        return run(each, operands, tangents)
+
+    stored = first.outputs[len(summary) :]
+    second = _trace_closed(run_each, types_of([*shared, *stored, *vector]))
+    return Stages(first, second, tuple(places[var] for var in shared), sum(map(bytes_of, stored)))
+
+
+def has_mutable_state(graph: Graph) -> bool:
+    """References are read and written in order, so a graph that has them cannot be cut."""
+    made = (var for equation in graph.equations for var in (*equation.outvars, *equation.invars))
+    return any(isinstance(var.aval, jax.ref.AbstractRef) for var in made)
+
+
+def _without_vector(
+    graph: Graph, vector: Sequence[Atom], outputs: Sequence[Atom], vector_is_needed: bool
+) -> Graph:
+    """The graph of `outputs`. Where a loop computes them beside tangents, it takes a vector."""
+    tangents = downstream(graph, vector)
+    if vector_is_needed or not tangents.isdisjoint(variables(outputs)):
+        return graph.between(graph.inputs, outputs, effects=True)
+    fixed = tuple(eq for eq in graph.equations if tangents.isdisjoint(variables(eq.invars)))
+    inputs = graph.inputs[: -len(vector)]
+    return Graph(inputs, fixed, ()).between(inputs, outputs, effects=True)
+
+
+def _zeros(atoms: Sequence[Atom]) -> list[Any]:
+    return [lax.full(var.aval.shape, 0, var.aval.dtype, sharding=_sharding(var)) for var in atoms]
+
+
+def _sharding(var: Atom) -> Any:
+    return var.aval.sharding if var.aval.sharding.mesh.explicit_axes else None
+
+
+def _trace_closed(function: Any, types: Sequence[Any]) -> Graph:
+    graph, data = trace(function, types)
+    assert not data, "the graph's data were lifted out before it was cut"
+    return graph.between(graph.inputs, graph.outputs, effects=True)
+
+
+def _pack(kept: Sequence[Atom], graph: Graph, target: Target) -> list[list[Atom]]:
+    """Group small residuals, since each argument of a call costs time. Matmuls need their own."""
+    producers = graph.producers()
+    matmuls = (eq for eq in graph.equations if eq.primitive.name in MATMULS)
+    operands = {residuals.viewed(var, producers) for eq in matmuls for var in variables(eq.invars)}
+    packs: dict[Any, list[Atom]] = {}
+    for var in kept:
+        aval = var.aval
+        is_plain = 0 < bytes_of(var) <= _LARGEST_PACKED and not aval.weak_type
+        is_plain = is_plain and not jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended)
+        is_packed = is_plain and var not in operands and target.devices == 1 and not _sharding(var)
+        packs.setdefault(aval.dtype if is_packed else id(var), []).append(var)
+    return list(packs.values())
+
+
+def _join(arrays: list[Any]) -> Any:
+    return arrays[0] if len(arrays) == 1 else lax.concatenate([x.ravel() for x in arrays], 0)
+
+
+def _split(buffer: Any, pack: Sequence[Atom]) -> list[Any]:
+    if len(pack) == 1:
+        return [buffer]
+    stops = itertools.accumulate(map(size_of, pack))
+    return [
+        lax.slice(buffer, (stop - size_of(var),), (stop,)).reshape(var.aval.shape)
+        for var, stop in zip(pack, stops, strict=True)
+    ]
+
+
+def _run_plainly(graph: Graph, arrays: Sequence[Any], tangents: set[Atom]) -> list[Any]:
+    return Interpreter()(graph, arrays)
+
+
+def _run_recomputing(graph: Graph, arrays: Sequence[Any], tangents: set[Atom]) -> list[Any]:
+    """Recompute a matmul's residual operand just before each use, and let it go again.
+
+    Left alone, XLA would compute it once and hold it from the forward to the backward pass.
+    """
+    interpreter = Interpreter()
+    known = dict(zip(graph.inputs, arrays, strict=True))
+
+    def read(atom: Atom) -> Any:
+        return atom.val if isinstance(atom, Literal) else known[atom]
+
+    for equation in graph.equations:
+        operands = [read(atom) for atom in equation.invars]
+        flags = [any(var in tangents for var in variables([atom])) for atom in equation.invars]
+        if equation.primitive.name in MATMULS and sum(flags) == 1:
+            moving = flags.index(True)
+            recipe = graph.between(graph.inputs, [equation.invars[1 - moving]])
+            if any(step.primitive.name not in VIEWS for step in recipe.equations):
+                used = recipe.used()
+                sources = [var for var in graph.inputs if var in used]
+                tied = lax.optimization_barrier([operands[moving], *map(read, sources)])
+                (operands[1 - moving],) = interpreter(
+                    recipe.between(sources, recipe.outputs), tied[1:]
+                )
+                operands[moving] = tied[0]
+        results = interpreter.step(equation, [Value(operand) for operand in operands])
+        known.update(zip(equation.outvars, (value.array for value in results), strict=True))
+    return [read(atom) for atom in graph.outputs]

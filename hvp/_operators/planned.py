@@ -1,0 +1,80 @@
+"""What the curvature operators have in common, whether over one batch or many."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from hvp._compiler.memory import show_bytes
+from hvp._compiler.plan import Plan
+from hvp._operators.base import Operator
+from hvp._operators.linearized import in_blocks
+from hvp._params.space import Vector
+from hvp._params.trees import list_paths
+
+
+class Planned(Operator):
+    _plan: Plan
+    _value: jax.Array
+    _gradient: Vector
+
+    @property
+    def plan(self) -> Plan:
+        """What was chosen for precision, rewrites and memory, and why. Print it."""
+        return self._plan
+
+    @property
+    def value(self) -> jax.Array:
+        """The loss at the parameters."""
+        return self._value
+
+    @property
+    def gradient(self) -> Any:
+        """The loss's gradient, as a tree like the parameters."""
+        return self._space.from_vector(self._gradient, self._space.template)
+
+    @property
+    def eps(self) -> float:
+        return self._plan.eps
+
+    def _apply_block(self, block: Vector) -> Vector:
+        return in_blocks(self._apply, block, self._plan.block_size)
+
+    @property
+    def _spare_bytes(self) -> int:
+        return self._plan.spare_bytes
+
+    def _reserve(self, vectors: int, purpose: str, remedy: str) -> None:
+        needed, plan = vectors * self._space.vector_bytes, self._plan
+        if needed > plan.spare_bytes:
+            raise MemoryError(
+                f"{purpose} needs {show_bytes(needed)} ({needed:,} bytes) for {vectors:,} vectors, "
+                f"but the operator leaves {show_bytes(plan.spare_bytes)} ({plan.spare_bytes:,} "
+                f"bytes) of the {show_bytes(plan.memory_limit)} allowed. Raise memory_limit, or "
+                f"{remedy}."
+            )
+
+    def _non_finite_hint(self) -> str:
+        if not np.isfinite(jax.device_get(self._value)):
+            return "The loss itself is not finite: look at the parameters and the data."
+        cause = (
+            "A likely cause is a norm, square root or logarithm at zero, such as the norm of a "
+            "zero bias; optax.safe_norm has derivatives there."
+        )
+        if paths := self._non_finite_paths(self._gradient):
+            return f"The gradient is not finite in {list_paths(paths)}. {cause}"
+        # A finite operator maps zero to zero, and ∞·0 shows where a second derivative is infinite.
+        zero = np.zeros(self._space.size, self.dtype)
+        if paths := self._non_finite_paths(self._space.to_vector(self @ zero, "v")[0]):
+            return f"The second derivatives are not finite in {list_paths(paths)}. {cause}"
+        return ""
+
+    def _non_finite_paths(self, vector: Vector) -> list[str]:
+        flat = np.concatenate([piece.ravel() for piece in jax.device_get(vector)])
+        segments = self._space.segments
+        parts = np.split(flat, np.cumsum([segment.size for segment in segments])[:-1])
+        return [
+            segment.path or "params"
+            for segment, part in zip(segments, parts, strict=True)
+            if not np.isfinite(part).all()
+        ]

@@ -1,0 +1,53 @@
+"""`hvp`: one Hessian-vector product."""
+
+from collections.abc import Callable
+from typing import Any
+
+from hvp._compiler.call import Call
+from hvp._compiler.precision import Precision, read_precision
+from hvp._compiler.single import single_product
+from hvp._operators.curvature import Hessian, read_flag
+from hvp._params.space import rebuild
+
+
+def hvp(
+    loss: Callable[..., Any],
+    params: Any,
+    v: Any,
+    *args: Any,
+    wrt: Any = None,
+    precision: Precision = None,
+    has_aux: bool = False,
+) -> Any:
+    """H·v, where H is the Hessian of `loss(params, *args)` in `params`.
+
+    The product is compiled for you, and also works under `jit`, `vmap` and `grad`. For many
+    products with the same Hessian, `Hessian` is faster and more accurate.
+
+    Args:
+        loss: Returns a real scalar. What it reads through closures and globals is read anew on
+            each call.
+        params: An array, a pytree, or a Flax NNX or Equinox module. Its floating-point arrays
+            count, apart from state such as `batch_stats`.
+        v: A flat array of shape `(n,)`, or a tree like `params`.
+        *args: Passed on to `loss`. Arrays and Python floats are traced, and the rest is static.
+        wrt: What counts: a glob or list of globs over '/'-joined leaf paths, or a tree like
+            `params` of bools and boolean arrays.
+        precision: None follows JAX's setting. For "highest", "mixed" and "fast", see `Hessian`.
+        has_aux: Whether `loss` returns `(scalar, aux)`. The aux is discarded.
+
+    Returns:
+        The product, in the form of `v`. In a tree, entries that do not count are zero.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> hvp(lambda w: jnp.sum(w**3), jnp.array([1.0, 2.0]), jnp.ones(2))
+        Array([ 6., 12.], dtype=float32)
+    """
+    precision, has_aux = read_precision(precision), read_flag(has_aux, "has_aux")
+    call = Call({"loss": loss}, params, args, wrt)
+    vector, form = call.space.accept(v, "v")
+    if precision == "fast":
+        # The scales of float16 come from a linearization.
+        return Hessian(loss, params, *args, wrt=wrt, precision=precision, has_aux=has_aux) @ v
+    return rebuild(form, single_product(call, vector, form, precision, has_aux))
