@@ -1,0 +1,37 @@
+"""The progress bar of a long run."""
+
+import sys
+from typing import Any
+
+
+def wants_bar(progress: Any) -> bool:
+    if progress is None:
+        return _in_notebook() or bool(getattr(sys.stderr, "isatty", bool)())
+    if not isinstance(progress, bool):
+        raise TypeError(f"progress must be True, False or None, but is {progress!r}.")
+    return progress
+
+
+def _in_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
+
+
+class Bar:
+    """Counts products on standard error. Unless asked for, it stays hidden in a short run."""
+
+    def __init__(self, label: str, total: int | None, *, at_once: bool) -> None:
+        self._options = {"desc": label, "total": total, "delay": 0 if at_once else 1.0}
+        self._bar: Any = None
+
+    def show(self, products: int) -> None:
+        # Made after the first products, so that compilation stays out of the rate.
+        if self._bar is None:
+            from tqdm import tqdm
+
+            self._bar = tqdm(initial=products, unit=" products", **self._options)
+        self._bar.update(products - self._bar.n)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()

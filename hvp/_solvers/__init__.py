@@ -1,0 +1,1 @@
+"""Krylov solvers. They know only `Operator`: no loss, no model, no jaxpr."""

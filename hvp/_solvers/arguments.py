@@ -1,0 +1,116 @@
+"""Checking the options that solvers share, and moving them to the device explicitly."""
+
+import math
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from hvp._caches import jit
+from hvp._operators.base import Operator
+from hvp._operators.wrapped import as_operator
+from hvp._params.trees import is_array
+
+MOST_PRODUCTS = 2**30  # counters are int32
+
+# Not the data of a small integer's key, which the caller may have drawn the operator from.
+_DEFAULT_SEED = np.array([0x68767021, 0x9E3779B9], np.uint32)
+
+
+def operator(a: Any, name: str = "A") -> Operator:
+    if isinstance(a, Operator) or is_array(a):
+        return as_operator(a)
+    raise TypeError(
+        f"{name} must be an Operator or a square array, but is a {type(a).__name__}. Build one "
+        "with Hessian(loss, params, *args) or as_operator(function, n)."
+    )
+
+
+def count(value: Any, name: str, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(
+            f"{name} must be a Python integer (static under jit), but is a {type(value).__name__}."
+        )
+    if int(value) < least:
+        raise ValueError(f"{name} must be at least {least}, but is {value}.")
+    return int(value)
+
+
+def budget(value: Any, default: int, least: int = 1) -> int:
+    """`max_products`, held to what a counter can reach."""
+    return min(default if value is None else count(value, "max_products", least), MOST_PRODUCTS)
+
+
+def flag(value: Any, name: str) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, but is {value!r}.")
+    return bool(value)
+
+
+def real(value: Any, name: str, dtype: np.dtype, *, least: float = -math.inf) -> Any:
+    """A finite scalar. It may be traced, and is then taken on trust."""
+    if is_array(value):
+        is_real = any(jnp.issubdtype(value.dtype, kind) for kind in (jnp.floating, jnp.integer))
+        if not is_real or value.shape != ():
+            raise TypeError(
+                f"{name} must be a real scalar, but is an array of {value.dtype} with shape "
+                f"{value.shape}."
+            )
+        if isinstance(value, jax.core.Tracer):
+            return jax.lax.convert_element_type(value, dtype)
+        value = jax.device_get(value).item()
+    elif isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a real scalar, but is a {type(value).__name__}.")
+    if not (math.isfinite(value) and float(value) >= least):
+        bound = f" and at least {least:g}" if math.isfinite(least) else ""
+        raise ValueError(f"{name} must be finite{bound}, but is {value}.")
+    return np.array(value, dtype)
+
+
+def tolerance(tol: Any, A: Operator) -> Any:
+    """By default eps^(2/3), which leaves a third of the digits for rounding to use up."""
+    return real(A.eps ** (2 / 3) if tol is None else tol, "tol", A.dtype, least=0)
+
+
+def noise_advice(A: Operator) -> str:
+    remedy = "use float64 parameters" if A.eps < 1e-5 else 'build it with precision="highest"'
+    remedy = "" if A.dtype == np.float64 else f", or {remedy}"
+    return f"The operator's products have a noise of eps={A.eps:.0e}: raise tol{remedy}."
+
+
+def seed(key: Any) -> Any:
+    """Two words that stand for a key of any kind, so that all keys share one program."""
+    if key is None:
+        return _DEFAULT_SEED
+    is_typed = is_array(key) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and key.ndim == 0
+    if not (is_typed or (is_array(key) and key.dtype == np.uint32 and key.shape == (2,))):
+        found = f"{key.dtype}{list(key.shape)}" if is_array(key) else f"a {type(key).__name__}"
+        raise TypeError(f"key must be one random key, such as jax.random.key(0), but is {found}.")
+    return _seed_of(on_device(key))
+
+
+_seed_of = jit(lambda key: jax.random.bits(key, (2,), jnp.uint32))
+
+
+def on_device(tree: Any) -> Any:
+    """Move the NumPy leaves in one explicit transfer, which a transfer guard allows."""
+    leaves, treedef = jax.tree.flatten(tree)
+    moved = iter(jax.device_put([leaf for leaf in leaves if not isinstance(leaf, jax.Array)]))
+    return treedef.unflatten([x if isinstance(x, jax.Array) else next(moved) for x in leaves])
+
+
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def fetch(*arrays: Any) -> Any:
+    """The arrays on the host, in one transfer, or None while they are traced."""
+    return None if is_traced(arrays) else jax.device_get(arrays)
+
+
+def spare_vectors(A: Operator) -> int:
+    """How many vectors the memory limit leaves room for."""
+    spare = A._spare_bytes
+    return MOST_PRODUCTS if spare is None else spare // A._space.vector_bytes

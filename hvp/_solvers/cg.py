@@ -1,0 +1,113 @@
+"""`cg`: conjugate gradients, with Steihaug's trust region."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from hvp._params.space import Vector
+from hvp._results.status import Status
+from hvp._solvers import linear, vectors
+from hvp._solvers.linear import SolveResult
+from hvp._solvers.refinement import Column, Inputs, Iterate, LinearSolver, first_of
+
+
+class Memory(NamedTuple):
+    search: Vector
+    rho: jax.Array  # rᵀMr
+
+
+class ConjugateGradients(LinearSolver):
+    name = "cg"
+    work_vectors = 8
+
+    def blank(self, zero: Vector) -> Memory:
+        return Memory(zero, jnp.ones((), self.space.dtype))
+
+    def advance(
+        self, inputs: Inputs, iterate: Iterate, product: Vector, afresh: jax.Array
+    ) -> tuple[Iterate, jax.Array]:
+        x, r, (search, rho) = iterate
+        curvature = vectors.dot(search, product)
+        is_concave = ~afresh & (curvature <= 0)
+        length = jnp.where(afresh | is_concave, 0, rho / curvature)
+        leaves = jnp.bool_(False)
+        if inputs.radius is not None:
+            reach = _reach(x, search, inputs.radius)
+            leaves = ~afresh & (is_concave | (length >= reach))
+            length = jnp.where(leaves, reach, length)
+        x, r = vectors.add(x, length, search), vectors.add(r, -length, product)
+
+        z = self.precondition(inputs, r)
+        new_rho = vectors.dot(r, z)
+        following = vectors.add(z, jnp.where(afresh, 0, new_rho / rho), search)
+        reason = first_of(
+            (~jnp.isfinite(new_rho), Status.NON_FINITE),
+            (is_concave, Status.NEGATIVE_CURVATURE),
+            (leaves, Status.BOUNDARY),
+            (new_rho <= 0, Status.STAGNATED),
+        )
+        return Iterate(x, r, Memory(vectors.select(is_concave, search, following), new_rho)), reason
+
+    def direction(self, column: Column) -> Vector:
+        search = vectors.unit(column.iterate.memory.search)
+        is_met = column.status == Status.NEGATIVE_CURVATURE
+        return vectors.select(is_met, search, vectors.zeros_like(search))
+
+
+def _reach(x: Vector, search: Vector, radius: jax.Array) -> jax.Array:
+    """The t ≥ 0 at which ‖x + t·search‖ = radius."""
+    length = vectors.norm(search)
+    inside = vectors.divide(x, radius)
+    along = vectors.dot(inside, vectors.divide(search, length))
+    room = jnp.maximum(1 - vectors.dot(inside, inside), 0)
+    root = jnp.sqrt(along**2 + room)
+    return jnp.where(along > 0, room / (root + along), root - along) * radius / length
+
+
+def cg(
+    A: Any,
+    b: Any,
+    *,
+    damping: Any = 0.0,
+    tol: Any = None,
+    x0: Any = None,
+    preconditioner: Any = None,
+    radius: Any = None,
+    max_products: int | None = None,
+    key: Any = None,
+    progress: bool | None = None,
+) -> SolveResult:
+    """Solve (A + damping·I)·x = b for a positive definite system, by conjugate gradients.
+
+    It has converged when the recomputed ‖b − (A + damping·I)·x‖ is at most tol·‖b‖. It stops at a
+    direction of negative curvature, and returns it. `.x` differentiates implicitly.
+
+    Args:
+        A: An `Operator` or a symmetric matrix.
+        b: A flat vector, a tree, or an `(n, k)` block of right-hand sides.
+        damping: Added to the diagonal.
+        tol: The relative residual to reach. By default `A.eps ** (2 / 3)`.
+        x0: A first guess.
+        preconditioner: A positive definite approximation of the damped system's inverse: an
+            `Operator` (see `nystrom`), a matrix, or a function of one vector in the form of `b`.
+        radius: A bound on the Euclidean ‖x‖. The iteration ends where it meets the boundary, and
+            follows negative curvature up to it.
+        max_products: For each right-hand side, with the product that recomputes the residual.
+            By default 10·n, within 100 and 10,000.
+        key: Accepted as by every solver. This one draws nothing.
+        progress: Whether to show a bar. By default, at a terminal or in a notebook.
+    """
+    return linear.solve(
+        ConjugateGradients,
+        A,
+        b,
+        damping=damping,
+        tol=tol,
+        x0=x0,
+        preconditioner=preconditioner,
+        radius=radius,
+        max_products=max_products,
+        key=key,
+        progress=progress,
+    )

@@ -1,0 +1,148 @@
+"""Running a solver: in one loop on the device, or step by step from the host.
+
+A solver never calls the operator. It asks for a product and is handed the answer, so its program
+holds the operator once, and the same code serves operators that JAX cannot trace.
+"""
+
+import abc
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from hvp._caches import jit
+from hvp._operators.base import Operator
+from hvp._params.space import Vector
+from hvp._results.progress import Bar, wants_bar
+from hvp._solvers.arguments import is_traced, on_device
+
+State = TypeVar("State")
+
+_NO_LIMIT = np.iinfo(np.int32).max
+_SECONDS_BETWEEN_UPDATES = 0.25
+
+
+class Solver(abc.ABC):
+    """The static part of a method: hashable, and equal whenever the program is the same.
+
+    `inputs` is a pytree that stays fixed during a run. `state` is a pytree of plain arrays with
+    the scalars `products` and `done`; together with the inputs it is all that a run needs to go on.
+    """
+
+    @property
+    def takes_blocks(self) -> bool:
+        """Whether `request` gives a block of vectors."""
+        return False
+
+    @abc.abstractmethod
+    def init(self, inputs: Any, start: Any) -> Any: ...
+
+    @abc.abstractmethod
+    def request(self, inputs: Any, state: Any) -> Vector:
+        """What to multiply next."""
+
+    @abc.abstractmethod
+    def step(self, inputs: Any, state: Any, product: Vector) -> Any: ...
+
+    def review_is_due(self, state: Any) -> jax.Array | None:
+        """Whether `review` must come before the next step. None for a solver without reviews."""
+        return None
+
+    def review(self, inputs: Any, state: Any) -> Any:
+        """The work that is too costly for every step. Afterwards no review is due."""
+        return state
+
+    @abc.abstractmethod
+    def finish(self, inputs: Any, state: Any) -> Any: ...
+
+
+def when(flag: jax.Array, change: Callable[[State], State], state: State) -> State:
+    """`change(state)` if the flag is set. Unlike `lax.cond`, it never copies what stays."""
+    return jax.lax.while_loop(
+        lambda pair: pair[0], lambda pair: (jnp.zeros((), bool), change(pair[1])), (flag, state)
+    )[1]
+
+
+def run(solver: Solver, A: Operator, inputs: Any, start: Any = None, bar: Bar | None = None) -> Any:
+    """Take a solver from `init` to `finish`."""
+    inputs, start, no_limit = on_device((inputs, start, np.int32(_NO_LIMIT)))
+    state = _init(solver, inputs, start)
+    if is_traced((A, inputs, state)):
+        if not A.traceable:
+            raise TypeError(
+                "This operator's products run on the host (A.traceable is False), so a solver "
+                "cannot use it under jit, vmap or grad. Call the solver outside them."
+            )
+        bar = None
+    if bar is None and A.traceable:
+        state = _advance(solver, A, inputs, state, no_limit)
+    else:
+        state = _run_from_host(solver, A, inputs, state, bar)
+    return _finish(solver, inputs, state)
+
+
+def progress_bar(progress: Any, label: str, total: int | None = None) -> Bar | None:
+    return Bar(label, total, at_once=progress is True) if wants_bar(progress) else None
+
+
+def _run_from_host(solver: Solver, A: Operator, inputs: Any, state: Any, bar: Bar | None) -> Any:
+    multiply = A._apply_block if solver.takes_blocks else A._apply
+    stride, products = 16, 0
+    done = jax.device_get(state.done)
+    try:
+        while not done:
+            began = time.monotonic()
+            if A.traceable:
+                limit = jax.device_put(np.int32(min(products + stride, _NO_LIMIT)))
+                state = _advance(solver, A, inputs, state, limit)
+            else:
+                state = _absorb(solver, inputs, state, multiply(_request(solver, inputs, state)))
+            done, products = map(int, jax.device_get((state.done, state.products)))
+            pace = _SECONDS_BETWEEN_UPDATES / max(time.monotonic() - began, 1e-6)
+            stride = min(max(1, int(stride * min(pace, 16))), _NO_LIMIT)
+            if bar is not None:
+                bar.show(products)
+    finally:
+        if bar is not None:
+            bar.close()
+    return state
+
+
+def _review_if_due(solver: Solver, inputs: Any, state: Any) -> Any:
+    due = solver.review_is_due(state)
+    return state if due is None else when(due, lambda s: solver.review(inputs, s), state)
+
+
+def _loop(solver: Solver, A: Operator, inputs: Any, state: Any, limit: jax.Array) -> Any:
+    """Go on until the solver is done, or has used `limit` products."""
+    multiply = A._apply_block if solver.takes_blocks else A._apply
+
+    def is_running(state: Any) -> jax.Array:
+        return ~state.done & (state.products < limit)
+
+    def step(state: Any) -> Any:
+        product = A._space.constrain(multiply(solver.request(inputs, state)))
+        return solver.step(inputs, state, product)
+
+    def cycle(state: Any) -> Any:
+        state = jax.lax.while_loop(
+            lambda s: is_running(s) & jnp.logical_not(solver.review_is_due(s)), step, state
+        )
+        return _review_if_due(solver, inputs, state)
+
+    has_reviews = solver.review_is_due(state) is not None
+    return jax.lax.while_loop(is_running, cycle if has_reviews else step, state)
+
+
+def _step_and_review(solver: Solver, inputs: Any, state: Any, product: Vector) -> Any:
+    return _review_if_due(solver, inputs, solver.step(inputs, state, product))
+
+
+_init = jit(lambda solver, inputs, start: solver.init(inputs, start), static_argnums=0)
+_request = jit(lambda solver, inputs, state: solver.request(inputs, state), static_argnums=0)
+_finish = jit(lambda solver, inputs, state: solver.finish(inputs, state), static_argnums=0)
+_advance = jit(_loop, static_argnums=0, donate_argnums=3)
+_absorb = jit(_step_and_review, static_argnums=0, donate_argnums=2)

@@ -1,0 +1,188 @@
+"""`eigsh`: the extreme eigenvalues of an operator."""
+
+import functools
+import operator
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from hvp._caches import jit
+from hvp._operators.base import Operator
+from hvp._params.forms import ArrayForm
+from hvp._params.space import Space, Vector
+from hvp._results.base import Result
+from hvp._results.status import Status, warn
+from hvp._solvers import arguments, derivatives, vectors
+from hvp._solvers.driver import progress_bar, run
+from hvp._solvers.ritz import WHICH
+from hvp._solvers.thick_restart import Inputs, Outcome, ThickRestart, rows_kept
+
+_WORK_VECTORS = 5  # beside the basis: the chain's two, a product and two temporaries
+_SMALL_VECTOR = 2**22  # bytes; up to here a pass over the basis costs less than a launch or two
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class EigshResult(Result):
+    """Eigenpairs, with ‖Av − λv‖ for each in `residuals` and a flag for each in `converged`."""
+
+    values: jax.Array
+    residuals: jax.Array
+    converged: jax.Array
+    status: jax.Array
+    _block: Vector
+    _space: Space = field(metadata={"static": True})
+
+    @property
+    def vectors(self) -> jax.Array:
+        """The orthonormal eigenvectors, as the columns of an `(n, k)` array."""
+        return self._space.from_vector(arguments.on_device(self._block), ArrayForm.BLOCK)
+
+    def vector(self, i: int) -> Any:
+        """The eigenvector of `values[i]`, as a tree like the parameters."""
+        count, index = len(self.values), i
+        if not isinstance(i, jax.core.Tracer):
+            if not -count <= operator.index(i) < count:
+                raise IndexError(f"There are {count} eigenvectors, so i cannot be {i}.")
+            index = operator.index(i) % count
+        vector = _row(*arguments.on_device((self._block, index)))
+        return self._space.from_vector(vector, self._space.template)
+
+
+_row = jit(vectors.row)
+
+
+def eigsh(
+    A: Any,
+    k: int,
+    *,
+    which: str = "largest",
+    tol: Any = None,
+    init: Any = None,
+    max_products: int | None = None,
+    basis_size: int | None = None,
+    verify: bool = True,
+    key: Any = None,
+    progress: bool | None = None,
+) -> EigshResult:
+    """Solve A·v = λ·v for k eigenvalues at an end of the spectrum, by restarted Lanczos.
+
+    A pair has converged when ‖Av − λv‖ ≤ max(tol·|λ|, A.eps·‖A‖). Repeated eigenvalues come with
+    their multiplicity. `.values` can be differentiated, by dλ = vᵀ(dA)v.
+
+    Args:
+        A: An `Operator` or a symmetric matrix.
+        k: How many eigenvalues.
+        which: "largest" (descending), "smallest" (ascending), "magnitude" (descending in absolute
+            value) or "both" (k from each end, descending).
+        tol: The relative residual to reach. By default `A.eps ** (2 / 3)`.
+        init: A warm start: an earlier result, a vector, or an `(n, j)` block.
+        max_products: By default 2,000, plus 100 for each eigenvalue.
+        basis_size: The most Lanczos vectors to hold. By default 2k + 12 or more, if they fit.
+        verify: Whether to search from a second, random start for eigenvalues that the first one
+            missed. Without it, a repeated eigenvalue may come only once, and a warm start may stay
+            at the wrong one.
+        key: The source of the random starts. The default is fixed.
+        progress: Whether to show a bar. By default, at a terminal or in a notebook.
+    """
+    A = arguments.operator(A)
+    space = A._space
+    k = arguments.count(k, "k")
+    if not isinstance(which, str) or which not in WHICH:
+        raise ValueError(f"which must be one of {', '.join(map(repr, WHICH))}, but is {which!r}.")
+    wanted = 2 * k if which == "both" else k
+    if wanted > space.size:
+        raise ValueError(
+            f"k={k} with which={which!r} asks for {wanted} eigenvalues, but the operator has only "
+            f"{space.size}. Lower k."
+        )
+    inputs = Inputs(
+        tol=arguments.tolerance(tol, A),
+        eps=np.array(A.eps, space.dtype),
+        max_products=np.int32(arguments.budget(max_products, 2000 + 100 * wanted, wanted)),
+        seed=arguments.seed(key),
+    )
+    capacity = _capacity(A, wanted, basis_size)
+    solver = ThickRestart(space, wanted, which, capacity, arguments.flag(verify, "verify"))
+    solve = functools.partial(run, solver, bar=progress_bar(progress, "eigsh"))
+    outcome = derivatives.with_derivative(solve, _tangent, A, inputs, _warm_start(space, init))
+    _report(A, inputs.tol, outcome)
+    values, residuals, converged, block, status, ok, products = outcome
+    return EigshResult(ok, products, values, residuals, converged, status, block, space)
+
+
+def _capacity(A: Operator, wanted: int, basis_size: Any) -> int:
+    size = A._space.size
+    least = min(wanted + 4, size)
+
+    def held(capacity: int) -> int:
+        return capacity + rows_kept(wanted, capacity) + _WORK_VECTORS
+
+    if basis_size is None:
+        is_small = A._space.vector_bytes <= _SMALL_VECTOR
+        capacity = min(max(2 * wanted + 12, 32 if is_small else 20), size)
+        while capacity > least and held(capacity) > arguments.spare_vectors(A):
+            capacity -= 1
+    else:
+        capacity = min(arguments.count(basis_size, "basis_size", least), size)
+    A._reserve(held(capacity), "eigsh", "lower k" + (" or basis_size" if basis_size else ""))
+    return capacity
+
+
+def _warm_start(space: Space, init: Any) -> Vector | None:
+    if init is None:
+        return None
+    if isinstance(init, EigshResult):
+        if init._space.size != space.size:
+            raise ValueError(
+                f"init is the result for an operator of size {init._space.size}, but A has size "
+                f"{space.size}."
+            )
+        if (init._space.piece_shapes, init._space.dtype) == (space.piece_shapes, space.dtype):
+            return init._block
+        init = init.vectors
+    start, form = space.to_vector(init, "init", block=True)
+    if form is not ArrayForm.BLOCK:
+        return _as_block(start)
+    if len(start[0]) == 0:
+        raise ValueError("init has no column. For a cold start, pass init=None.")
+    return start
+
+
+_as_block = jit(lambda vector: tuple(piece[None] for piece in vector))
+
+
+def _tangent(primals: tuple[Any, ...], tangents: tuple[Any, ...], outcome: Outcome) -> Outcome:
+    def rayleigh_quotients(A: Operator) -> jax.Array:
+        return jax.vmap(vectors.dot)(outcome.block, A._apply_block(outcome.block))
+
+    values = derivatives.directional(rayleigh_quotients, primals[0], tangents[0])
+    values = jnp.zeros_like(outcome.values) if values is None else values
+    rest = derivatives.undefined(outcome, values, "An eigenvector or a residual of eigsh")
+    return rest._replace(values=values)
+
+
+def _report(A: Operator, tol: Any, outcome: Outcome) -> None:
+    fetched = arguments.fetch(outcome.status, outcome.converged, outcome.products, tol)
+    if fetched is None:
+        return
+    status, converged, products, tol = fetched
+    tally = f"{converged.sum()} of {converged.size} pairs converged in {products} products"
+    if status == Status.NON_FINITE:
+        warn("eigsh met NaN or infinity in a product, so its result is NaN.", A._non_finite_hint())
+    elif status == Status.MAX_PRODUCTS:
+        doubt = ", but a better pair may have been missed" if converged.all() else ""
+        warn(f"eigsh reached max_products: {tally}{doubt}. Raise max_products or tol.")
+    elif status == Status.STAGNATED:
+        warn(
+            f"eigsh can get no further: {tally}. The products are less symmetric than "
+            f"A.eps={A.eps:.0e} says. Check that the operator is symmetric and deterministic."
+        )
+    elif tol < A.eps * (1 - 1e-6):
+        warn(
+            f"eigsh cannot reach tol={tol:.2g}, and stopped at residuals of A.eps·‖A‖.",
+            arguments.noise_advice(A),
+        )

@@ -1,0 +1,126 @@
+"""`lanczos`: a fixed number of steps of tridiagonalization."""
+
+import functools
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from hvp._params.forms import ArrayForm
+from hvp._params.space import Space, Vector
+from hvp._results.base import Result
+from hvp._results.status import warn
+from hvp._solvers import arguments, derivatives, recurrence, vectors
+from hvp._solvers.driver import Solver, progress_bar, run
+from hvp._solvers.recurrence import Chain
+
+WORK_VECTORS = 4  # the chain's two, a product and a temporary
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class LanczosResult(Result):
+    """The tridiagonal matrix VᵀAV: `alpha` on its diagonal and `beta` beside it."""
+
+    alpha: jax.Array
+    beta: jax.Array
+    _block: Vector | None
+    _space: Space = field(metadata={"static": True})
+
+    @property
+    def basis(self) -> jax.Array | None:
+        """The orthonormal V, of shape `(n, steps)`, or None if it was not kept."""
+        if self._block is None:
+            return None
+        return self._space.from_vector(arguments.on_device(self._block), ArrayForm.BLOCK)
+
+
+class State(NamedTuple):
+    chain: Chain
+    alpha: jax.Array
+    beta: jax.Array
+    products: jax.Array
+    done: jax.Array
+
+
+@dataclass(frozen=True)
+class Lanczos(Solver):
+    """Its inputs are the seed alone."""
+
+    space: Space
+    steps: int
+    keep_basis: bool
+
+    def init(self, inputs: jax.Array, start: Vector | None) -> State:
+        start = vectors.normal(self.space, inputs, 0) if start is None else start
+        start = vectors.scale(jnp.where(vectors.norm(start) > 0, 1, jnp.nan), start)
+        chain = recurrence.begin(self.space, start, self.steps if self.keep_basis else None)
+        unknown = jnp.full(self.steps, jnp.nan, self.space.dtype)
+        return State(chain, unknown, unknown, jnp.zeros((), jnp.int32), jnp.zeros((), bool))
+
+    def request(self, inputs: jax.Array, state: State) -> Vector:
+        return state.chain.vector
+
+    def step(self, inputs: jax.Array, state: State, product: Vector) -> State:
+        chain, (alpha, beta, _) = recurrence.extend(state.chain, state.products, product)
+        here = jnp.arange(self.steps) == state.products
+        done = here[-1] | ~jnp.isfinite(beta)
+        alphas, betas = jnp.where(here, alpha, state.alpha), jnp.where(here, beta, state.beta)
+        return State(chain, alphas, betas, state.products + 1, done)
+
+    def review_is_due(self, state: State) -> jax.Array | None:
+        return state.chain.needs_repair & ~state.done if self.keep_basis else None
+
+    def review(self, inputs: jax.Array, state: State) -> State:
+        random = vectors.normal(self.space, inputs, state.products)
+        chain, factor = recurrence.repair(state.chain, state.products, random)
+        return state._replace(chain=chain, beta=state.beta.at[state.products - 1].multiply(factor))
+
+    def finish(self, inputs: jax.Array, state: State) -> tuple[Any, ...]:
+        ok = jnp.isfinite(state.alpha).all() & jnp.isfinite(state.beta).all()
+        return ok, state.products, state.alpha, state.beta[:-1], state.chain.basis
+
+
+def lanczos(
+    A: Any,
+    steps: int,
+    *,
+    v0: Any = None,
+    keep_basis: bool = True,
+    key: Any = None,
+    progress: bool | None = None,
+) -> LanczosResult:
+    """Find an orthonormal basis V of span{v0, A·v0, A²·v0, …} in which VᵀAV is tridiagonal.
+
+    If that space runs out, its `beta` is zero up to rounding and the basis goes on in a new
+    direction.
+
+    Args:
+        A: An `Operator` or a symmetric matrix.
+        steps: The number of products and of basis vectors, at most n.
+        v0: The first direction, flat or a tree. Random by default.
+        keep_basis: False holds only a few vectors. They then lose orthogonality, and converged
+            eigenvalues appear in the tridiagonal matrix more than once.
+        key: The source of random directions. The default is fixed.
+        progress: Whether to show a bar. By default, at a terminal or in a notebook.
+    """
+    A = arguments.operator(A)
+    space = A._space
+    steps = arguments.count(steps, "steps")
+    if steps > space.size:
+        raise ValueError(f"steps is {steps}, but cannot exceed the operator's size, {space.size}.")
+    solver = Lanczos(space, steps, arguments.flag(keep_basis, "keep_basis"))
+    seed, bar = arguments.seed(key), progress_bar(progress, "lanczos", steps)
+    start = None if v0 is None else space.to_vector(v0, "v0")[0]
+    # Twice the basis, since the result's is a copy of the state's.
+    held = 2 * steps * keep_basis + WORK_VECTORS
+    A._reserve(held, "lanczos", "lower steps, or pass keep_basis=False")
+    solve = functools.partial(run, solver, bar=bar)
+    ok, products, alpha, beta, block = derivatives.without_derivative(
+        "lanczos", solve, A, seed, start
+    )
+    if (fetched := arguments.fetch(ok)) and not fetched[0]:
+        cause = "a product" if v0 is None else "a product, or v0 is zero or not finite"
+        warn(f"lanczos met NaN or infinity in {cause}.", A._non_finite_hint())
+    return LanczosResult(ok, products, alpha, beta, block, space)

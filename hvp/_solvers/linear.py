@@ -1,0 +1,195 @@
+"""The caller's side of `cg` and `minres`: arguments, derivative, warnings and result."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from hvp._operators.base import Operator
+from hvp._operators.wrapped import as_operator
+from hvp._params.forms import ArrayForm, Form, Template
+from hvp._params.space import Space, Vector
+from hvp._results.base import Result
+from hvp._results.status import Status, warn
+from hvp._solvers import arguments, derivatives, vectors
+from hvp._solvers.driver import progress_bar, run
+from hvp._solvers.refinement import Inputs, LinearSolver, Outcome
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class SolveResult(Result):
+    """The solution `x` of a linear system, in the form of `b`.
+
+    `residual` is recomputed and relative to ‖b‖. `direction` is a unit vector of negative
+    curvature if `cg` met one, and zero if not; `minres` has None. For a block of right-hand sides
+    `residual`, `converged` and `status` have one entry a column.
+    """
+
+    x: Any
+    direction: Any
+    residual: jax.Array
+    converged: jax.Array
+    status: jax.Array
+
+
+def solve(
+    method: type[LinearSolver],
+    A: Any,
+    b: Any,
+    *,
+    damping: Any,
+    tol: Any,
+    x0: Any,
+    preconditioner: Any,
+    radius: Any,
+    max_products: Any,
+    key: Any,
+    progress: Any,
+) -> SolveResult:
+    A = arguments.operator(A)
+    space = A._space
+    arguments.seed(key)
+    bar = progress_bar(progress, method.name)
+    damping, tol = arguments.real(damping, "damping", A.dtype), arguments.tolerance(tol, A)
+    limit = arguments.budget(max_products, min(max(10 * space.size, 100), 10_000))
+    radius = _radius(radius, space)
+    vector, form = space.to_vector(b, "b", block=True)
+    columns = len(vector[0]) if form is ArrayForm.BLOCK else None
+    if columns == 0:
+        raise ValueError(f"b has shape {b.shape}, but needs at least one column.")
+    start = None if x0 is None else _first_guess(space, x0, vector)
+    inputs = Inputs(
+        b=vector,
+        damping=damping,
+        tol=tol,
+        eps=np.array(A.eps, space.dtype),
+        max_products=np.int32(min(limit, arguments.MOST_PRODUCTS // (columns or 1))),
+        radius=radius,
+        preconditioner=_preconditioner(preconditioner, space, form),
+    )
+    remedy = "pass fewer right-hand sides at once" if columns else "choose fewer entries with wrt"
+    A._reserve(method.work_vectors * (columns or 1), method.name, remedy)
+
+    solver = method(space, columns)
+    outcome = derivatives.with_derivative(
+        functools.partial(run, solver, bar=bar),
+        functools.partial(_tangent, solver),
+        A,
+        inputs,
+        start,
+    )
+    x = space.from_vector(outcome.x, form)
+    direction = None if outcome.direction is None else space.from_vector(outcome.direction, form)
+    _report(method.name, A, inputs, outcome)
+    _, _, residual, converged, status, ok, products = outcome
+    return SolveResult(ok, products, x, direction, residual, converged, status)
+
+
+def _radius(radius: Any, space: Space) -> Any:
+    if radius is None or (isinstance(radius, float) and radius == math.inf):
+        return None
+    radius = arguments.real(radius, "radius", space.dtype)
+    if isinstance(radius, np.ndarray) and radius <= 0:
+        raise ValueError(f"radius must be positive, but is {radius}.")
+    return radius
+
+
+def _first_guess(space: Space, x0: Any, b: Vector) -> Vector:
+    start, _ = space.to_vector(x0, "x0", block=True)
+    if start[0].shape != b[0].shape:
+        raise ValueError("x0 must be one vector if b is, and otherwise a block of b's shape.")
+    return start
+
+
+def _preconditioner(given: Any, space: Space, form: Form) -> Operator | None:
+    if given is None:
+        return None
+    if callable(given) and not isinstance(given, Operator):
+        inner = form if isinstance(form, Template) else ArrayForm.FLAT
+
+        def multiply(flat: jax.Array) -> jax.Array:
+            result = given(space.from_vector(space.from_flat(flat), inner))
+            return space.to_flat(space.to_vector(result, "The preconditioner's result")[0])
+
+        return as_operator(multiply, space.size, dtype=space.dtype)
+    M = arguments.operator(given, "preconditioner")
+    if M._space.size != space.size:
+        raise ValueError(f"preconditioner has shape {M.shape}, but A has size {space.size}.")
+    if not M.traceable:
+        raise TypeError("preconditioner must be traceable: write it with jax.numpy.")
+    return M
+
+
+def _tangent(
+    solver: LinearSolver, primals: tuple[Any, ...], tangents: tuple[Any, ...], outcome: Outcome
+) -> Outcome:
+    """(A + damping·I)·dx = db − (dA + d damping·I)·x."""
+    (A, inputs, _), (dA, dinputs, _) = primals, tangents
+
+    def multiply(A: Operator, damping: Any, x: Vector) -> Vector:
+        return vectors.add(A._apply_block(x) if solver.takes_blocks else A._apply(x), damping, x)
+
+    def invert(_: Any, right: Vector) -> Vector:
+        solved = run(solver, A, inputs._replace(b=right, radius=None))
+        # A derivative has no status to tell of failure, so it is NaN unless both solves came close.
+        near = jnp.sqrt(jnp.maximum(inputs.tol, inputs.eps))
+        is_good = (solved.residual <= near) & (outcome.residual <= near)
+        is_good &= outcome.status != Status.BOUNDARY
+        factor = jnp.where(is_good, 1, jnp.nan).astype(A.dtype)
+        return (jax.vmap(vectors.scale) if solver.takes_blocks else vectors.scale)(factor, solved.x)
+
+    right = derivatives.directional(
+        lambda point: vectors.add(point[2], -1, multiply(point[0], point[1], outcome.x)),
+        (A, inputs.damping, inputs.b),
+        (dA, dinputs.damping, dinputs.b),
+    )
+    if right is None:
+        # Only a solution on the boundary depends on the radius, and that has no formula here.
+        is_inside = jnp.all(outcome.converged)
+        dx = vectors.scale(jnp.where(is_inside, 0, jnp.nan).astype(A.dtype), outcome.x)
+        right = derivatives.directional(lambda r: (r,), inputs.radius, dinputs.radius)
+        dx = vectors.zeros_like(dx) if right is None else vectors.scale(right[0], dx)
+    else:
+        matvec = functools.partial(multiply, A, inputs.damping)
+        dx = jax.lax.custom_linear_solve(matvec, right, invert, symmetric=True)
+    rest = derivatives.undefined(outcome, dx[0], f"The residual or direction of {solver.name}")
+    return rest._replace(x=dx)
+
+
+def _report(name: str, A: Operator, inputs: Inputs, outcome: Outcome) -> None:
+    fetched = arguments.fetch(outcome.ok, outcome.status, outcome.residual, inputs.tol)
+    if fetched is None or fetched[0]:
+        return
+    statuses, residuals, tol = np.ravel(fetched[1]), np.ravel(fetched[2]), fetched[3]
+    has_failed = statuses != Status.CONVERGED
+    if inputs.radius is not None:
+        has_failed &= ~np.isin(statuses, (Status.BOUNDARY, Status.NEGATIVE_CURVATURE))
+    status, residual = statuses[has_failed].max(), residuals[has_failed].max()
+    if len(statuses) > 1:
+        name = f"{name}, for {has_failed.sum()} of {len(statuses)} right-hand sides,"
+    standing = f"at a residual of {residual:.2g}, above tol={tol:.2g}"
+    if status == Status.NON_FINITE:
+        warn(f"{name} met NaN or infinity in its inputs or a product.", A._non_finite_hint())
+    elif status == Status.NEGATIVE_CURVATURE:
+        warn(
+            f"{name} met negative curvature, along .direction, so the system is not positive "
+            "definite. Raise damping, set radius, or use minres."
+        )
+    elif status == Status.MAX_PRODUCTS:
+        warn(
+            f"{name} reached max_products {standing}. Raise max_products or damping, or add a "
+            "preconditioner.",
+            arguments.noise_advice(A) if tol < A.eps else "",
+        )
+    else:
+        doubt = "" if inputs.preconditioner is None else ", or the preconditioner is not positive"
+        warn(
+            f"{name} stagnated {standing}. The system is singular or needs more damping{doubt}, "
+            "or tol is out of reach.",
+            arguments.noise_advice(A),
+        )

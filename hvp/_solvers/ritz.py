@@ -1,0 +1,71 @@
+"""The small eigenproblem inside `eigsh`, and which of its pairs are wanted."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from hvp._solvers.vectors import matmul
+
+WHICH = ("largest", "smallest", "magnitude", "both")
+
+
+class Pairs(NamedTuple):
+    values: jax.Array
+    residuals: jax.Array
+    rotation: jax.Array  # a column gives a Ritz vector in terms of the basis
+    links: jax.Array  # each Ritz vector's coupling to the next Lanczos vector
+
+
+def ritz_pairs(
+    projected: jax.Array, is_locked: jax.Array, in_use: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Eigenpairs of the block that is in use and not locked, at that block's own positions.
+
+    Elsewhere the values are zero and the rotation is the identity.
+    """
+    is_active = in_use & ~is_locked
+    in_block = is_active[:, None] & is_active
+    block = jnp.where(in_block & jnp.isfinite(projected), projected, 0)
+    bound = jnp.max(jnp.sum(jnp.abs(block), axis=1))
+    # Shapes are fixed, so the other rows get values that sort them before and after the block.
+    padding = jnp.where(is_locked, -1.5, jnp.where(in_use, 0, 1.5)).astype(block.dtype)
+    padded = block / jnp.where(bound > 0, bound, 1) + jnp.diag(padding)
+    identity = jnp.eye(len(block), dtype=block.dtype)
+    rotation = jnp.where(in_block, jnp.linalg.eigh(padded)[1], identity)
+    # One Newton-Schulz step, or the basis would lose a little orthogonality at every restart.
+    rotation -= matmul(rotation, matmul(rotation.T, rotation) - identity) / 2
+    return jnp.sum(rotation * matmul(block, rotation), axis=0), rotation
+
+
+def rank(which: str, values: jax.Array, eligible: jax.Array, bonus: Any = 0) -> jax.Array:
+    """For each value a number that is lower the more it is wanted."""
+
+    def places(merit: jax.Array) -> jax.Array:
+        merit = jnp.where(eligible, merit + bonus, -jnp.inf)
+        index = jnp.arange(len(merit))
+        is_ahead = (merit > merit[:, None]) | ((merit == merit[:, None]) & (index < index[:, None]))
+        return jnp.sum(is_ahead, axis=1)
+
+    if which == "both":
+        # Among equal values both ends would claim the same pairs, so the top chooses first.
+        top = places(values)
+        half = (jnp.sum(eligible) + 1) // 2
+        bottom = places(jnp.where(top < half, -jnp.inf, -values))
+        return jnp.where(eligible, jnp.where(top < half, 2 * top, 2 * bottom + 1), 2 * len(values))
+    return places({"largest": values, "smallest": -values, "magnitude": jnp.abs(values)}[which])
+
+
+def edges(which: str, values: jax.Array, margins: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The points above and below which an eigenvalue would displace one of the wanted values.
+
+    The values come in order of rank. Also returns whether each of the two sides counts.
+    """
+    if which == "both":
+        upper, lower = jnp.min((values + margins)[::2]), jnp.max((values - margins)[1::2])
+    elif which == "magnitude":
+        upper = jnp.min(jnp.abs(values) + margins)
+        lower = -upper
+    else:
+        upper, lower = jnp.min(values + margins), jnp.max(values - margins)
+    return jnp.stack([upper, lower]), jnp.array([which != "smallest", which != "largest"])

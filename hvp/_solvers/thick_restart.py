@@ -1,0 +1,284 @@
+"""Thick-restart Lanczos, followed by a search for eigenvalues that it has missed.
+
+One chain of Lanczos vectors sees each eigenvalue once, and only if its start overlaps the
+eigenvector. So when the wanted pairs have converged they are locked, and a new chain starts from
+a random vector orthogonal to them. Either it finds a better pair, which is converged and locked in
+turn, or it shows that there is none.
+
+The argument for none: the chain's newest vector is p(A)·v₀ for a known polynomial p, and has unit
+length. An eigenvector with eigenvalue x therefore overlaps v₀ by at most 1/|p(x)|, and |p| only
+grows beyond the Ritz values. A random v₀ overlaps a fixed vector by less than δ/√n with
+probability below δ. So |p| ≥ √n/δ at the edge of the wanted values clears all that lies beyond.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from hvp._params.space import Space, Vector
+from hvp._results.status import RUNNING, Status
+from hvp._solvers import recurrence, vectors
+from hvp._solvers.driver import Solver, when
+from hvp._solvers.recurrence import Chain
+from hvp._solvers.ritz import Pairs, edges, rank, ritz_pairs
+from hvp._solvers.vectors import matmul
+
+_MISS_PROBABILITY = 1e-3  # δ
+_RANDOM_SHARE = 1e-2  # of a warm start that no check follows
+
+
+class Inputs(NamedTuple):
+    tol: Any
+    eps: Any
+    max_products: Any
+    seed: Any
+
+
+class Check(NamedTuple):
+    """log|p| at the upper and the lower edge, by the pivots of (edge − projected matrix)."""
+
+    edges: jax.Array
+    carried: jax.Array  # what elimination takes off the next pivot
+    growth: jax.Array
+    cleared: jax.Array
+
+
+class State(NamedTuple):
+    chain: Chain
+    size: jax.Array  # rows of the basis in use
+    locked: jax.Array  # of these, the leading ones that hold locked pairs: none, or all wanted
+    projected: jax.Array  # VᵀAV over the rows that are not locked
+    link: jax.Array  # VᵀA·chain.vector
+    drift: jax.Array  # by column, what AV has along V that `projected` leaves out
+    values: jax.Array  # of the locked pairs
+    residuals: jax.Array
+    check: Check
+    norm: jax.Array  # the largest Ritz value so far, in magnitude
+    next_review: jax.Array
+    products: jax.Array
+    status: jax.Array
+
+    @property
+    def done(self) -> jax.Array:
+        return self.status != RUNNING
+
+
+class Outcome(NamedTuple):
+    values: jax.Array
+    residuals: jax.Array
+    converged: jax.Array
+    block: Vector
+    status: jax.Array
+    ok: jax.Array
+    products: jax.Array
+
+
+def rows_kept(wanted: int, capacity: int) -> int:
+    """How many Ritz vectors a restart keeps."""
+    return wanted + (capacity - wanted) // 2
+
+
+@dataclass(frozen=True)
+class ThickRestart(Solver):
+    space: Space
+    wanted: int
+    which: str
+    capacity: int
+    verify: bool
+
+    def init(self, inputs: Inputs, start: Vector | None) -> State:
+        vector = vectors.unit(vectors.normal(self.space, inputs.seed, 0))
+        first_review = 2 * self.wanted + 4
+        if start is not None:
+            # Unequal weights, so that given vectors cannot cancel.
+            weights = jnp.linspace(1, 2, len(start[0]), dtype=self.space.dtype)
+            guess = vectors.unit(vectors.combine(weights, jax.vmap(vectors.unit)(start)))
+            joined = vectors.add(guess, 0 if self.verify else _RANDOM_SHARE, vector)
+            # The result of a failed run is NaN, and must not poison all that follow it.
+            vector = vectors.select(vectors.norm(guess) > 0, joined, vector)
+            first_review = self.wanted
+
+        def zeros(*shape: int) -> jax.Array:
+            return jnp.zeros(shape, self.space.dtype)
+
+        count, capacity = jnp.zeros((), jnp.int32), self.capacity
+        return State(
+            chain=recurrence.begin(self.space, vector, capacity),
+            size=count,
+            locked=count,
+            projected=zeros(capacity, capacity),
+            link=zeros(capacity),
+            drift=zeros(capacity, capacity),
+            values=zeros(capacity),
+            residuals=zeros(capacity),
+            check=Check(zeros(2), zeros(2), zeros(2), jnp.ones(2, bool)),
+            norm=zeros(),
+            next_review=jnp.minimum(min(first_review, capacity), inputs.max_products),
+            products=count,
+            status=count + RUNNING,
+        )
+
+    def request(self, inputs: Inputs, state: State) -> Vector:
+        return state.chain.vector
+
+    def step(self, inputs: Inputs, state: State, product: Vector) -> State:
+        chain, (alpha, beta, drift) = recurrence.extend(state.chain, state.size, product)
+        here = jnp.arange(self.capacity) == state.size
+        column = jnp.where(here, alpha + drift, state.link)
+        projected = jnp.where(here[:, None], column, state.projected)
+
+        check = state.check
+        pivots = check.edges - alpha - check.carried
+        growth = check.growth + jnp.log(jnp.abs(pivots)) - jnp.log(beta)
+        goal = math.log(math.sqrt(self.space.size) / _MISS_PROBABILITY)
+        cleared = check.cleared | (growth >= goal) | (beta == 0)
+        has_news = (cleared.all() & ~check.cleared.all()) | chain.needs_repair | ~jnp.isfinite(beta)
+        return state._replace(
+            chain=chain,
+            size=state.size + 1,
+            projected=jnp.where(here, column[:, None], projected),
+            link=jnp.where(here, beta, 0),
+            drift=jnp.where(here, jnp.where(here, 0, drift)[:, None], state.drift),
+            check=Check(check.edges, beta * (beta / pivots), growth, cleared),
+            next_review=jnp.where(has_news, 0, state.next_review),
+            products=state.products + 1,
+        )
+
+    def review_is_due(self, state: State) -> jax.Array:
+        return state.products >= state.next_review
+
+    def review(self, inputs: Inputs, state: State) -> State:
+        is_finite = jnp.isfinite(state.link).all() & jnp.isfinite(state.projected).all()
+        is_complete = state.size == min(self.space.size, self.capacity + 1)
+        index = jnp.arange(self.capacity)
+        is_locked, in_use = index < state.locked, index < state.size
+        values, rotation = ritz_pairs(state.projected, is_locked, in_use)
+        values = jnp.where(is_locked, state.values, values)
+        norm = jnp.maximum(state.norm, jnp.max(jnp.abs(values)))
+        floor = inputs.eps * norm
+        targets = jnp.maximum(inputs.tol * jnp.abs(values), floor)
+
+        links = jnp.where(is_complete, 0, matmul(state.link, rotation))
+        residuals = self._residuals(state, rotation, links, floor)
+        pairs = Pairs(values, jnp.where(is_locked, state.residuals, residuals), rotation, links)
+
+        # A locked pair gives way only to one that is better by more than both can be wrong.
+        margins = 2 * targets
+        by_rank = jnp.where(is_locked, -1, rank(self.which, values, in_use & ~is_locked))
+        kept = jnp.argsort(by_rank)[: rows_kept(self.wanted, self.capacity)]
+        merit = rank(self.which, values[kept], in_use[kept], (margins * is_locked)[kept])
+        best = kept[jnp.argsort(merit)]
+        wanted = best[: self.wanted]
+
+        # Locking drops the links, and they return in the residual of any pair found later. So
+        # together they must stay below the strictest target, with room to spare.
+        allowed = 0.7 * jnp.min(targets[wanted])
+        unsettled = vectors.norm((links[wanted],))
+        is_settled = (unsettled <= allowed) & (state.size >= self.wanted)
+        has_newcomer = ~is_locked[wanted].all()
+        is_sure = jnp.where(has_newcomer, not self.verify, state.check.cleared.all())
+        status = jnp.select(
+            [
+                ~is_finite,
+                is_complete | (is_settled & is_sure),
+                state.products >= inputs.max_products,
+            ],
+            [Status.NON_FINITE, Status.CONVERGED, Status.MAX_PRODUCTS],
+            RUNNING,
+        ).astype(jnp.int32)
+        is_over = status != RUNNING
+        locks = is_over | (is_settled & has_newcomer)
+
+        new_edges, is_open = edges(self.which, values[wanted], margins[wanted])
+        fresh = Check(new_edges, jnp.zeros_like(new_edges), jnp.zeros_like(new_edges), ~is_open)
+        state = when(
+            locks | (state.size == self.capacity),
+            lambda s: self._restart(s, pairs, jnp.where(locks, best, kept), locks),
+            state._replace(norm=norm, status=status),
+        )
+        state = state._replace(check=vectors.select(locks, fresh, state.check))
+        state = when(state.chain.needs_repair & ~is_over, lambda s: self._repair(inputs, s), state)
+
+        # A residual seldom falls faster than threefold a step, so no sooner review could succeed.
+        steps = jnp.nan_to_num(jnp.log(unsettled / allowed) / math.log(3))
+        steps = jnp.where(has_newcomer & ~locks, jnp.clip(steps, 1, self.capacity), self.capacity)
+        steps = jnp.maximum(jnp.ceil(steps).astype(jnp.int32), state.products // 16)
+        steps = jnp.minimum(steps, self.capacity - state.size)
+        return state._replace(next_review=jnp.minimum(state.products + steps, inputs.max_products))
+
+    def _residuals(
+        self, state: State, rotation: jax.Array, links: jax.Array, floor: jax.Array
+    ) -> jax.Array:
+        drift = matmul(state.drift, rotation)
+        is_locked = (jnp.arange(self.capacity) < state.locked)[:, None]
+        lengths = jax.vmap(vectors.norm, in_axes=1)
+        coupling = lengths((jnp.where(is_locked, drift, 0),))
+        asymmetry = lengths((jnp.where(is_locked, 0, drift),))
+        # Drift at the level of the declared noise is accounted for by the floor.
+        coupling = jnp.where(coupling > 4 * floor, coupling, 0)
+        asymmetry = jnp.where(asymmetry > 4 * floor, asymmetry, 0)
+        return jnp.hypot(links, jnp.hypot(coupling, asymmetry))
+
+    def _restart(self, state: State, pairs: Pairs, order: jax.Array, locks: jax.Array) -> State:
+        """Keep the Ritz vectors in `order`, or only the wanted ones if they are to be locked."""
+        count, capacity = len(order), self.capacity
+        assert state.chain.basis is not None
+        rotation = jnp.pad(pairs.rotation[:, order], ((0, 0), (0, capacity - count)))
+        values, residuals, links = (
+            jnp.pad(array[order], (0, capacity - count))
+            for array in (pairs.values, pairs.residuals, pairs.links)
+        )
+        links = jnp.where(locks, 0, links)
+        ritz_vectors = vectors.combine(rotation.T[:count], state.chain.basis)
+        chain = Chain(
+            # A zero vector makes the repair draw a random one.
+            vectors.scale(jnp.where(locks, 0, 1), state.chain.vector),
+            vectors.combine(links[:count], ritz_vectors),
+            vectors.set_rows(state.chain.basis, 0, ritz_vectors),
+            state.chain.needs_repair | locks,
+        )
+        gaps = state.check.edges[:, None] - values
+        carried = jnp.sum(jnp.where(links == 0, 0, links * (links / gaps)), axis=1)
+        # Not the diagonal of Ritz values, or the errors of `eigh` would add up over restarts.
+        projected = matmul(rotation.T, state.projected, rotation)
+        return state._replace(
+            chain=chain,
+            size=jnp.where(locks, self.wanted, count).astype(jnp.int32),
+            locked=jnp.where(locks, self.wanted, state.locked),
+            projected=jnp.where(locks, 0, (projected + projected.T) / 2),
+            link=links,
+            drift=jnp.where(locks, 0, matmul(state.drift, rotation)),
+            values=values,
+            residuals=residuals,
+            check=state.check._replace(carried=carried),
+        )
+
+    def _repair(self, inputs: Inputs, state: State) -> State:
+        random = vectors.normal(self.space, inputs.seed, state.products)
+        chain, factor = recurrence.repair(state.chain, state.size, random)
+        # A chain that ran out of directions has shown every eigenvalue that its start overlaps.
+        is_exhausted = (factor == 0) & (state.size > state.locked)
+        check = state.check._replace(
+            carried=state.check.carried * factor**2, cleared=state.check.cleared | is_exhausted
+        )
+        return state._replace(chain=chain, link=factor * state.link, check=check)
+
+    def finish(self, inputs: Inputs, state: State) -> Outcome:
+        assert state.chain.basis is not None
+        values = state.values[: self.wanted]
+        keys = {"smallest": values, "magnitude": -jnp.abs(values)}
+        order = jnp.argsort(keys.get(self.which, -values))
+        poison = jnp.where(state.status == Status.NON_FINITE, jnp.nan, 1).astype(values.dtype)
+        values = poison * values[order]
+        # The recurrence's residual falls for ever, while the true one stops at the noise.
+        floor = inputs.eps * state.norm
+        residuals = poison * jnp.maximum(state.residuals[order], floor)
+        converged = residuals <= jnp.maximum(inputs.tol * jnp.abs(values), floor)
+        is_short = (state.status == Status.CONVERGED) & ~converged.all()
+        status = jnp.where(is_short, jnp.int32(Status.STAGNATED), state.status)
+        block = tuple(poison * piece[order] for piece in state.chain.basis)
+        ok = status == Status.CONVERGED
+        return Outcome(values, residuals, converged, block, status, ok, state.products)

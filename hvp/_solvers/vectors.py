@@ -1,0 +1,138 @@
+"""All that solvers do with vectors.
+
+A vector is a tuple of pieces, and a block has one more axis in front on every piece. Pieces are
+never ravelled or joined, so sharded ones stay sharded, and only the block axis is ever indexed.
+"""
+
+import functools
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from hvp._params.space import Space, Vector
+
+
+def _total(terms: Iterable[jax.Array]) -> jax.Array:
+    return functools.reduce(operator.add, terms)
+
+
+def dot(a: Vector, b: Vector) -> jax.Array:
+    # A reduction sums pairwise. A dot on the CPU sums in sequence, and loses digits at large n.
+    return _total(jnp.sum(x * y) for x, y in zip(a, b, strict=True))
+
+
+def norm(vector: Vector) -> jax.Array:
+    """‖v‖ at any scale, from sums of squares at three scales that share one pass over v."""
+    limits = jnp.finfo(vector[0].dtype)
+    factor = 2.0 ** (5 * limits.maxexp // 8)
+
+    def length(by: float) -> jax.Array:
+        # The minimum keeps XLA from moving the factor out of the square.
+        scaled = tuple(jnp.minimum(jnp.abs(piece) * by, limits.max) for piece in vector)
+        return jnp.sqrt(dot(scaled, scaled))
+
+    plain, small, large = length(1), length(factor) / factor, length(1 / factor) * factor
+    return jnp.where(plain < factor**-0.4, small, jnp.where(jnp.isinf(plain), large, plain))
+
+
+def scale(factor: Any, vector: Vector) -> Vector:
+    return tuple(factor * piece for piece in vector)
+
+
+def divide(vector: Vector, length: jax.Array) -> Vector:
+    """v / length, where a zero length leaves v as it is."""
+    return tuple(piece / jnp.where(length == 0, 1, length) for piece in vector)
+
+
+def unit(vector: Vector) -> Vector:
+    return divide(vector, norm(vector))
+
+
+def add(vector: Vector, factor: Any, other: Vector) -> Vector:
+    """vector + factor·other."""
+    return tuple(x + factor * y for x, y in zip(vector, other, strict=True))
+
+
+def multiply(a: Vector, b: Vector) -> Vector:
+    """Entry by entry."""
+    return tuple(x * y for x, y in zip(a, b, strict=True))
+
+
+def select(flag: jax.Array, chosen: Any, otherwise: Any) -> Any:
+    """One of two vectors, or of two pytrees of them."""
+    return jax.tree.map(lambda x, y: jnp.where(flag, x, y), chosen, otherwise)
+
+
+def zeros_like(vector: Vector) -> Vector:
+    return tuple(map(jnp.zeros_like, vector))
+
+
+def zeros(space: Space, rows: int) -> Vector:
+    pieces = (jnp.zeros((rows, *shape), space.dtype) for shape in space.piece_shapes)
+    return space.constrain(tuple(pieces))
+
+
+def normal(space: Space, seed: jax.Array, draw: Any) -> Vector:
+    """The Gaussian vector numbered `draw` in the sequence that two seed words fix."""
+    return _sample(jax.random.normal, space, seed, draw)
+
+
+def signs(space: Space, seed: jax.Array, draw: Any) -> Vector:
+    """Like `normal`, with entries ±1."""
+    return _sample(jax.random.rademacher, space, seed, draw)
+
+
+def _sample(law: Any, space: Space, seed: jax.Array, draw: Any) -> Vector:
+    key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), draw)
+    shapes = space.piece_shapes
+    keys = [key] if len(shapes) == 1 else jax.random.split(key, len(shapes))
+    pieces = (law(k, shape, dtype=space.dtype) for k, shape in zip(keys, shapes, strict=True))
+    return space.constrain(tuple(pieces))
+
+
+def row(block: Vector, index: Any) -> Vector:
+    return tuple(jax.lax.dynamic_index_in_dim(piece, index, keepdims=False) for piece in block)
+
+
+def rows(block: Vector, start: Any, count: int) -> Vector:
+    return tuple(jax.lax.dynamic_slice_in_dim(piece, start, count) for piece in block)
+
+
+def set_row(block: Vector, index: Any, vector: Vector) -> Vector:
+    return set_rows(block, index, tuple(piece[None] for piece in vector))
+
+
+def set_rows(block: Vector, start: Any, new: Vector) -> Vector:
+    pairs = zip(block, new, strict=True)
+    return tuple(jax.lax.dynamic_update_slice_in_dim(old, part, start, 0) for old, part in pairs)
+
+
+def overlaps(block: Vector, other: Vector, *, is_block: bool = False) -> jax.Array:
+    """The inner product of each row with a vector, or with each row of another block."""
+
+    def contract(left: jax.Array, right: jax.Array) -> jax.Array:
+        axes = tuple(range(1, left.ndim)), tuple(range(int(is_block), right.ndim))
+        sharding = jax.typeof(left).sharding
+        whole = sharding.update(spec=jax.P()) if sharding.mesh.explicit_axes else None
+        return jax.lax.dot_general(left, right, (axes, ((), ())), "highest", out_sharding=whole)
+
+    return _total(map(contract, block, other))
+
+
+def combine(weights: jax.Array, block: Vector) -> Vector:
+    """Σᵢ weights[..., i]·block[i]: a vector for 1-D weights, a block for 2-D ones."""
+    return tuple(jnp.tensordot(weights, piece, 1, precision="highest") for piece in block)
+
+
+def orthogonalize(vector: Vector, basis: Vector, count: Any) -> tuple[Vector, jax.Array]:
+    """One Gram-Schmidt pass against the first `count` rows, and the overlaps that it removed."""
+    removed = jnp.where(jnp.arange(len(basis[0])) < count, overlaps(basis, vector), 0)
+    return add(vector, -1, combine(removed, basis)), removed
+
+
+def matmul(*matrices: jax.Array) -> jax.Array:
+    """A product of small matrices, in full precision also where TF32 is the default."""
+    return functools.reduce(functools.partial(jnp.matmul, precision="highest"), matrices)
