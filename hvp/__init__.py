@@ -1,14 +1,20 @@
 """Hessian-vector products of neural networks, and the solvers that run on them."""
 
 from hvp._caches import clear_caches
+from hvp._estimators.density import density
+from hvp._estimators.diagonal import diagonal
+from hvp._estimators.trace import trace
 from hvp._operators.base import Operator
 from hvp._operators.curvature import EmpiricalFisher, GaussNewton, Hessian
 from hvp._operators.product import hvp
 from hvp._operators.wrapped import as_operator
+from hvp._results.base import load
 from hvp._results.status import ConvergenceWarning, Status
 from hvp._solvers.cg import cg
 from hvp._solvers.eigsh import eigsh
 from hvp._solvers.lanczos import lanczos
+from hvp._solvers.minres import minres
+from hvp._solvers.nystrom import nystrom
 
 __all__ = [
     "ConvergenceWarning",
@@ -20,7 +26,13 @@ __all__ = [
     "as_operator",
     "cg",
     "clear_caches",
+    "density",
+    "diagonal",
     "eigsh",
     "hvp",
     "lanczos",
+    "load",
+    "minres",
+    "nystrom",
+    "trace",
 ]

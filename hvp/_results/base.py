@@ -1,11 +1,101 @@
-"""The base class of results."""
+"""The base class of results, and `load`."""
 
-from dataclasses import dataclass
+import dataclasses
+from typing import Any, ClassVar, Self
 
 import jax
+import numpy as np
+
+from hvp._results import archive, display
+
+_kinds: dict[str, type["Result"]] = {}
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Result:
+    """What every solver and estimator returns: a frozen pytree that can be saved.
+
+    `ok` says whether the answer is what was asked for, and `products` what it cost.
+    """
+
+    _kind: ClassVar[str]  # its name in saved files
+    _special: ClassVar[tuple[str, ...]] = ()  # fields that a subclass packs and unpacks itself
+
     ok: jax.Array
     products: jax.Array
+
+    def __init_subclass__(cls) -> None:
+        _kinds.setdefault(cls._kind, cls)
+
+    def save(self, path: archive.FilePath) -> None:
+        """Write an `.npz` file at exactly this path, atomically. `load` reads it."""
+        self._require_single("save")
+        plain = {name: to_host(getattr(self, name)) for name in self._plain_fields()}
+        archive.write(path, self._kind, plain | self._pack())
+
+    def _pack(self) -> dict[str, Any]:
+        """The special fields, as NumPy arrays and JSON values."""
+        return {}
+
+    @classmethod
+    def _unpack(cls, saved: dict[str, Any]) -> dict[str, Any]:
+        return {}
+
+    @classmethod
+    def _restore(cls, saved: dict[str, Any]) -> Self:
+        return cls(**{name: saved[name] for name in cls._plain_fields()}, **cls._unpack(saved))
+
+    @classmethod
+    def _plain_fields(cls) -> list[str]:
+        return [field.name for field in dataclasses.fields(cls) if field.name not in cls._special]
+
+    def _is_single(self) -> bool:
+        is_known = isinstance(self.ok, jax.Array | np.ndarray | np.generic)
+        return is_known and not isinstance(self.ok, jax.core.Tracer) and self.ok.ndim == 0
+
+    def _require_single(self, action: str) -> None:
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(self)):
+            raise TypeError(f"Cannot {action} a result under jit or grad. Return it first.")
+        if not self._is_single():
+            raise ValueError(
+                f"Cannot {action} results stacked by vmap or scan. Pick one with "
+                "jax.tree.map(lambda leaf: leaf[i], results)."
+            )
+
+    def _table(self) -> display.Table | None:
+        """What a notebook shows as a table."""
+        return None
+
+    def _described(self) -> dict[str, str]:
+        names = [field.name for field in dataclasses.fields(self) if not field.name.startswith("_")]
+        values = {name: getattr(self, name) for name in names[2:] + names[:2]}
+        return {name: display.describe(name, v) for name, v in values.items() if v is not None}
+
+    def __repr__(self) -> str:
+        return display.as_text(type(self).__name__, self._described())
+
+    def _repr_html_(self) -> str:
+        table = self._table() if self._is_single() else None
+        shown = () if table is None else table.columns
+        fields = {name: text for name, text in self._described().items() if name not in shown}
+        return display.as_html(type(self).__name__, fields, table)
+
+
+def to_host(array: Any) -> np.ndarray | None:
+    return None if array is None else np.asarray(jax.device_get(array))
+
+
+def load(path: archive.FilePath) -> Any:
+    """Read a result that `.save` wrote. Nothing in the file is executed.
+
+    Its arrays are NumPy arrays, and a tree comes back as a dict from leaf path to array, which
+    operators accept like the tree itself.
+    """
+    saved = archive.read(path)
+    kind = saved.get("kind")
+    if isinstance(kind, str) and kind not in _kinds:
+        raise ValueError(f"{path} holds a result of kind {kind!r}, from a newer release of hvp.")
+    try:
+        return _kinds[saved["kind"]]._restore(saved)
+    except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
+        raise archive.damaged(path, error) from error

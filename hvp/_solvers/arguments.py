@@ -69,15 +69,22 @@ def real(value: Any, name: str, dtype: np.dtype, *, least: float = -math.inf) ->
     return np.array(value, dtype)
 
 
+def positive(value: Any, name: str, dtype: np.dtype) -> Any:
+    value = real(value, name, dtype)
+    if isinstance(value, np.ndarray) and value <= 0:
+        raise ValueError(f"{name} must be positive, but is {value}.")
+    return value
+
+
 def tolerance(tol: Any, A: Operator) -> Any:
     """By default eps^(2/3), which leaves a third of the digits for rounding to use up."""
     return real(A.eps ** (2 / 3) if tol is None else tol, "tol", A.dtype, least=0)
 
 
-def noise_advice(A: Operator) -> str:
+def noise_advice(A: Operator, option: str = "tol") -> str:
     remedy = "use float64 parameters" if A.eps < 1e-5 else 'build it with precision="highest"'
     remedy = "" if A.dtype == np.float64 else f", or {remedy}"
-    return f"The operator's products have a noise of eps={A.eps:.0e}: raise tol{remedy}."
+    return f"The operator's products have a noise of eps={A.eps:.0e}: raise {option}{remedy}."
 
 
 def seed(key: Any) -> Any:
@@ -114,3 +121,10 @@ def spare_vectors(A: Operator) -> int:
     """How many vectors the memory limit leaves room for."""
     spare = A._spare_bytes
     return MOST_PRODUCTS if spare is None else spare // A._space.vector_bytes
+
+
+def affordable_vectors(A: Operator) -> int:
+    """How many vectors to spend on speed alone: those that fit, or 2 GiB where no limit is set."""
+    if A._spare_bytes is None:
+        return 2**31 // A._space.vector_bytes
+    return spare_vectors(A)

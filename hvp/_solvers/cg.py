@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from hvp._params.space import Vector
 from hvp._results.status import Status
 from hvp._solvers import linear, vectors
+from hvp._solvers.driver import first_of
 from hvp._solvers.linear import SolveResult
-from hvp._solvers.refinement import Column, Inputs, Iterate, LinearSolver, first_of
+from hvp._solvers.refinement import Column, Inputs, Iterate, LinearSolver
 
 
 class Memory(NamedTuple):

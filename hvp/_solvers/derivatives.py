@@ -42,6 +42,10 @@ def without_derivative(name: str, solve: Callable[..., Any], *arguments: Any) ->
     return with_derivative(solve, refuse, *arguments)
 
 
+def as_constants(tree: Any) -> Any:
+    return jax.lax.stop_gradient(tree) if is_traced(tree) else tree
+
+
 def _refusal(what: str, remedy: str) -> str:
     return (
         f"{what} cannot be differentiated: only eigsh(...).values and the .x of cg and minres "

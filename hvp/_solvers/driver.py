@@ -17,6 +17,7 @@ from hvp._caches import jit
 from hvp._operators.base import Operator
 from hvp._params.space import Vector
 from hvp._results.progress import Bar, wants_bar
+from hvp._results.status import RUNNING
 from hvp._solvers.arguments import is_traced, on_device
 
 State = TypeVar("State")
@@ -57,6 +58,14 @@ class Solver(abc.ABC):
 
     @abc.abstractmethod
     def finish(self, inputs: Any, state: Any) -> Any: ...
+
+
+def first_of(*cases: tuple[Any, Any]) -> jax.Array:
+    """The status of the first case that holds, or RUNNING."""
+    status = jnp.int32(RUNNING)
+    for holds, value in reversed(cases):
+        status = jnp.where(holds, jnp.asarray(value, jnp.int32), status)
+    return status
 
 
 def when(flag: jax.Array, change: Callable[[State], State], state: State) -> State:

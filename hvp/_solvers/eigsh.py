@@ -13,9 +13,11 @@ from hvp._caches import jit
 from hvp._operators.base import Operator
 from hvp._params.forms import ArrayForm
 from hvp._params.space import Space, Vector
+from hvp._results import plots
 from hvp._results.base import Result
+from hvp._results.display import Table
 from hvp._results.status import Status, warn
-from hvp._solvers import arguments, derivatives, vectors
+from hvp._solvers import arguments, derivatives, packing, vectors
 from hvp._solvers.driver import progress_bar, run
 from hvp._solvers.ritz import WHICH
 from hvp._solvers.thick_restart import Inputs, Outcome, ThickRestart, rows_kept
@@ -28,6 +30,9 @@ _SMALL_VECTOR = 2**22  # bytes; up to here a pass over the basis costs less than
 @dataclass(frozen=True, eq=False, repr=False)
 class EigshResult(Result):
     """Eigenpairs, with ‖Av − λv‖ for each in `residuals` and a flag for each in `converged`."""
+
+    _kind = "eigsh"
+    _special = ("_block", "_space")
 
     values: jax.Array
     residuals: jax.Array
@@ -50,6 +55,24 @@ class EigshResult(Result):
             index = operator.index(i) % count
         vector = _row(*arguments.on_device((self._block, index)))
         return self._space.from_vector(vector, self._space.template)
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw the eigenvalues and their residuals, and return the axes."""
+        self._require_single("plot")
+        values, residuals, converged = jax.device_get((self.values, self.residuals, self.converged))
+        return plots.eigenvalues(values, residuals, converged, ax)
+
+    def _table(self) -> Table:
+        columns = jax.device_get((self.values, self.residuals, self.converged))
+        rows = zip(range(len(self.values)), *columns, strict=True)
+        return Table(("", "values", "residuals", "converged"), list(rows))
+
+    def _pack(self) -> dict[str, Any]:
+        return packing.pack_block("vectors", self._block, self._space)
+
+    @classmethod
+    def _unpack(cls, saved: dict[str, Any]) -> dict[str, Any]:
+        return packing.unpack_block("vectors", saved)
 
 
 _row = jit(vectors.row)
@@ -119,7 +142,7 @@ def _capacity(A: Operator, wanted: int, basis_size: Any) -> int:
     least = min(wanted + 4, size)
 
     def held(capacity: int) -> int:
-        return capacity + rows_kept(wanted, capacity) + _WORK_VECTORS
+        return capacity + rows_kept(wanted, capacity, size) + _WORK_VECTORS
 
     if basis_size is None:
         is_small = A._space.vector_bytes <= _SMALL_VECTOR

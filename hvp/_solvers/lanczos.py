@@ -11,17 +11,18 @@ from hvp._params.forms import ArrayForm
 from hvp._params.space import Space, Vector
 from hvp._results.base import Result
 from hvp._results.status import warn
-from hvp._solvers import arguments, derivatives, recurrence, vectors
+from hvp._solvers import arguments, derivatives, packing, recurrence, vectors
 from hvp._solvers.driver import Solver, progress_bar, run
 from hvp._solvers.recurrence import Chain
-
-WORK_VECTORS = 4  # the chain's two, a product and a temporary
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
 class LanczosResult(Result):
     """The tridiagonal matrix VᵀAV: `alpha` on its diagonal and `beta` beside it."""
+
+    _kind = "lanczos"
+    _special = ("_block", "_space")
 
     alpha: jax.Array
     beta: jax.Array
@@ -34,6 +35,13 @@ class LanczosResult(Result):
         if self._block is None:
             return None
         return self._space.from_vector(arguments.on_device(self._block), ArrayForm.BLOCK)
+
+    def _pack(self) -> dict[str, Any]:
+        return packing.pack_block("basis", self._block, self._space)
+
+    @classmethod
+    def _unpack(cls, saved: dict[str, Any]) -> dict[str, Any]:
+        return packing.unpack_block("basis", saved)
 
 
 class State(NamedTuple):
@@ -114,7 +122,7 @@ def lanczos(
     seed, bar = arguments.seed(key), progress_bar(progress, "lanczos", steps)
     start = None if v0 is None else space.to_vector(v0, "v0")[0]
     # Twice the basis, since the result's is a copy of the state's.
-    held = 2 * steps * keep_basis + WORK_VECTORS
+    held = 2 * steps * keep_basis + recurrence.WORK_VECTORS
     A._reserve(held, "lanczos", "lower steps, or pass keep_basis=False")
     solve = functools.partial(run, solver, bar=bar)
     ok, products, alpha, beta, block = derivatives.without_derivative(

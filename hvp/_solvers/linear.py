@@ -15,7 +15,7 @@ from hvp._params.forms import ArrayForm, Form, Template
 from hvp._params.space import Space, Vector
 from hvp._results.base import Result
 from hvp._results.status import Status, warn
-from hvp._solvers import arguments, derivatives, vectors
+from hvp._solvers import arguments, derivatives, packing, vectors
 from hvp._solvers.driver import progress_bar, run
 from hvp._solvers.refinement import Inputs, LinearSolver, Outcome
 
@@ -30,11 +30,21 @@ class SolveResult(Result):
     `residual`, `converged` and `status` have one entry a column.
     """
 
+    _kind = "solve"
+    _special = ("x", "direction")
+
     x: Any
     direction: Any
     residual: jax.Array
     converged: jax.Array
     status: jax.Array
+
+    def _pack(self) -> dict[str, Any]:
+        return packing.pack_tree("x", self.x) | packing.pack_tree("direction", self.direction)
+
+    @classmethod
+    def _unpack(cls, saved: dict[str, Any]) -> dict[str, Any]:
+        return {name: packing.unpack_tree(name, saved) for name in cls._special}
 
 
 def solve(
@@ -93,10 +103,7 @@ def solve(
 def _radius(radius: Any, space: Space) -> Any:
     if radius is None or (isinstance(radius, float) and radius == math.inf):
         return None
-    radius = arguments.real(radius, "radius", space.dtype)
-    if isinstance(radius, np.ndarray) and radius <= 0:
-        raise ValueError(f"radius must be positive, but is {radius}.")
-    return radius
+    return arguments.positive(radius, "radius", space.dtype)
 
 
 def _first_guess(space: Space, x0: Any, b: Vector) -> Vector:

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from hvp._params.space import Space, Vector
 from hvp._solvers import vectors
 
+WORK_VECTORS = 4  # beside the basis: the chain's two, a product and a temporary
+
 
 class Chain(NamedTuple):
     vector: Vector  # the next to multiply: of unit length, and not yet in the basis

@@ -17,7 +17,7 @@ from hvp._operators.base import Operator, _convert
 from hvp._params.space import Space, Vector
 from hvp._results.status import RUNNING, Status
 from hvp._solvers import vectors
-from hvp._solvers.driver import Solver
+from hvp._solvers.driver import Solver, first_of
 
 
 class Inputs(NamedTuple):
@@ -63,14 +63,6 @@ class Outcome(NamedTuple):
     status: jax.Array
     ok: jax.Array
     products: jax.Array
-
-
-def first_of(*cases: tuple[Any, Any]) -> jax.Array:
-    """The status of the first case that holds, or RUNNING."""
-    status = jnp.int32(RUNNING)
-    for holds, value in reversed(cases):
-        status = jnp.where(holds, jnp.asarray(value, jnp.int32), status)
-    return status
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ import jax.numpy as jnp
 from hvp._params.space import Space, Vector
 from hvp._results.status import RUNNING, Status
 from hvp._solvers import recurrence, vectors
-from hvp._solvers.driver import Solver, when
+from hvp._solvers.driver import Solver, first_of, when
 from hvp._solvers.recurrence import Chain
 from hvp._solvers.ritz import Pairs, edges, rank, ritz_pairs
 from hvp._solvers.vectors import matmul
@@ -76,9 +76,9 @@ class Outcome(NamedTuple):
     products: jax.Array
 
 
-def rows_kept(wanted: int, capacity: int) -> int:
-    """How many Ritz vectors a restart keeps."""
-    return wanted + (capacity - wanted) // 2
+def rows_kept(wanted: int, capacity: int, size: int) -> int:
+    """The most Ritz vectors that a restart keeps. A basis of the whole space never fills up."""
+    return size if capacity == size else wanted + (capacity - wanted) // 2
 
 
 @dataclass(frozen=True)
@@ -168,7 +168,7 @@ class ThickRestart(Solver):
         # A locked pair gives way only to one that is better by more than both can be wrong.
         margins = 2 * targets
         by_rank = jnp.where(is_locked, -1, rank(self.which, values, in_use & ~is_locked))
-        kept = jnp.argsort(by_rank)[: rows_kept(self.wanted, self.capacity)]
+        kept = jnp.argsort(by_rank)[: rows_kept(self.wanted, self.capacity, self.space.size)]
         merit = rank(self.which, values[kept], in_use[kept], (margins * is_locked)[kept])
         best = kept[jnp.argsort(merit)]
         wanted = best[: self.wanted]
@@ -180,15 +180,11 @@ class ThickRestart(Solver):
         is_settled = (unsettled <= allowed) & (state.size >= self.wanted)
         has_newcomer = ~is_locked[wanted].all()
         is_sure = jnp.where(has_newcomer, not self.verify, state.check.cleared.all())
-        status = jnp.select(
-            [
-                ~is_finite,
-                is_complete | (is_settled & is_sure),
-                state.products >= inputs.max_products,
-            ],
-            [Status.NON_FINITE, Status.CONVERGED, Status.MAX_PRODUCTS],
-            RUNNING,
-        ).astype(jnp.int32)
+        status = first_of(
+            (~is_finite, Status.NON_FINITE),
+            (is_complete | (is_settled & is_sure), Status.CONVERGED),
+            (state.products >= inputs.max_products, Status.MAX_PRODUCTS),
+        )
         is_over = status != RUNNING
         locks = is_over | (is_settled & has_newcomer)
 

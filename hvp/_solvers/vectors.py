@@ -80,9 +80,15 @@ def normal(space: Space, seed: jax.Array, draw: Any) -> Vector:
     return _sample(jax.random.normal, space, seed, draw)
 
 
-def signs(space: Space, seed: jax.Array, draw: Any) -> Vector:
-    """Like `normal`, with entries ±1."""
-    return _sample(jax.random.rademacher, space, seed, draw)
+def normal_block(space: Space, seed: jax.Array, first: Any, count: int) -> Vector:
+    """The Gaussian vectors numbered from `first` on."""
+    return jax.vmap(lambda draw: normal(space, seed, draw))(first + jnp.arange(count))
+
+
+def sign_block(space: Space, seed: jax.Array, first: Any, count: int) -> Vector:
+    """Like `normal_block`, with entries ±1."""
+    draws = first + jnp.arange(count)
+    return jax.vmap(lambda draw: _sample(jax.random.rademacher, space, seed, draw))(draws)
 
 
 def _sample(law: Any, space: Space, seed: jax.Array, draw: Any) -> Vector:
@@ -131,6 +137,26 @@ def orthogonalize(vector: Vector, basis: Vector, count: Any) -> tuple[Vector, ja
     """One Gram-Schmidt pass against the first `count` rows, and the overlaps that it removed."""
     removed = jnp.where(jnp.arange(len(basis[0])) < count, overlaps(basis, vector), 0)
     return add(vector, -1, combine(removed, basis)), removed
+
+
+def project_out(block: Vector, basis: Vector) -> Vector:
+    """The block without its part along the basis, whose rows are orthonormal or zero."""
+    if len(basis[0]) == 0:
+        return block
+    return add(block, -1, combine(overlaps(block, basis, is_block=True), basis))
+
+
+def orthonormal_span(block: Vector, basis: Vector | None = None) -> Vector:
+    """Orthonormal rows with the span of a block of full rank, less its part along a basis."""
+
+    def whiten(_: Any, block: Vector) -> Vector:
+        block = block if basis is None else project_out(block, basis)
+        energies, axes = jnp.linalg.eigh(overlaps(block, block, is_block=True))
+        least = 8 * jnp.finfo(energies.dtype).eps * energies[-1]
+        return combine((axes / jnp.sqrt(jnp.maximum(energies, least))).T, block)
+
+    # A Gram matrix resolves half the digits, so two rounds find them all and a third polishes.
+    return jax.lax.fori_loop(0, 3, whiten, unit(block))
 
 
 def matmul(*matrices: jax.Array) -> jax.Array:

@@ -1,0 +1,1 @@
+"""Stochastic estimators. They know only `Operator`: no loss, no model, no jaxpr."""

@@ -1,0 +1,209 @@
+"""`density`: the distribution of eigenvalues, by stochastic Lanczos quadrature."""
+
+import functools
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from hvp._caches import jit
+from hvp._params.forms import require_real
+from hvp._params.space import Space, Vector
+from hvp._results import plots
+from hvp._results.base import Result
+from hvp._results.status import warn
+from hvp._solvers import arguments, derivatives, recurrence, vectors
+from hvp._solvers.driver import Solver, progress_bar, run, when
+from hvp._solvers.recurrence import Chain
+
+_MOST_AT_ONCE = 32  # larger blocks are no cheaper per vector
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class DensityResult(Result):
+    """One quadrature rule a probe: `nodes` ascend along a row, and its `weights` sum to 1."""
+
+    _kind = "density"
+    _special = ("_size",)
+
+    nodes: jax.Array
+    weights: jax.Array
+    _size: int = field(metadata={"static": True})
+
+    def evaluate(self, grid: Any, sigma: Any = None) -> jax.Array:
+        """The density at each point of `grid`, smoothed by a Gaussian of width `sigma`.
+
+        It integrates to 1. By default `sigma` is the range of the nodes divided by the steps.
+        """
+        if not isinstance(grid, jax.Array):
+            grid = np.asarray(grid)
+        require_real(grid.dtype, "grid")
+        given = (self.nodes, self.weights, grid, self._width(sigma))
+        return _evaluate(*arguments.on_device(given))
+
+    def plot(self, ax: Any = None, *, xscale: str = "linear", sigma: Any = None) -> Any:
+        """Draw the density on a log axis, with the range over probes, and return the axes.
+
+        Smoothing can hide a small negative tail, so each node is also a dot at the height of its
+        own Gaussian. `xscale="symlog"` spreads out the bulk near zero, and by default smooths each
+        node in proportion to its size.
+        """
+        if xscale not in ("linear", "symlog"):
+            raise ValueError(f"xscale must be 'linear' or 'symlog', but is {xscale!r}.")
+        self._require_single("plot")
+        nodes, weights = jax.device_get((self.nodes, self.weights))
+        return plots.density(nodes, weights, self._size, xscale, self._width(sigma), ax)
+
+    def _width(self, sigma: Any) -> Any:
+        return None if sigma is None else arguments.positive(sigma, "sigma", self.nodes.dtype)
+
+    def _pack(self) -> dict[str, Any]:
+        return {"size": self._size}
+
+    @classmethod
+    def _unpack(cls, saved: dict[str, Any]) -> dict[str, Any]:
+        return {"_size": int(saved["size"])}
+
+
+@jit
+def _evaluate(nodes: jax.Array, weights: jax.Array, grid: jax.Array, sigma: Any) -> jax.Array:
+    width = plots.default_width(nodes) if sigma is None else sigma
+    return plots.smooth(nodes.ravel(), weights.ravel() / len(nodes), grid, width)
+
+
+class State(NamedTuple):
+    chains: Chain  # of the probes that are running now
+    alpha: jax.Array  # (groups, steps, width)
+    beta: jax.Array
+    group: jax.Array
+    index: jax.Array
+    products: jax.Array
+    done: jax.Array
+
+
+@dataclass(frozen=True)
+class Quadrature(Solver):
+    """Lanczos from `groups` blocks of `width` probes in turn. Its inputs are the seed alone."""
+
+    space: Space
+    steps: int
+    groups: int
+    width: int
+    keep_basis: bool
+
+    @property
+    def takes_blocks(self) -> bool:
+        return True
+
+    def _chains(self, seed: jax.Array, group: jax.Array) -> Chain:
+        probes = vectors.sign_block(self.space, seed, group * self.width, self.width)
+        capacity = self.steps if self.keep_basis else None
+        return jax.vmap(lambda probe: recurrence.begin(self.space, probe, capacity))(probes)
+
+    def init(self, inputs: jax.Array, start: None) -> State:
+        unknown = jnp.full((self.groups, self.steps, self.width), jnp.nan, self.space.dtype)
+        zero = jnp.int32(0)
+        return State(self._chains(inputs, zero), unknown, unknown, zero, zero, zero, zero > 0)
+
+    def request(self, inputs: jax.Array, state: State) -> Vector:
+        return state.chains.vector
+
+    def step(self, inputs: jax.Array, state: State, product: Vector) -> State:
+        extend = jax.vmap(recurrence.extend, in_axes=(0, None, 0))
+        chains, (alpha, beta, _) = extend(state.chains, state.index, product)
+        products = state.products + self.width
+        return State(
+            chains=chains,
+            alpha=state.alpha.at[state.group, state.index].set(alpha),
+            beta=state.beta.at[state.group, state.index].set(beta),
+            group=state.group,
+            index=state.index + 1,
+            products=products,
+            done=(products == state.alpha.size) | ~jnp.isfinite(beta).all(),
+        )
+
+    def review_is_due(self, state: State) -> jax.Array:
+        return ((state.index == self.steps) | state.chains.needs_repair.any()) & ~state.done
+
+    def review(self, inputs: jax.Array, state: State) -> State:
+        def next_group(state: State) -> State:
+            chains = self._chains(inputs, state.group + 1)
+            return state._replace(chains=chains, group=state.group + 1, index=jnp.int32(0))
+
+        def repair(state: State) -> State:
+            first = self.groups * self.width + state.products  # past the probes' own numbers
+            random = vectors.normal_block(self.space, inputs, first, self.width)
+            each = jax.vmap(recurrence.repair, in_axes=(0, None, 0))
+            chains, factor = each(state.chains, state.index, random)
+            beta = state.beta.at[state.group, state.index - 1].multiply(factor)
+            return state._replace(chains=chains, beta=beta)
+
+        if not self.keep_basis:
+            return next_group(state)
+        state = when(state.index < self.steps, repair, state)
+        return when(state.index == self.steps, next_group, state)
+
+    def finish(self, inputs: jax.Array, state: State) -> tuple[jax.Array, ...]:
+        ok = jnp.isfinite(state.alpha).all() & jnp.isfinite(state.beta).all()
+        alpha, beta = (
+            jnp.where(ok, array, 0).swapaxes(1, 2).reshape(-1, self.steps)
+            for array in (state.alpha, state.beta)
+        )
+        nodes, weights = jax.vmap(_gauss_rule)(alpha, beta[:, :-1])
+        return ok, state.products, jnp.where(ok, nodes, jnp.nan), jnp.where(ok, weights, jnp.nan)
+
+
+def _gauss_rule(alpha: jax.Array, beta: jax.Array) -> tuple[jax.Array, jax.Array]:
+    matrix = jnp.diag(alpha) + jnp.diag(beta, 1) + jnp.diag(beta, -1)
+    scale = jnp.max(jnp.abs(matrix))
+    nodes, rotation = jnp.linalg.eigh(matrix / jnp.where(scale > 0, scale, 1))
+    return scale * nodes, rotation[0] ** 2 / jnp.sum(rotation[0] ** 2)
+
+
+def density(
+    A: Any,
+    *,
+    steps: int | None = None,
+    probes: int = 8,
+    keep_basis: bool = False,
+    key: Any = None,
+    progress: bool | None = None,
+) -> DensityResult:
+    """Estimate the spectral density (1/n)·Σᵢ δ(t − λᵢ), by stochastic Lanczos quadrature.
+
+    Each random probe z gives a Gauss rule: Σⱼ weightsⱼ·f(nodesⱼ) = zᵀf(A)z/n for every polynomial
+    f of degree below 2·steps. Its mean over probes is tr f(A)/n.
+
+    Args:
+        A: An `Operator` or a symmetric matrix.
+        steps: Products and nodes for each probe; more give finer detail. By default 80, or n.
+        probes: More give less noise. They run in blocks that fit in memory.
+        keep_basis: Whether to hold each probe's Lanczos vectors and keep them orthogonal. That
+            stops outliers from taking up several nodes each, and costs `steps` vectors a probe.
+        key: The source of the probes. The default is fixed.
+        progress: Whether to show a bar. By default, at a terminal or in a notebook.
+    """
+    A = arguments.operator(A)
+    space = A._space
+    steps = min(80, space.size) if steps is None else arguments.count(steps, "steps")
+    probes, keep_basis = arguments.count(probes, "probes"), arguments.flag(keep_basis, "keep_basis")
+    if keep_basis and steps > space.size:
+        raise ValueError(f"steps is {steps}, but a basis has at most n={space.size} vectors.")
+    if steps * probes > arguments.MOST_PRODUCTS:
+        raise ValueError(f"steps·probes is {steps * probes:,}, but must be at most 2**30.")
+    seed, bar = arguments.seed(key), progress_bar(progress, "density", steps * probes)
+
+    each = recurrence.WORK_VECTORS + steps * keep_basis
+    fitting = max(1, min(arguments.affordable_vectors(A) // each, _MOST_AT_ONCE))
+    width = max(count for count in range(1, fitting + 1) if probes % count == 0)
+    remedy = "pass keep_basis=False" if keep_basis else "choose fewer entries with wrt"
+    A._reserve(width * each, "density", remedy)
+    solver = Quadrature(space, steps, probes // width, width, keep_basis)
+    solve = functools.partial(run, solver, bar=bar)
+    ok, products, nodes, weights = derivatives.without_derivative("density", solve, A, seed)
+    if (fetched := arguments.fetch(ok)) and not fetched[0]:
+        warn("density met NaN or infinity in a product, so it is NaN.", A._non_finite_hint())
+    return DensityResult(ok, products, nodes, weights, space.size)

@@ -1,0 +1,283 @@
+"""Estimating the diagonal, or sums over it: exactly where A is large, by sampling elsewhere.
+
+With P the projection on a subspace and R = (I − P)·A·(I − P),
+
+    diag(A) = diag(A − R) + E[z ∘ Rz]    for z with independent entries ±1.
+
+The subspace is a block Krylov space, so every product adds a dimension and also tells what A − R
+is there. It grows for as long as that saves more probes than it costs. The probes that follow are
+independent of it and of each other, which makes their standard error exact.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from hvp._operators.base import Operator
+from hvp._params.space import Space, Vector
+from hvp._results.status import RUNNING, Status
+from hvp._solvers import arguments, vectors
+from hvp._solvers.driver import Solver, first_of, when
+
+Detail = Literal["total", "leaf", "entry"]
+
+_FEWEST_PROBES = 32  # before an error bar is trusted to stop the run
+_LARGEST_SUBSPACE = 128
+_LARGEST_EXACT = 64  # a smaller operator costs less to read off than to sample
+_WORK_BLOCKS = 5
+_WORK_VECTORS = 4
+
+
+class Inputs(NamedTuple):
+    rtol: Any
+    atol: Any
+    eps: Any
+    max_products: Any
+    seed: Any
+
+
+class Deflation(NamedTuple):
+    basis: Vector
+    size: jax.Array
+    is_growing: jax.Array
+    rough_trace: jax.Array
+    rough_energy: jax.Array  # ‖A‖², in the Frobenius norm
+    captured: jax.Array  # ‖A‖² − ‖R‖²
+
+
+class State(NamedTuple):
+    """Sums are tuples of arrays: the total and the leaves' parts, or the pieces of a vector."""
+
+    block: Vector  # to multiply next
+    deflation: Deflation
+    scale: jax.Array  # the unit of all sums, so that their squares stay in range
+    known: Vector  # of diag(A − R)
+    magnitude: jax.Array  # of the terms in the total, which sets its rounding error
+    mean: Vector  # of z ∘ Rz
+    scatter: Vector  # Σ (z ∘ Rz − mean)²
+    probes: jax.Array
+    products: jax.Array
+    status: jax.Array
+
+    @property
+    def done(self) -> jax.Array:
+        return self.status != RUNNING
+
+
+class Outcome(NamedTuple):
+    value: Vector
+    stderr: Vector
+    status: jax.Array
+    products: jax.Array
+
+
+@dataclass(frozen=True)
+class _Estimator(Solver):
+    space: Space
+    detail: Detail
+    width: int
+
+    @property
+    def takes_blocks(self) -> bool:
+        return True
+
+    def request(self, inputs: Inputs, state: Any) -> Vector:
+        return state.block
+
+    def _samples(self, left: Vector, right: Vector) -> Vector:
+        """For each pair of rows, the wanted sums over their entrywise product."""
+
+        def sums(entries: Vector) -> Vector:
+            if self.detail == "entry":
+                return entries
+            parts = self.space.to_parts(entries) if self.detail == "leaf" else entries
+            each = jnp.stack([jnp.sum(part) for part in parts])
+            return (jnp.sum(each), each) if self.detail == "leaf" else (jnp.sum(each),)
+
+        return jax.vmap(sums)(vectors.multiply(left, right))
+
+    def _zero_sums(self) -> Vector:
+        if self.detail == "entry":
+            return self.space.zeros()
+        shapes = [(), (len(self.space.segments),)] if self.detail == "leaf" else [()]
+        return tuple(jnp.zeros(shape, self.space.dtype) for shape in shapes)
+
+
+def _summed(samples: Vector) -> Vector:
+    return tuple(jnp.sum(piece, axis=0) for piece in samples)
+
+
+@dataclass(frozen=True)
+class Sampling(_Estimator):
+    capacity: int  # of the subspace: a multiple of the width, and possibly 0
+
+    def init(self, inputs: Inputs, start: None) -> State:
+        zero, count, sums = jnp.zeros((), self.space.dtype), jnp.int32(0), self._zero_sums()
+        basis = vectors.zeros(self.space, self.capacity)
+        deflation = Deflation(basis, count, jnp.bool_(self.capacity > 0), zero, zero, zero)
+        block = self._probes(inputs, count)
+        if self.capacity:
+            random = vectors.normal_block(self.space, inputs.seed, 0, self.width)
+            block = vectors.orthonormal_span(random)
+        return State(block, deflation, zero, sums, zero, sums, sums, count, count, count + RUNNING)
+
+    def _probes(self, inputs: Inputs, products: jax.Array) -> Vector:
+        return vectors.sign_block(self.space, inputs.seed, products, self.width)
+
+    def step(self, inputs: Inputs, state: State, product: Vector) -> State:
+        length = vectors.norm(product)
+        scale = jnp.where(state.scale == 0, length, state.scale)
+        product = vectors.divide(product, scale)
+        was_growing = state.deflation.is_growing
+        state = state._replace(scale=scale)
+        if self.capacity:
+            state = when(was_growing, lambda s: self._grow(inputs, s, product), state)
+        state = when(~was_growing, lambda s: self._sample(inputs, s, product), state)
+        state = state._replace(products=state.products + self.width)
+
+        def draw(_: Vector) -> Vector:
+            return vectors.project_out(self._probes(inputs, state.products), state.deflation.basis)
+
+        status = first_of(
+            (~jnp.isfinite(length), Status.NON_FINITE),
+            ((state.probes >= _FEWEST_PROBES) & self._is_accurate(inputs, state), Status.CONVERGED),
+            (state.products + self.width > inputs.max_products, Status.MAX_PRODUCTS),
+        )
+        block = when(~state.deflation.is_growing, draw, state.block)
+        return state._replace(block=block, status=status)
+
+    def _grow(self, inputs: Inputs, state: State, product: Vector) -> State:
+        old, width = state.deflation, self.width
+        basis, size = vectors.set_rows(old.basis, old.size, state.block), old.size + width
+        outside = vectors.project_out(product, basis)
+        quotients = jax.vmap(vectors.dot)(state.block, product)
+        core = vectors.overlaps(state.block, product, is_block=True)
+        gain = jnp.sum(core**2) + 2 * vectors.dot(outside, outside)
+        # The first block is random, so it also gives rough estimates.
+        is_first, per_row = old.size == 0, float(self.space.size) / width
+        trace = jnp.where(is_first, per_row * jnp.sum(quotients), old.rough_trace)
+        energy = jnp.where(is_first, per_row * vectors.dot(product, product), old.rough_energy)
+        captured = old.captured + gain
+
+        # A probe's variance is 2‖R‖². So this block saved 2·gain/error² of them, where the error
+        # is the one asked for, or the one that the budget allows if that is larger.
+        left = (inputs.max_products - state.products - width).astype(gain.dtype)
+        attainable = jnp.where(captured < energy / 2, 2 * (energy - captured) / left, 0)
+        error = jnp.maximum(self._goal(inputs, state, trace), inputs.eps * jnp.sqrt(captured))
+        has_paid = 2 * gain > width * jnp.maximum(error**2, attainable)
+        has_room = (size < self.capacity) & (2 * (size + width) <= inputs.max_products)
+        is_growing = (is_first | has_paid) & has_room
+
+        # Only the last block's products reach outside the subspace.
+        last = vectors.add(product, jnp.where(is_growing, 0, 1), outside)
+        random = vectors.normal_block(self.space, inputs.seed, size, width)
+        # A trace of noise gives the block full rank when A has run out of directions.
+        length = vectors.norm(product)
+        noise = jnp.where(length > 0, 8 * jnp.finfo(length.dtype).eps * length, 1)
+        following = vectors.add(outside, noise, vectors.unit(random))
+        return state._replace(
+            block=vectors.orthonormal_span(following, basis),
+            deflation=Deflation(basis, size, is_growing, trace, energy, captured),
+            known=vectors.add(state.known, 1, _summed(self._samples(state.block, last))),
+            magnitude=state.magnitude + jnp.sum(jnp.abs(quotients)),
+        )
+
+    def _sample(self, inputs: Inputs, state: State, product: Vector) -> State:
+        if self.detail == "total":
+            samples = self._samples(state.block, product)
+        else:
+            outside = vectors.project_out(product, state.deflation.basis)
+            samples = self._samples(self._probes(inputs, state.products), outside)
+        # Merging means and scatters, unlike summing squares, loses nothing to a large mean.
+        probes = state.probes + self.width
+        share = self.width / probes.astype(self.space.dtype)
+        mean = vectors.scale(1 / self.width, _summed(samples))
+        spread, shift = vectors.add(samples, -1, mean), vectors.add(mean, -1, state.mean)
+        scatter = vectors.add(state.scatter, 1, _summed(vectors.multiply(spread, spread)))
+        return state._replace(
+            mean=vectors.add(state.mean, share, shift),
+            scatter=vectors.add(scatter, self.width * (1 - share), vectors.multiply(shift, shift)),
+            probes=probes,
+        )
+
+    def _goal(self, inputs: Inputs, state: State, trace: jax.Array) -> jax.Array:
+        atol = inputs.atol / jnp.where(state.scale > 0, state.scale, 1)
+        return jnp.maximum(atol, inputs.rtol * jnp.abs(trace))
+
+    def _estimate(self, inputs: Inputs, state: State) -> tuple[Vector, Vector, Vector]:
+        """The values, their standard errors from sampling, and the noise of the products."""
+        probes = state.probes.astype(self.space.dtype)
+        # Student's factor, so that two standard errors cover 95% with few probes too.
+        student = 1 + 1.2 / (probes - 1) + 1.4 / (probes - 1) ** 2 + 3 / (probes - 1) ** 4
+        stderr = tuple(student * jnp.sqrt(s / (probes * (probes - 1))) for s in state.scatter)
+        noise = [jnp.abs(a) + jnp.abs(b) for a, b in zip(state.known, state.mean, strict=True)]
+        if self.detail != "entry":
+            noise[0] = state.magnitude + jnp.abs(state.mean[0])
+        value = vectors.add(state.known, 1, state.mean)
+        return value, stderr, vectors.scale(inputs.eps, tuple(noise))
+
+    def _is_accurate(self, inputs: Inputs, state: State) -> jax.Array:
+        if self.detail == "entry":
+            return jnp.bool_(False)
+        (trace, *_), (stderr, *_), (noise, *_) = self._estimate(inputs, state)
+        return stderr <= jnp.maximum(self._goal(inputs, state, trace), noise)
+
+    def finish(self, inputs: Inputs, state: State) -> Outcome:
+        value, stderr, noise = self._estimate(inputs, state)
+        # When the budget ends the run, the error bar has not chosen its own moment to be small.
+        is_enough = (state.status == Status.MAX_PRODUCTS) & self._is_accurate(inputs, state)
+        status = first_of((is_enough, Status.CONVERGED), (True, state.status))
+        stderr = jax.tree.map(jnp.maximum, stderr, noise)
+        value, stderr = vectors.scale(state.scale, value), vectors.scale(state.scale, stderr)
+        return _checked(Outcome(value, stderr, status, state.products))
+
+
+class Reading(NamedTuple):
+    block: Vector
+    known: Vector
+    magnitude: Vector
+    products: jax.Array
+    done: jax.Array
+
+
+class Exact(_Estimator):
+    """One block of all n unit vectors."""
+
+    def init(self, inputs: Inputs, start: None) -> Reading:
+        block = jax.vmap(self.space.from_flat)(jnp.eye(self.width, dtype=self.space.dtype))
+        return Reading(block, self._zero_sums(), self._zero_sums(), jnp.int32(0), jnp.bool_(False))
+
+    def step(self, inputs: Inputs, state: Reading, product: Vector) -> Reading:
+        samples = self._samples(state.block, product)
+        magnitude = _summed(tuple(map(jnp.abs, samples)))
+        return Reading(state.block, _summed(samples), magnitude, jnp.int32(self.width), ~state.done)
+
+    def finish(self, inputs: Inputs, state: Reading) -> Outcome:
+        noise = vectors.scale(inputs.eps, state.magnitude)
+        return _checked(Outcome(state.known, noise, jnp.int32(Status.CONVERGED), state.products))
+
+
+def _checked(outcome: Outcome) -> Outcome:
+    is_bad = (outcome.status == Status.NON_FINITE) | ~jnp.isfinite(vectors.norm(outcome.value))
+    value, stderr = jax.tree.map(lambda x: jnp.where(is_bad, jnp.nan, x), outcome[:2])
+    status = first_of((is_bad, Status.NON_FINITE), (True, outcome.status))
+    return Outcome(value, stderr, status, outcome.products)
+
+
+def prepare(
+    A: Operator, name: str, detail: Detail, budget: int, rtol: Any, atol: Any, key: Any
+) -> tuple[Solver, Inputs]:
+    """The method that suits the budget and the memory, and its inputs."""
+    space, room = A._space, arguments.affordable_vectors(A) - _WORK_VECTORS
+    inputs = Inputs(rtol, atol, np.array(A.eps, A.dtype), np.int32(budget), arguments.seed(key))
+    if space.size <= min(budget, _LARGEST_EXACT, room // _WORK_BLOCKS):
+        return Exact(space, detail, space.size), inputs
+    width = max(1, min(budget // 10, 16, space.size // 4, room // (4 * _WORK_BLOCKS)))
+    rows = min(budget // 2, space.size // 2, _LARGEST_SUBSPACE, room - _WORK_BLOCKS * width)
+    capacity = rows - rows % width if rows >= 2 * width else 0
+    held = capacity + _WORK_BLOCKS * width + _WORK_VECTORS
+    A._reserve(held, name, "choose fewer entries with wrt")
+    return Sampling(space, detail, width, capacity), inputs

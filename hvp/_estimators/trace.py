@@ -1,0 +1,149 @@
+"""`trace`: the sum of the eigenvalues, with an error bar."""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from hvp._caches import jit
+from hvp._estimators import data_error, probing
+from hvp._operators.base import Operator
+from hvp._results import plots
+from hvp._results.base import Result
+from hvp._results.display import Table
+from hvp._results.status import Status, warn
+from hvp._solvers import arguments, derivatives
+from hvp._solvers.driver import progress_bar, run
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class TraceResult(Result):
+    """The estimate `value` and its standard error `stderr`.
+
+    `parts` maps each leaf's path to its (value, stderr) with `by="leaf"`. `data_stderr` is the
+    standard error from sampling the data, for an operator over batches. Otherwise they are None.
+    """
+
+    _kind = "trace"
+    _special = ("parts",)
+
+    value: jax.Array
+    stderr: jax.Array
+    converged: jax.Array
+    data_stderr: jax.Array | None
+    parts: dict[str, tuple[jax.Array, jax.Array]] | None
+
+    def plot(self, ax: Any = None, *, most: int = 40) -> Any:
+        """Draw a bar for each leaf, or for the `most` largest, and return the axes."""
+        self._require_single("plot")
+        if self.parts is None:
+            raise ValueError('There are no parts to plot. Compute them with trace(A, by="leaf").')
+        names = [path or "params" for path in self.parts]
+        values, stderrs = self._parts_on_host().T
+        return plots.trace_parts(names, values, stderrs, arguments.count(most, "most"), ax)
+
+    def _parts_on_host(self) -> np.ndarray:
+        assert self.parts is not None
+        return np.array(jax.device_get(list(self.parts.values())))
+
+    def _table(self) -> Table | None:
+        if self.parts is None:
+            return None
+        rows = zip(self.parts, *self._parts_on_host().T, strict=True)
+        return Table(("leaf", "trace", "standard error"), list(rows))
+
+    def _pack(self) -> dict[str, Any]:
+        if self.parts is None:
+            return {"paths": None}
+        return {"paths": list(self.parts), "parts": self._parts_on_host()}
+
+    @classmethod
+    def _unpack(cls, saved: dict[str, Any]) -> dict[str, Any]:
+        if saved["paths"] is None:
+            return {"parts": None}
+        pairs = [(value, stderr) for value, stderr in saved["parts"]]
+        return {"parts": OrderedDict(zip(saved["paths"], pairs, strict=True))}
+
+
+def trace(
+    A: Any,
+    *,
+    rtol: Any = 1e-2,
+    atol: Any = 0.0,
+    max_products: int | None = None,
+    by: str | None = None,
+    key: Any = None,
+    progress: bool | None = None,
+) -> TraceResult:
+    """Estimate tr(A) without bias, as tr(PAP) + the mean of zᵀ(I − P)A(I − P)z over random z.
+
+    P projects on a Krylov space that holds the large eigenvalues, which cause most of the variance
+    of plain sampling. It stops when stderr ≤ max(rtol·|value|, atol), or when the error is down to
+    the noise of the products. Up to n = 64 it reads the diagonal exactly.
+
+    Args:
+        A: An `Operator` or a symmetric matrix.
+        rtol: The standard error to reach, relative to the trace.
+        atol: A standard error that is small enough in any case. Set it if the trace may be near 0.
+        max_products: By default 1,000.
+        by: "leaf" also gives each leaf's share of the trace, from the same products.
+        key: The source of the probes. The default is fixed.
+        progress: Whether to show a bar. By default, at a terminal or in a notebook.
+    """
+    A = arguments.operator(A)
+    if by is not None and not (isinstance(by, str) and by == "leaf"):
+        raise ValueError(f"by must be None or 'leaf', but is {by!r}.")
+    paths = [segment.path for segment in A._space.segments]
+    if by and len(set(paths)) < len(paths):
+        raise ValueError("by='leaf' needs distinct leaf paths, but two are the same when joined.")
+    rtol = arguments.real(rtol, "rtol", A.dtype, least=0)
+    atol = arguments.real(atol, "atol", A.dtype, least=0)
+    has_batches = getattr(A, "_batch_quadratics", None) is not None
+    budget = arguments.budget(max_products, 1000, least=4 if has_batches else 2)
+    blocks, width = data_error.probes_for(A, budget) if has_batches else (0, 0)
+    detail: probing.Detail = "leaf" if by else "total"
+    solver, inputs = probing.prepare(A, "trace", detail, budget - blocks * width, rtol, atol, key)
+    bar = progress_bar(progress, "trace")
+
+    def estimate(A: Operator, inputs: probing.Inputs) -> tuple[probing.Outcome, jax.Array | None]:
+        inputs = arguments.on_device(inputs)
+        outcome = run(solver, A, inputs, bar=bar)
+        return outcome, data_error.data_stderr(A, inputs.seed, blocks, width) if blocks else None
+
+    outcome, data_stderr = derivatives.without_derivative("trace", estimate, A, inputs)
+    ok, products, pairs = _summarize(outcome, blocks * width)
+    value, stderr = outcome.value[0], outcome.stderr[0]
+    if fetched := arguments.fetch(outcome.status, value, stderr, products, rtol, atol):
+        _report(A, *fetched)
+    # Unlike a dict, an OrderedDict keeps the leaves' order on its way out of jit.
+    parts = OrderedDict(zip(paths, pairs, strict=True)) if by else None
+    return TraceResult(ok, products, value, stderr, ok, data_stderr, parts)
+
+
+def _summary(outcome: probing.Outcome, extra: int) -> tuple[Any, ...]:
+    has_parts = len(outcome.value) > 1
+    pairs = list(zip(outcome.value[1], outcome.stderr[1], strict=True)) if has_parts else None
+    return outcome.status == Status.CONVERGED, outcome.products + extra, pairs
+
+
+_summarize = jit(_summary, static_argnums=1)
+
+
+def _report(
+    A: Operator, status: int, value: float, stderr: float, products: int, rtol: float, atol: float
+) -> None:
+    if status == Status.NON_FINITE:
+        warn("trace met NaN or infinity in a product, so it is NaN.", A._non_finite_hint())
+    elif status == Status.MAX_PRODUCTS:
+        is_near_zero = abs(value) < 3 * stderr
+        warn(
+            f"trace reached max_products at {value:.6g} ± {stderr:.2g}, after {products} products.",
+            "The trace may be zero, where rtol cannot be met: set atol."
+            if is_near_zero
+            else "Raise max_products, rtol or atol.",
+        )
+    elif rtol < A.eps * (1 - 1e-6) and stderr > max(atol, rtol * abs(value)):
+        warn(f"trace stopped at {value:.6g} ± {stderr:.2g}.", arguments.noise_advice(A, "rtol"))

@@ -1,0 +1,111 @@
+"""Drawing plain arrays. Matplotlib is loaded only when there are no axes to draw on."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+
+def _axes(ax: Any, height: float = 3.6) -> Any:
+    if ax is not None:
+        return ax
+    import matplotlib.pyplot as plt
+
+    return plt.subplots(figsize=(7, height), layout="constrained")[1]
+
+
+def _say_not_finite(ax: Any) -> Any:
+    ax.text(0.5, 0.5, "The result is not finite.", ha="center", transform=ax.transAxes)
+    return ax
+
+
+def eigenvalues(values: np.ndarray, residuals: np.ndarray, converged: np.ndarray, ax: Any) -> Any:
+    ax = _axes(ax)
+    ax.set(xlabel="index", ylabel="eigenvalue")
+    if not np.isfinite(values).all():
+        return _say_not_finite(ax)
+    index = np.arange(len(values))
+    marks = []
+    for chosen, fill, label in ((converged, "C0", "converged"), (~converged, "w", "not converged")):
+        if chosen.any():
+            style = {"fmt": "o", "color": "C0", "markerfacecolor": fill, "label": label}
+            marks.append(ax.errorbar(index[chosen], values[chosen], residuals[chosen], **style))
+    ax.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
+    if (residuals > 0).any():
+        # Good residuals are far too small to see as error bars.
+        right = ax.twinx()
+        marks += right.semilogy(index, residuals, "x", color="0.5", label="residual")
+        positive = residuals[residuals > 0]
+        right.set(ylabel="residual ‖Av − λv‖", ylim=(positive.min() / 3, positive.max() * 3))
+    ax.legend(handles=marks, loc="lower right", bbox_to_anchor=(1, 1), ncols=3, frameon=False)
+    return ax
+
+
+def default_width(nodes: Any) -> Any:
+    """A Gaussian's width that bridges the gaps between nodes. Works on NumPy and JAX arrays."""
+    xp = nodes.__array_namespace__()
+    width = xp.maximum((nodes.max() - nodes.min()) / nodes.shape[-1], 1e-3 * xp.abs(nodes).max())
+    return xp.where(width == 0, 1e-3, width)
+
+
+def smooth(nodes: Any, weights: Any, grid: Any, width: Any) -> Any:
+    """Σⱼ weightsⱼ·N(grid; nodesⱼ, widthⱼ²), over the last axis of the nodes."""
+    xp = nodes.__array_namespace__()
+    bumps = xp.exp(-0.5 * ((grid[..., None] - nodes) / width) ** 2)
+    return xp.sum(bumps * (weights / (width * (2 * np.pi) ** 0.5)), axis=-1)
+
+
+def density(
+    nodes: np.ndarray, weights: np.ndarray, size: int, xscale: str, sigma: float | None, ax: Any
+) -> Any:
+    ax = _axes(ax)
+    ax.set(xlabel="eigenvalue", ylabel="density")
+    if not np.isfinite(nodes).all():
+        return _say_not_finite(ax)
+    nodes, weights = nodes.astype(float), weights.astype(float)
+    widths = np.full_like(nodes, sigma or default_width(nodes))
+    if xscale == "symlog":
+        # Quadrature cannot tell apart what lies closer to zero than its innermost nodes.
+        inner = np.median(np.sort(np.abs(nodes))[:, min(1, nodes.shape[1] - 1)])
+        linear = 10 ** np.ceil(np.log10(max(inner, 1e-6 * np.abs(nodes).max()) or 1))
+        ax.set_xscale("symlog", linthresh=linear)
+        if sigma is None:
+            widths = 0.12 * np.maximum(np.abs(nodes), linear)
+    scale = ax.xaxis.get_transform()
+    ends = scale.transform(np.array([(nodes - 4 * widths).min(), (nodes + 4 * widths).max()]))
+    grid = scale.inverted().transform(np.linspace(*ends, 1000))
+    grid = np.sort(np.concatenate([grid, nodes[0]]))
+    curves = np.array(
+        [smooth(*probe, grid, w) for *probe, w in zip(nodes, weights, widths, strict=True)]
+    )
+
+    peaks = weights / (widths * np.sqrt(2 * np.pi))
+    # One eigenvalue has weight 1/n, and nodes with much less stand for none.
+    bottom = 0.01 / (size * widths.max() * np.sqrt(2 * np.pi))
+    low, mean, high = np.maximum([curves.min(0), curves.mean(0), curves.max(0)], bottom / 10)
+    ax.fill_between(grid, low, high, color="C0", alpha=0.25, linewidth=0, label="range of probes")
+    ax.plot(grid, mean, color="C0", label="mean")
+    shown = peaks > bottom
+    ax.plot(nodes[shown], peaks[shown], ".", color="0.15", markersize=2.5, label="nodes")
+    ax.set(yscale="log", ylim=(bottom, 3 * high.max()), xlim=(grid[0], grid[-1]))
+    if grid[0] < 0 < grid[-1]:
+        ax.axvline(0, color="0.7", linewidth=0.8, zorder=0)
+    ax.legend(frameon=False)
+    return ax
+
+
+def trace_parts(
+    names: Sequence[str], values: np.ndarray, stderrs: np.ndarray, most: int, ax: Any
+) -> Any:
+    shown = np.sort(np.argsort(-np.abs(values), kind="stable")[:most])
+    ax = _axes(ax, height=1.2 + 0.25 * len(shown))
+    which = f"; the largest {most} of {len(names)} leaves" if len(names) > most else ""
+    ax.set_xlabel(f"trace ± two standard errors{which}")
+    if not np.isfinite(values).all():
+        return _say_not_finite(ax)
+    places = np.arange(len(shown))
+    ax.barh(places, values[shown], xerr=2 * stderrs[shown], color="C0", ecolor="0.15")
+    ax.set_yticks(places, [names[i] for i in shown], parse_math=False, usetex=False)
+    ax.set_ylim(len(shown) - 0.4, -0.6)
+    ax.axvline(0, color="0.15", linewidth=0.8)
+    return ax

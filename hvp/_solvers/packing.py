@@ -1,0 +1,72 @@
+"""Vectors and trees as the entries of a saved file, and back."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from hvp._params.forms import LeafType, Template
+from hvp._params.segments import Mask, Segment
+from hvp._params.space import Space, Vector
+from hvp._params.trees import take_apart
+
+
+def pack_tree(name: str, tree: Any) -> dict[str, Any]:
+    """The header lists the paths under `name`, and leaf i is the array `name.i`."""
+    if tree is None:
+        return {name: None}
+    leaves, structure = take_apart(tree)
+    kept = [
+        (path, np.asarray(jax.device_get(leaf)))
+        for path, leaf in zip(structure.paths, leaves, strict=True)
+        if jnp.issubdtype(leaf.dtype, jnp.floating)
+    ]
+    # An .npz file cannot name bfloat16.
+    wide = [leaf if leaf.itemsize >= 4 else leaf.astype(np.float32) for _, leaf in kept]
+    return {name: [path for path, _ in kept]} | {f"{name}.{i}": a for i, a in enumerate(wide)}
+
+
+def unpack_tree(name: str, saved: dict[str, Any]) -> Any:
+    if (paths := saved[name]) is None:
+        return None
+    return _by_path(paths, [saved[f"{name}.{i}"] for i in range(len(paths))])
+
+
+def _by_path(paths: Sequence[str], leaves: Sequence[Any]) -> Any:
+    if len(set(paths)) < len(paths):
+        raise ValueError("two leaves have the same '/'-joined path")
+    return leaves[0] if list(paths) == [""] else dict(zip(paths, leaves, strict=True))
+
+
+def pack_block(name: str, block: Vector | None, space: Space) -> dict[str, Any]:
+    """An `(n, k)` array, and the leaves that its rows belong to."""
+    entries: dict[str, Any] = {name: None, "dtype": space.dtype.name, "segments": []}
+    if block is not None:
+        pieces = [piece.reshape(len(piece), -1) for piece in jax.device_get(block)]
+        entries[name] = np.concatenate(pieces, axis=1).T
+    for i, segment in enumerate(space.segments):
+        entries["segments"].append({"path": segment.path, "shape": list(segment.shape)})
+        if segment.mask is not None:
+            entries[f"mask.{i}"] = segment.mask.to_array()
+    return entries
+
+
+def unpack_block(name: str, saved: dict[str, Any]) -> dict[str, Any]:
+    """The fields `_block` and `_space` of a result."""
+    masks = (saved.get(f"mask.{i}") for i in itertools.count())
+    segments = tuple(
+        Segment(entry["path"], tuple(entry["shape"]), None if mask is None else Mask.of(mask))
+        for entry, mask in zip(saved["segments"], masks, strict=False)
+    )
+    dtype = np.dtype(jax.dtypes.canonicalize_dtype(saved["dtype"]))
+    order, structure = take_apart(_by_path([s.path for s in segments], range(len(segments))))
+    types = tuple(LeafType(segments[i].shape, dtype) for i in order)
+    space = Space(dtype, segments, Template(structure, types, tuple(np.argsort(order).tolist())))
+    if (columns := saved[name]) is None:
+        return {"_block": None, "_space": space}
+    if columns.ndim != 2 or len(columns) != space.size:
+        raise ValueError(f"{name} has shape {columns.shape}, for {space.size} entries")
+    return {"_block": (columns.T,), "_space": space}
