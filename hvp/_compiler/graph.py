@@ -34,6 +34,9 @@ class Graph:
                 needed.update(var for var in variables(equation.invars) if var not in given)
         return Graph(tuple(inputs), tuple(reversed(kept)), tuple(outputs))
 
+    def pruned(self) -> "Graph":
+        return self.between(self.inputs, self.outputs, effects=True)
+
     def used(self) -> set[Atom]:
         read = {var for equation in self.equations for var in variables(equation.invars)}
         return read.union(variables(self.outputs))

@@ -22,6 +22,7 @@ from hvp._compiler.dependence import downstream
 from hvp._compiler.graph import Atom, Equation, Graph, size_of, trace, types_of, variables
 from hvp._compiler.interpreter import Interpreter, Value, arrays_of, bind
 from hvp._compiler.primitives import MATMULS, VIEWS
+from hvp._compiler.residuals import viewed
 
 HALF = jnp.float16
 MOST_PROBE_ERROR = 1e-2
@@ -31,6 +32,7 @@ SMALLEST_NARROWED_FACTOR = 2**16  # entries; narrowing a smaller elementwise fac
 class _Layout(NamedTuple):
     """Where a graph is narrowed. A *root* is a value before any reshaping or transposing."""
 
+    producers: dict[Atom, Equation]
     roots: dict[Atom, int]  # each with its place among the scales
     matmuls: dict[Atom, int]  # by result
     operands: np.ndarray  # (matmuls, 2), the places of each one's roots
@@ -61,8 +63,14 @@ def narrow(graph: Graph, data: Sequence[Any], vector_count: int) -> tuple[Graph,
         keys = jax.random.split(jax.random.key(0), vector_count)
         probe = [jax.random.normal(key, x.shape, x.dtype) for key, x in zip(keys, v, strict=True)]
         probed = known | dict(zip(vector, probe, strict=True))
-        _evaluate(linear, probed)
-        scales = _choose_scales(layout, probed, tangents, half_log_size)
+        largest = {}
+        for equation in linear:
+            _evaluate([equation], probed)
+            for var in equation.outvars:  # measured at once, so that none is held for later
+                if var in layout.roots or var in layout.matmuls:
+                    largest[var] = jnp.max(jnp.abs(probed[var]))
+        largest |= {var: jnp.max(jnp.abs(probed[var])) for var in layout.roots if var not in largest}
+        scales = _choose_scales(layout, largest, tangents, half_log_size)
         narrowed_residuals: dict[Atom, Any] = {}
 
         def product(pieces: list[Any], verdict: Any) -> list[Any]:
@@ -84,7 +92,7 @@ def narrow(graph: Graph, data: Sequence[Any], vector_count: int) -> tuple[Graph,
         return [error, *others, *product(v, jnp.where(is_sound, 1.0, jnp.nan).astype(np.float32))]
 
     whole, lifted = trace(run, types_of(graph.inputs[len(data) :]))
-    return whole.between(whole.inputs, whole.outputs, effects=True), lifted
+    return whole.pruned(), lifted
 
 
 def _read(known: dict[Atom, Any], atom: Atom) -> Any:
@@ -108,7 +116,7 @@ def _lay_out(graph: Graph, tangents: set[Atom]) -> _Layout:
     def place(var: Atom) -> int:
         while var in tangents and var in producers and producers[var].primitive.name in VIEWS:
             var = producers[var].invars[0]
-        return roots.setdefault(var, len(roots))
+        return roots.setdefault(viewed(var, producers), len(roots))
 
     matmuls, operands, has_half_result, factors = {}, [], [], set()
     for equation in graph.equations:
@@ -132,17 +140,16 @@ def _lay_out(graph: Graph, tangents: set[Atom]) -> _Layout:
             if size_of(residual) >= SMALLEST_NARROWED_FACTOR and not is_spread:
                 factors.add(out)
                 place(residual)
-    return _Layout(roots, matmuls, np.array(operands), np.array(has_half_result), factors)
+    return _Layout(producers, roots, matmuls, np.array(operands), np.array(has_half_result), factors)
 
 
 def _choose_scales(
-    layout: _Layout, probed: dict[Atom, Any], tangents: set[Atom], half_log_size: float
+    layout: _Layout, largest: dict[Atom, Any], tangents: set[Atom], half_log_size: float
 ) -> Any:
     """The factor into float16 for each root, the factors back, and those of matmul results."""
 
     def magnitudes(atoms: Sequence[Atom]) -> Any:
-        largest = jnp.stack([jnp.max(jnp.abs(probed[atom])) for atom in atoms])
-        return jnp.clip(jnp.ceil(jnp.log2(largest)), -110, 126)
+        return jnp.clip(jnp.ceil(jnp.log2(jnp.stack([largest[atom] for atom in atoms]))), -110, 126)
 
     sizes, result_sizes = magnitudes(list(layout.roots)), magnitudes(list(layout.matmuls))
     left, right = layout.operands.T
@@ -213,8 +220,7 @@ class _HalfRun:
             ]
             results = _apply(equation, arrays)
         elif equation.primitive.name in VIEWS and self._is_narrowed(equation.invars[0]):
-            source = self._half(equation.invars[0])
-            results = [_Half(_apply(equation, [source.array])[0], source.place)]
+            results = [self._view(out)]
         else:
             results = _apply(equation, [self.read(atom) for atom in equation.invars])
         for var, result in zip(equation.outvars, results, strict=True):
@@ -238,8 +244,14 @@ class _HalfRun:
             return value
         store = self._known if var in self._tangents else self._narrowed_residuals
         if not isinstance(store.get(var), _Half):
-            store[var] = self._narrow(value, var)
+            is_root = var in self._layout.roots
+            store[var] = self._narrow(value, var) if is_root else self._view(var)
         return store[var]
+
+    def _view(self, var: Atom) -> _Half:
+        equation = self._layout.producers[var]
+        source = self._half(equation.invars[0])
+        return _Half(_apply(equation, [source.array])[0], source.place)
 
     def _narrow(self, array: Any, root: Atom) -> _Half:
         place = self._layout.roots[root]

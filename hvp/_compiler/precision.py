@@ -10,6 +10,7 @@ from jax import lax
 from hvp._compiler.graph import Equation, Graph, trace, types_of
 from hvp._compiler.interpreter import Interpreter, Value, arrays_of, bind
 from hvp._compiler.primitives import MATMULS
+from hvp._compiler.structure import without_repeats
 from hvp._compiler.target import Target
 
 Precision = Literal["highest", "mixed", "fast"] | None
@@ -78,4 +79,4 @@ def set_precision(
         return arrays_of(setter.run(graph, [Value(x, i >= first) for i, x in enumerate(inputs)]))
 
     flat, lifted = trace(run, types_of(graph.inputs[len(data) :]))
-    return flat.between(flat.inputs, flat.outputs, effects=True), lifted, setter.noise
+    return without_repeats(flat.pruned()), lifted, setter.noise

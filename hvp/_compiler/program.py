@@ -86,7 +86,7 @@ def flatten(
     graph, data = trace(
         lambda *arrays: interpreter(graph, [*data, *arrays]), types_of(graph.inputs[len(data) :])
     )
-    return graph.between(graph.inputs, graph.outputs, effects=True), data
+    return graph.pruned(), data
 
 
 def to_device(item: Any) -> Any:

@@ -44,10 +44,10 @@ def leanest(graph: Graph, tangents: set[Atom]) -> list[Atom]:
 
 
 def viewed(var: Atom, producers: dict[Atom, Equation]) -> Atom:
-    """The value of which `var` is a reshaped or transposed view."""
+    """The residual of which `var` is a view that costs a matmul nothing."""
     while var in producers and producers[var].primitive.name in VIEWS:
         source = next(variables(producers[var].invars), None)
-        if source is None:
+        if source is None or (producers[var].primitive.name == "transpose" and var.aval.ndim > 2):
             break
         var = source
     return var

@@ -106,7 +106,7 @@ def _sharding(var: Atom) -> Any:
 def _trace_closed(function: Any, types: Sequence[Any]) -> Graph:
     graph, data = trace(function, types)
     assert not data, "the graph's data were lifted out before it was cut"
-    return graph.between(graph.inputs, graph.outputs, effects=True)
+    return graph.pruned()
 
 
 def _pack(kept: Sequence[Atom], graph: Graph, target: Target) -> list[list[Atom]]:

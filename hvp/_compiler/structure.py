@@ -1,4 +1,4 @@
-"""A key that is equal for graphs that compute the same function of their inputs."""
+"""Recognizing graphs, and equations, that compute the same function of their inputs."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -8,7 +8,9 @@ import numpy as np
 from jax.extend.core import Literal
 
 from hvp._compiler.graph import Equation, Graph, from_jaxpr, is_jaxpr
-from hvp._compiler.primitives import CUSTOM_CALLS
+from hvp._compiler.primitives import CUSTOM_CALLS, FUSIBLE, MATMULS, REDUCTIONS
+
+_PURE = (FUSIBLE | REDUCTIONS | MATMULS) - {"split"}  # unused results of a split have no name
 
 
 def structure_of(graph: Graph) -> Hashable:
@@ -19,7 +21,7 @@ def structure_of(graph: Graph) -> Hashable:
     numbers = {var: number for number, var in enumerate(graph.inputs)}
 
     def name(atom: Any) -> Hashable:
-        return (atom.aval, _content(atom.val)) if isinstance(atom, Literal) else numbers[atom]
+        return _literal(atom) if isinstance(atom, Literal) else numbers[atom]
 
     steps = []
     for equation in graph.equations:
@@ -28,6 +30,32 @@ def structure_of(graph: Graph) -> Hashable:
         for var in equation.outvars:
             numbers[var] = len(numbers)
     return tuple(var.aval for var in graph.inputs), tuple(steps), tuple(map(name, graph.outputs))
+
+
+def without_repeats(graph: Graph) -> Graph:
+    """The graph with each value computed once. Differentiating twice repeats many."""
+    renamed: dict[Any, Any] = {}
+    results: dict[Hashable, Any] = {}
+
+    def current(atom: Any) -> Any:
+        return atom if isinstance(atom, Literal) else renamed.get(atom, atom)
+
+    equations = []
+    for equation in graph.equations:
+        operands = list(map(current, equation.invars))
+        if equation.primitive.name in _PURE:
+            names = (_literal(x) if isinstance(x, Literal) else x for x in operands)
+            key = (equation.primitive, *names, _settings(equation))
+            if key in results:
+                renamed.update(zip(equation.outvars, results[key], strict=True))
+                continue
+            results[key] = equation.outvars
+        equations.append(equation.replace(invars=operands))
+    return Graph(graph.inputs, tuple(equations), tuple(map(current, graph.outputs)))
+
+
+def _literal(atom: Any) -> Hashable:
+    return atom.aval, _content(atom.val)
 
 
 def _settings(equation: Equation) -> Hashable:

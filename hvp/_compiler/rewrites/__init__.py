@@ -44,7 +44,7 @@ class Rewriter(Interpreter):
     def rewrite(self, graph: Graph, inputs: Sequence[Value]) -> list[Any]:
         mover = ChannelScaleMover(self._applied, self.keeps_checkpoints)
         moved, data = trace(lambda *arrays: mover(graph, arrays), types_of(graph.inputs))
-        moved = moved.between(moved.inputs, moved.outputs, effects=True)
+        moved = moved.pruned()
         return arrays_of(self.run(moved, [*map(Value, data), *inputs]))
 
     def apply(self, equation: Equation, operands: list[Value]) -> list[Any]:
