@@ -1,0 +1,80 @@
+"""The PyTorch side of the benchmark works on the same Hessians, and reports what happened."""
+
+import fcntl
+import importlib
+import json
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+import hvp
+
+
+@pytest.fixture
+def peers(torch):
+    return importlib.import_module("benchmarks.torch_peers")
+
+
+def printed_rows(capsys):
+    return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+
+
+@pytest.mark.parametrize("name", ["lenet", "vgg", "resnet18", "bigconv", "gpt"])
+def test_pytorch_in_float64_gives_our_product(name, peers, torch):
+    problem, translate = peers.WORKLOADS[name]
+    loss, params, *args = problem(**peers.TINY[name])
+    rng = np.random.default_rng(0)
+    vector = jax.tree.map(lambda leaf: rng.standard_normal(leaf.shape, np.float32), params)
+    ours = hvp.hvp(loss, params, vector, *args, precision="highest")
+
+    def in_pytorch_layout(tree):
+        return [leaf.detach().double() for leaf in translate(tree, *args).model.parameters()]
+
+    workload = translate(params, *args).to("cpu")
+    workload.model.double()
+    if workload.inputs.is_floating_point():
+        workload.inputs = workload.inputs.double()
+    theirs = workload.product(in_pytorch_layout(params), in_pytorch_layout(vector))
+    actual, expected = (
+        torch.cat([leaf.flatten() for leaf in leaves])
+        for leaves in (in_pytorch_layout(ours), theirs)
+    )
+    assert len(expected) == sum(leaf.size for leaf in jax.tree.leaves(params))
+    assert (actual - expected).norm() < 1e-5 * expected.norm()
+
+
+def test_a_failing_peer_is_reported_and_the_others_go_on(peers, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "curvlinops", None)
+    assert peers.main(["vgg", "--tiny", "--peers", "curvlinops", "eager"]) == 1
+    failed, *timed = printed_rows(capsys)
+    assert failed["peer"] == "curvlinops"
+    assert failed["failed"].startswith("ModuleNotFoundError")
+    assert [row["method"] for row in timed] == ["jvp(grad)", "double backward"]
+    assert all(row["ms"] > 0 for row in timed)
+
+
+def test_the_lock_is_shared_while_warming_up_and_exclusive_while_timing(
+    peers, monkeypatch, capsys, tmp_path
+):
+    def could_take(mode):
+        with (tmp_path / "lock").open() as file:
+            try:
+                fcntl.flock(file, mode | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return False
+            return True
+
+    def open_to_others():
+        return [could_take(fcntl.LOCK_SH), could_take(fcntl.LOCK_EX)]
+
+    def prepare(workload):
+        warming = open_to_others()
+        return lambda: {"warming": warming, "timing": open_to_others()}
+
+    monkeypatch.setattr(peers, "prepare_func", prepare)
+    assert peers.main(["bigconv", "--tiny", "--peers", "eager", f"--lock={tmp_path}/lock"]) == 0
+    (row,) = printed_rows(capsys)
+    assert (row["warming"], row["timing"]) == ([True, False], [False, False])
+    assert open_to_others() == [True, True]
