@@ -1,0 +1,135 @@
+"""The command's arguments, streams and exit status."""
+
+import argparse
+import math
+import os
+import sys
+import traceback
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn, TextIO
+
+from hvp import ConvergenceWarning
+from hvp._cli import compilation_cache, interrupt, spectrum
+from hvp._cli.errors import InputError
+
+DONE, NOT_CONVERGED, BAD_INPUT, INTERNAL_ERROR = range(4)
+
+
+def main() -> NoReturn:
+    """Runs the command, and takes over the process for it."""
+    options = parse(sys.argv[1:])
+    if options.no_cache:
+        compilation_cache.disable()
+    else:
+        compilation_cache.enable()
+    sys.exit(run(options, _reserve_stdout()))
+
+
+def run(options: argparse.Namespace, stdout: TextIO) -> int:
+    """Returns the exit status. The report goes to `stdout`, and all else to standard error."""
+    try:
+        with warnings.catch_warnings():
+            _shorten_convergence_warnings()
+            return DONE if spectrum.run(options, stdout) else NOT_CONVERGED
+    except InputError as error:
+        print(f"hvp: error: {error}", file=sys.stderr)
+        return BAD_INPUT
+    except KeyboardInterrupt:
+        print(f"\n{interrupt.MESSAGE}", file=sys.stderr)
+        return interrupt.STATUS
+    except Exception:  # noqa: BLE001 (Python's own status of 1 would read as "not converged")
+        traceback.print_exc()
+        return INTERNAL_ERROR
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="hvp", description="Hessian spectra of JAX models.", allow_abbrev=False
+    )
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    add = commands.add_parser(
+        "spectrum",
+        help="eigenvalues, trace and spectral density of a Hessian",
+        description="Prints the top and lowest eigenvalues and the trace of a Hessian.",
+        epilog="Exit status: 0 done, 1 not converged, 2 bad input, 3 a fault in hvp, 130 Ctrl-C.",
+        allow_abbrev=False,
+    ).add_argument
+    add(
+        "target",
+        metavar="FILE.py[:FUNCTION]",
+        help="a function of no arguments, problem by default, that returns "
+        "(loss, params, *args) or an hvp.Operator",
+    )
+    add(
+        "--top",
+        type=_count,
+        metavar="K",
+        help=f"how many of the largest eigenvalues to find (default: {spectrum.DEFAULT_TOP})",
+    )
+    add(
+        "--out",
+        type=Path,
+        metavar="DIR",
+        help="also estimate the spectral density, and write the results and a plot here",
+    )
+    add("--json", action="store_true", help="print the report as one JSON object")
+    add(
+        "--wrt",
+        action="append",
+        metavar="GLOB",
+        help="count only the parameters whose path matches, as in 'Dense_0/*'; may be repeated",
+    )
+    add("--precision", choices=["highest", "mixed", "fast"], help="default: mixed")
+    add("--memory-limit", metavar="SIZE", help="device memory to stay within, as in 6GiB")
+    add("--tol", type=_fraction, help="the residual to reach, relative to each eigenvalue")
+    add(
+        "--max-products", type=_count, metavar="N", help="a limit for each eigensolve and the trace"
+    )
+    add("--require-gpu", action="store_true", help="stop if the work would not run on a GPU")
+    add("--no-cache", action="store_true", help="do not use JAX's persistent compilation cache")
+    return parser.parse_args(argv)
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number of at least 1, got {text!r}")
+    return int(text)
+
+
+def _fraction(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 < value < 1:
+        raise argparse.ArgumentTypeError(f"expected a number between 0 and 1, got {text!r}")
+    return value
+
+
+def _reserve_stdout() -> TextIO:
+    """Keeps standard output for the report, by pointing everyone else's at standard error.
+
+    It is done to the file descriptor and never undone, to catch C code, child processes and
+    exit handlers too.
+    """
+    encoding = sys.stdout.encoding
+    reserved = os.fdopen(os.dup(1), "w", buffering=1, encoding=encoding, errors="backslashreplace")
+    os.dup2(2, 1)
+    sys.stdout = sys.stderr
+    return reserved
+
+
+def _shorten_convergence_warnings() -> None:
+    """Leaves out their file and line, which are this command's and of no use to its user."""
+    show_as_usual = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *rest: Any, **named: Any) -> None:
+        if issubclass(category, ConvergenceWarning):
+            print(f"hvp: warning: {message}", file=sys.stderr)
+        else:
+            show_as_usual(message, category, *rest, **named)
+
+    warnings.simplefilter("always", ConvergenceWarning)
+    warnings.showwarning = show

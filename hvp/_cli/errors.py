@@ -1,0 +1,50 @@
+"""Turning an exception into one message that points at the user's own line."""
+
+import contextlib
+import site
+import sysconfig
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+
+import jax
+
+
+class InputError(Exception):
+    """Something the user can mend. It is shown as a message, without a traceback."""
+
+
+@contextlib.contextmanager
+def blaming_input(activity: str) -> Iterator[None]:
+    """Reports what the user's code raises, and what the library refuses, as an `InputError`."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (Exception, SystemExit) as error:
+        frame = _innermost_user_frame(error)
+        refusals = (TypeError, ValueError, MemoryError, jax.errors.JaxRuntimeError)
+        if frame is None and not isinstance(error, refusals):
+            raise
+        message = f"{activity}: {type(error).__name__}: {error}".removesuffix(": ")
+        if frame is not None:
+            message += f"\n  at {frame.filename}:{frame.lineno}: {frame.line}"
+        raise InputError(message) from error
+
+
+def _innermost_user_frame(error: BaseException) -> traceback.FrameSummary | None:
+    if isinstance(error, SyntaxError) and error.filename:
+        line = (error.text or "").strip()
+        return traceback.FrameSummary(error.filename, error.lineno, "<module>", line=line)
+    libraries: list[str | Path] = [
+        Path(__file__).parents[1],
+        Path(jax.__file__).parents[1],
+        sysconfig.get_path("stdlib"),
+        site.getusersitepackages(),
+        *site.getsitepackages(),
+    ]
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        path = Path(frame.filename)
+        if path.is_file() and not any(map(path.is_relative_to, libraries)):
+            return frame
+    return None

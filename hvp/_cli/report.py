@@ -1,0 +1,91 @@
+"""The findings of `hvp spectrum`, as text while they arrive and as one JSON object at the end."""
+
+import contextlib
+import json
+import math
+from typing import Any, TextIO
+
+import numpy as np
+
+from hvp import Operator
+from hvp._cli.stopwatch import Duration
+
+
+class Report:
+    def __init__(self, text: TextIO | None) -> None:
+        self._text = text
+        self._findings: dict[str, Any] = {}
+        self._stages: dict[str, dict[str, Any]] = {}
+
+    @property
+    def converged(self) -> bool:
+        return all(stage.get("converged", True) for stage in self._stages.values())
+
+    def say(self, line: str) -> None:
+        if self._text is not None:
+            # A reader that has seen enough, such as `head`, must not cost the run its files.
+            with contextlib.suppress(BrokenPipeError):
+                print(line, file=self._text, flush=True)
+
+    def device(self, name: str) -> None:
+        self._findings["device"] = name
+        self.say(f"device: {name}")
+
+    def operator(self, operator: Operator, duration: Duration | None) -> None:
+        self._findings["parameters"] = size = int(operator.shape[0])
+        self.say(f"parameters: {size:,}")
+        if duration is not None:
+            self.say(f"linearized in {self._record('linearize', duration)}")
+
+    def top(self, result: Any, duration: Duration) -> None:
+        self._findings["eigenvalues"] = [_number(x) for x in np.asarray(result.values)]
+        self._findings["residuals"] = [_number(x) for x in np.asarray(result.residuals)]
+        self.say(f"\ntop eigenvalues: {self._record('top', duration, result)}")
+        self._list_pairs(result)
+
+    def lowest(self, result: Any, duration: Duration) -> None:
+        self._findings["lowest"] = {
+            "eigenvalue": _number(np.asarray(result.values)[0]),
+            "residual": _number(np.asarray(result.residuals)[0]),
+        }
+        self.say(f"\nlowest eigenvalue: {self._record('lowest', duration, result)}")
+        self._list_pairs(result)
+
+    def trace(self, result: Any, duration: Duration) -> None:
+        value, stderr = float(result.value), float(result.stderr)
+        self._findings["trace"] = {"value": _number(value), "stderr": _number(stderr)}
+        self.say(f"\ntrace: {self._record('trace', duration, result)}")
+        self.say(f"{value:18.6g}   standard error {stderr:.1e}{_flag(result.ok)}")
+
+    def density(self, result: Any, duration: Duration) -> None:
+        self.say(f"\ndensity: {self._record('density', duration, result)}")
+
+    def to_json(self) -> str:
+        outcome = {"converged": self.converged, "stages": self._stages}
+        return json.dumps(self._findings | outcome, allow_nan=False)
+
+    def _list_pairs(self, result: Any) -> None:
+        columns = map(np.asarray, (result.values, result.residuals, result.converged))
+        for index, (value, residual, converged) in enumerate(zip(*columns, strict=True)):
+            self.say(f"{index:4}{value:14.6g}   residual {residual:.1e}{_flag(converged)}")
+
+    def _record(self, stage: str, duration: Duration, result: Any = None) -> str:
+        """Records how a stage went, and returns its cost in words."""
+        cost = self._stages[stage] = {
+            "seconds": duration.total,
+            "compile_seconds": duration.compiling,
+        }
+        words = f"{duration.total:.2f} s, of which {duration.compiling:.2f} s compiling"
+        if result is None:
+            return words
+        cost.update(products=int(result.products), converged=bool(result.ok))
+        return f"{cost['products']:,} products in {words}"
+
+
+def _flag(converged: Any) -> str:
+    return "" if converged else "   NOT CONVERGED"
+
+
+def _number(value: Any) -> float | None:
+    """JSON has no NaN or infinity, so they become null."""
+    return float(value) if math.isfinite(value) else None

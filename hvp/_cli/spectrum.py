@@ -1,0 +1,110 @@
+"""`hvp spectrum`: from a problem file to a report. Every cheap check comes before the long work."""
+
+import argparse
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TextIO
+
+import jax
+
+from hvp import Hessian, Operator, density, eigsh, trace
+from hvp._cli import device, figure, interrupt, out_folder
+from hvp._cli.errors import InputError, blaming_input
+from hvp._cli.problem_file import ProblemFile
+from hvp._cli.report import Report
+from hvp._cli.stopwatch import timed
+
+DEFAULT_TOP = 10
+PLOT, SUMMARY = "spectrum.png", "summary.json"
+FILES = (PLOT, SUMMARY, "top.npz", "lowest.npz", "trace.npz", "density.npz")
+
+
+def run(options: argparse.Namespace, stdout: TextIO) -> bool:
+    """Returns whether everything converged."""
+    source = ProblemFile.find(options.target)
+    # Made absolute, because the user's file may change the working directory.
+    out = options.out and options.out.absolute()
+    if out:
+        out_folder.prepare(out, FILES)
+    report = Report(None if options.json else stdout)
+    with interrupt.exiting_at_once():
+        operator = _build_operator(source, options, report)
+        results = _solve(operator, options, report)
+    if out:
+        _write(out, results, report, title=str(source))
+        report.say(f"\nwrote {options.out / PLOT}, with the results beside it")
+    if options.json:
+        print(report.to_json(), file=stdout)
+    return report.converged
+
+
+def _build_operator(source: ProblemFile, options: argparse.Namespace, report: Report) -> Operator:
+    # No backend starts before the file has run, since it may set XLA_FLAGS and the like.
+    function = source.load()
+    _find_devices((), options)
+    problem = source.call(function)
+    devices = _find_devices(problem, options)
+    report.device(device.describe(devices))
+    if notice := device.unused_gpu_notice(devices):
+        print(f"hvp: warning: {notice}", file=sys.stderr)
+
+    given = _given(options, "wrt", "precision", "memory_limit")
+    if isinstance(problem, Operator):
+        if given:
+            flags = ", ".join(f"--{name.replace('_', '-')}" for name in given)
+            raise InputError(
+                f"{flags} cannot change the operator that {source} has already built. "
+                "Choose these there, or return (loss, params, *args)"
+            )
+        report.operator(problem, None)
+        return problem
+    with blaming_input(f"building the Hessian of {source}"):
+        operator, duration = timed(lambda: Hessian(*problem, **given))
+    report.operator(operator, duration)
+    return operator
+
+
+def _find_devices(problem: Any, options: argparse.Namespace) -> list[Any]:
+    try:
+        jax.devices()
+    except Exception as error:
+        raise InputError(f"JAX could not start a device: {error!r}") from error
+    devices = device.devices_of(problem)
+    if options.require_gpu:
+        device.require_gpu(devices)
+    return devices
+
+
+def _solve(operator: Operator, options: argparse.Namespace, report: Report) -> dict[str, Any]:
+    size = operator.shape[0]
+    count = options.top or min(DEFAULT_TOP, size)
+    if count > size:
+        raise InputError(f"--top {count} is more than the {size} eigenvalues that there are")
+    accuracy = _given(options, "tol", "max_products")
+    results = {}
+
+    def stage(name: str, solver: Callable[[], Any], tell: Callable[..., None]) -> None:
+        with blaming_input("computing the spectrum"):
+            results[name], duration = timed(solver)
+        tell(results[name], duration)
+
+    stage("top", lambda: eigsh(operator, count, **accuracy), report.top)
+    stage("lowest", lambda: eigsh(operator, 1, which="smallest", **accuracy), report.lowest)
+    stage("trace", lambda: trace(operator, **_given(options, "max_products")), report.trace)
+    if options.out:
+        stage("density", lambda: density(operator), report.density)
+    return results
+
+
+def _write(out: Path, results: dict[str, Any], report: Report, title: str) -> None:
+    with out_folder.staging(out) as stage:
+        for name, result in results.items():
+            result.save(stage / f"{name}.npz")
+        (stage / SUMMARY).write_text(report.to_json() + "\n", encoding="utf-8")
+        figure.draw(results["top"], results["lowest"], results["density"], title, stage / PLOT)
+
+
+def _given(options: argparse.Namespace, *names: str) -> dict[str, Any]:
+    """The options that the user set. The library has its own defaults for the others."""
+    return {name: getattr(options, name) for name in names if getattr(options, name) is not None}
