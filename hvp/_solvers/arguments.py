@@ -81,6 +81,10 @@ def tolerance(tol: Any, A: Operator) -> Any:
     return real(A.eps ** (2 / 3) if tol is None else tol, "tol", A.dtype, least=0)
 
 
+def is_below_noise(tol: Any, A: Operator) -> bool:
+    return bool(tol < np.array(A.eps, A.dtype))
+
+
 def noise_advice(A: Operator, option: str = "tol") -> str:
     remedy = "use float64 parameters" if A.eps < 1e-5 else 'build it with precision="highest"'
     remedy = "" if A.dtype == np.float64 else f", or {remedy}"

@@ -128,7 +128,7 @@ def eigsh(
         max_products=np.int32(arguments.budget(max_products, 2000 + 100 * wanted, wanted)),
         seed=arguments.seed(key),
     )
-    capacity = _capacity(A, wanted, basis_size)
+    capacity = _capacity(A, wanted, which, basis_size)
     solver = ThickRestart(space, wanted, which, capacity, arguments.flag(verify, "verify"))
     solve = functools.partial(run, solver, bar=progress_bar(progress, "eigsh"))
     outcome = derivatives.with_derivative(solve, _tangent, A, inputs, _warm_start(space, init))
@@ -137,7 +137,7 @@ def eigsh(
     return EigshResult(ok, products, values, residuals, converged, status, block, space)
 
 
-def _capacity(A: Operator, wanted: int, basis_size: Any) -> int:
+def _capacity(A: Operator, wanted: int, which: str, basis_size: Any) -> int:
     size = A._space.size
     least = min(wanted + 4, size)
 
@@ -145,8 +145,9 @@ def _capacity(A: Operator, wanted: int, basis_size: Any) -> int:
         return capacity + rows_kept(wanted, capacity, size) + _WORK_VECTORS
 
     if basis_size is None:
-        is_small = A._space.vector_bytes <= _SMALL_VECTOR
-        capacity = min(max(2 * wanted + 12, 32 if is_small else 20), size)
+        # A Hessian's low end converges slowly, and twice as fast with room for the top outliers.
+        is_roomy = which in ("smallest", "both") or A._space.vector_bytes <= _SMALL_VECTOR
+        capacity = min(max(2 * wanted + 12, 32 if is_roomy else 20), size)
         while capacity > least and held(capacity) > arguments.spare_vectors(A):
             capacity -= 1
     else:
@@ -204,7 +205,7 @@ def _report(A: Operator, tol: Any, outcome: Outcome) -> None:
             f"eigsh can get no further: {tally}. The products are less symmetric than "
             f"A.eps={A.eps:.0e} says. Check that the operator is symmetric and deterministic."
         )
-    elif tol < A.eps * (1 - 1e-6):
+    elif arguments.is_below_noise(tol, A):
         warn(
             f"eigsh cannot reach tol={tol:.2g}, and stopped at residuals of A.eps·‖A‖.",
             arguments.noise_advice(A),

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hvp._operators.base import Operator
+from hvp._operators.base import Operator, rounding_noise
 from hvp._operators.wrapped import as_operator
 from hvp._params.forms import ArrayForm, Form, Template
 from hvp._params.space import Space, Vector
@@ -170,9 +170,14 @@ def _tangent(
 
 def _report(name: str, A: Operator, inputs: Inputs, outcome: Outcome) -> None:
     fetched = arguments.fetch(outcome.ok, outcome.status, outcome.residual, inputs.tol)
-    if fetched is None or fetched[0]:
+    if fetched is None:
         return
     statuses, residuals, tol = np.ravel(fetched[1]), np.ravel(fetched[2]), fetched[3]
+    if fetched[0]:
+        # Products that are off in the same way each time also pass the check of the residual.
+        if A.eps > rounding_noise(A.dtype) and arguments.is_below_noise(tol, A):
+            warn(f"{name} cannot vouch for tol={tol:.2g}.", arguments.noise_advice(A))
+        return
     has_failed = statuses != Status.CONVERGED
     if inputs.radius is not None:
         has_failed &= ~np.isin(statuses, (Status.BOUNDARY, Status.NEGATIVE_CURVATURE))
@@ -191,7 +196,7 @@ def _report(name: str, A: Operator, inputs: Inputs, outcome: Outcome) -> None:
         warn(
             f"{name} reached max_products {standing}. Raise max_products or damping, or add a "
             "preconditioner.",
-            arguments.noise_advice(A) if tol < A.eps else "",
+            arguments.noise_advice(A) if arguments.is_below_noise(tol, A) else "",
         )
     else:
         doubt = "" if inputs.preconditioner is None else ", or the preconditioner is not positive"

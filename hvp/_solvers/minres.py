@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from hvp._operators.base import rounding_noise
 from hvp._params.space import Vector
 from hvp._results.status import Status
 from hvp._solvers import linear, vectors
@@ -62,10 +63,12 @@ class MinimalResidual(LinearSolver):
         pivot = jnp.hypot(diagonal, beta)
         cosine, sine = diagonal / pivot, beta / pivot
         norm = jnp.maximum(qr.norm, jnp.hypot(alpha, beta))
-        # This is ‖Ar‖/‖r‖. At the noise, r is in the null space and a step would only inflate x.
-        is_singular = ~afresh & (jnp.hypot(diagonal, qr.cosine * beta) <= inputs.eps * norm)
         update = vectors.add(old.search, -qr.far, old.earlier_update)
         update = vectors.divide(vectors.add(update, -above, old.last_update), pivot)
+        # This bounds the condition number from below. Once rounding is of the size of the step,
+        # r lies in the null space, and going on would only inflate x.
+        condition = norm * vectors.norm(update) / vectors.norm(old.search)
+        is_singular = ~afresh & ((pivot == 0) | (condition * rounding_noise(norm.dtype) >= 0.1))
         new = Factorization(
             cosine, sine, -qr.cosine * beta, qr.sine * beta, sine * qr.remainder, norm
         )

@@ -56,6 +56,26 @@ def rank(which: str, values: jax.Array, eligible: jax.Array, bonus: Any = 0) -> 
     return places({"largest": values, "smallest": -values, "magnitude": jnp.abs(values)}[which])
 
 
+def retained(
+    which: str, values: jax.Array, is_locked: jax.Array, in_use: jax.Array, count: int, wanted: int
+) -> jax.Array:
+    """The positions of the `count` pairs that a restart keeps, the locked ones first."""
+    is_active = in_use & ~is_locked
+    places = rank(which, values, is_active)
+    if which in ("largest", "smallest"):
+        # Outliers at the far end would have to be found again after every restart. So keep as many
+        # as gives the widest relative gap (Stathopoulos, Saad and Wu's dynamic thick restart).
+        ordered, active = values[jnp.argsort(places)], jnp.sum(is_active)
+        sought = jnp.where(is_locked[0], 1, wanted)
+        far = jnp.arange(count)
+        near = count - jnp.sum(is_locked) - far
+        gaps = (ordered[sought - 1] - ordered[near]) / (ordered[near] - ordered[active - far - 1])
+        is_allowed = (near >= sought + 2) & (near + far + 1 < active) & jnp.isfinite(gaps)
+        outliers = jnp.argmax(jnp.where(is_allowed, gaps, 0))
+        places = jnp.where(is_active & (places >= active - outliers), -1, places)
+    return jnp.argsort(jnp.where(is_locked, -2, places))[:count]
+
+
 def edges(which: str, values: jax.Array, margins: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The points above and below which an eigenvalue would displace one of the wanted values.
 

@@ -23,7 +23,7 @@ from hvp._results.status import RUNNING, Status
 from hvp._solvers import recurrence, vectors
 from hvp._solvers.driver import Solver, first_of, when
 from hvp._solvers.recurrence import Chain
-from hvp._solvers.ritz import Pairs, edges, rank, ritz_pairs
+from hvp._solvers.ritz import Pairs, edges, rank, retained, ritz_pairs
 from hvp._solvers.vectors import matmul
 
 _MISS_PROBABILITY = 1e-3  # δ
@@ -165,10 +165,10 @@ class ThickRestart(Solver):
         residuals = self._residuals(state, rotation, links, floor)
         pairs = Pairs(values, jnp.where(is_locked, state.residuals, residuals), rotation, links)
 
+        count = rows_kept(self.wanted, self.capacity, self.space.size)
+        kept = retained(self.which, values, is_locked, in_use, count, self.wanted)
         # A locked pair gives way only to one that is better by more than both can be wrong.
         margins = 2 * targets
-        by_rank = jnp.where(is_locked, -1, rank(self.which, values, in_use & ~is_locked))
-        kept = jnp.argsort(by_rank)[: rows_kept(self.wanted, self.capacity, self.space.size)]
         merit = rank(self.which, values[kept], in_use[kept], (margins * is_locked)[kept])
         best = kept[jnp.argsort(merit)]
         wanted = best[: self.wanted]
