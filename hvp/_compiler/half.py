@@ -20,7 +20,7 @@ from jax.extend.core import Literal
 
 from hvp._compiler.dependence import downstream
 from hvp._compiler.graph import Atom, Equation, Graph, size_of, trace, types_of, variables
-from hvp._compiler.interpreter import Interpreter, Value, arrays_of, bind
+from hvp._compiler.interpreter import bind, evaluate
 from hvp._compiler.primitives import MATMULS, VIEWS
 from hvp._compiler.residuals import viewed
 
@@ -58,14 +58,14 @@ def narrow(graph: Graph, data: Sequence[Any], vector_count: int) -> tuple[Graph,
     def run(*arrays: Any) -> list[Any]:
         known = dict(zip(graph.inputs, [*data, *arrays], strict=True))
         v = [known[var] for var in vector]
-        _evaluate(fixed, known)
+        _run(fixed, known)
 
         keys = jax.random.split(jax.random.key(0), vector_count)
         probe = [jax.random.normal(key, x.shape, x.dtype) for key, x in zip(keys, v, strict=True)]
         probed = known | dict(zip(vector, probe, strict=True))
         largest = {}
         for equation in linear:
-            _evaluate([equation], probed)
+            _run([equation], probed)
             for var in equation.outvars:  # measured at once, so that none is held for later
                 if var in layout.roots or var in layout.matmuls:
                     largest[var] = jnp.max(jnp.abs(probed[var]))
@@ -99,13 +99,9 @@ def _read(known: dict[Atom, Any], atom: Atom) -> Any:
     return atom.val if isinstance(atom, Literal) else known[atom]
 
 
-def _apply(equation: Equation, arrays: Sequence[Any]) -> list[Any]:
-    return arrays_of(Interpreter().step(equation, [Value(array) for array in arrays]))
-
-
-def _evaluate(equations: Sequence[Equation], known: dict[Atom, Any]) -> None:
+def _run(equations: Sequence[Equation], known: dict[Atom, Any]) -> None:
     for equation in equations:
-        results = _apply(equation, [_read(known, atom) for atom in equation.invars])
+        results = evaluate(equation, [_read(known, atom) for atom in equation.invars])
         known.update(zip(equation.outvars, results, strict=True))
 
 
@@ -218,11 +214,11 @@ class _HalfRun:
                 self.read(var) if var in self._tangents else self._widen(self._half(var))
                 for var in equation.invars
             ]
-            results = _apply(equation, arrays)
+            results = evaluate(equation, arrays)
         elif equation.primitive.name in VIEWS and self._is_narrowed(equation.invars[0]):
             results = [self._view(out)]
         else:
-            results = _apply(equation, [self.read(atom) for atom in equation.invars])
+            results = evaluate(equation, [self.read(atom) for atom in equation.invars])
         for var, result in zip(equation.outvars, results, strict=True):
             self._known[var] = self._narrow(result, var) if var in layout.roots else result
 
@@ -251,7 +247,7 @@ class _HalfRun:
     def _view(self, var: Atom) -> _Half:
         equation = self._layout.producers[var]
         source = self._half(equation.invars[0])
-        return _Half(_apply(equation, [source.array])[0], source.place)
+        return _Half(evaluate(equation, [source.array])[0], source.place)
 
     def _narrow(self, array: Any, root: Atom) -> _Half:
         place = self._layout.roots[root]

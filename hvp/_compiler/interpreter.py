@@ -149,6 +149,11 @@ class Interpreter:
         return lax.switch(jnp.asarray(index), branches, *arrays)
 
 
+def evaluate(equation: Equation, arrays: Sequence[Any]) -> list[Any]:
+    """The results of one equation, unchanged."""
+    return arrays_of(Interpreter().step(equation, [Value(array) for array in arrays]))
+
+
 _CONTROL_FLOW = {"scan": Interpreter._scan, "while": Interpreter._while, "cond": Interpreter._cond}
 
 

@@ -26,7 +26,9 @@ from hvp._compiler.program import Program, to_device
 from hvp._compiler.stages import Stages, cut, has_mutable_state
 
 _SOLVER_VECTORS = 24  # a faster plan is passed over if it leaves a solver fewer than these
-_SAFETY = 1.1  # on working memory, which is estimated
+# Factors on the estimate of working memory.
+_SAFETY_IN_ORDER = 1.15
+_SAFETY_IN_ANY_ORDER = 2.0
 _BLOCK_BYTES = {"cpu": 2**28, "gpu": 2**31}  # past this a block is no faster than its columns
 _LARGEST_BLOCK = 64
 
@@ -124,6 +126,7 @@ class _Planner:
             if not has_mutable_state(whole.graph):
                 variants = [self._narrowed(whole), whole] if self._precision == "fast" else [whole]
                 for variant in filter(None, variants):
+                    yield self._measure(variant, "keep", ordered=False)
                     yield self._measure(variant, "keep")
                     yield self._measure(variant, "lean")
         yield self._measure(self._whole(separated=False, keeps_checkpoints=True), "recompute")
@@ -150,13 +153,15 @@ class _Planner:
         narrowed = half.narrow(whole.graph, whole.data, self._vector_count)
         return narrowed and _Whole(whole.source, *narrowed, max(whole.noise, FLOAT16_NOISE), True)
 
-    def _measure(self, whole: _Whole, memory: Memory) -> _Candidate:
-        stages = cut(whole.graph, self._vector_count, memory, self._call.target)
+    def _measure(self, whole: _Whole, memory: Memory, ordered: bool = True) -> _Candidate:
+        ordered = ordered and not has_mutable_state(whole.graph)
+        stages = cut(whole.graph, self._vector_count, memory, ordered, self._call.target)
+        safety = _SAFETY_IN_ORDER if ordered else _SAFETY_IN_ANY_ORDER
         vector, options = self._space.vector_bytes, self._options
         given = sum(map(bytes_of, stages.once.inputs)) + options.other_bytes
         residuals = stages.residual_bytes
-        building = int(_SAFETY * max(0, working_bytes(stages.once) - residuals))
-        per_vector = int(_SAFETY * working_bytes(stages.each)) + vector
+        building = int(safety * max(0, working_bytes(stages.once) - residuals))
+        per_vector = int(safety * working_bytes(stages.each)) + vector
         held = given + residuals * (options.copies + (options.copies > 1))
         return _Candidate(
             whole, memory, stages, held + building, held + vector + per_vector, per_vector

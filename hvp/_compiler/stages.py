@@ -7,14 +7,14 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax.extend.core import Literal
 
 from hvp._compiler import residuals
 from hvp._compiler.dependence import downstream
 from hvp._compiler.graph import Atom, Graph, bytes_of, size_of, trace, types_of, variables
-from hvp._compiler.interpreter import Interpreter, Value
+from hvp._compiler.interpreter import Interpreter
 from hvp._compiler.plan import Memory
-from hvp._compiler.primitives import MATMULS, VIEWS
+from hvp._compiler.primitives import MATMULS
+from hvp._compiler.schedule import OrderedRun
 from hvp._compiler.target import Target
 
 _LARGEST_PACKED = 16 * 2**10  # bytes
@@ -28,7 +28,7 @@ class Stages:
     residual_bytes: int
 
 
-def cut(graph: Graph, vector_count: int, memory: Memory, target: Target) -> Stages:
+def cut(graph: Graph, vector_count: int, memory: Memory, ordered: bool, target: Target) -> Stages:
     """The graph's last inputs are the vector, and its last outputs the product."""
     inputs, vector = graph.inputs[:-vector_count], graph.inputs[-vector_count:]
     summary, product = graph.outputs[:-vector_count], graph.outputs[-vector_count:]
@@ -52,8 +52,13 @@ def cut(graph: Graph, vector_count: int, memory: Memory, target: Target) -> Stag
     once = _without_vector(graph, vector, [*summary, *computed], vector_is_needed=needs_effects)
     each = needed.between([*shared, *computed, *vector], product, effects=needs_effects)
 
+    def run(stage: Graph, arrays: Sequence[Any]) -> list[Any]:
+        if ordered:
+            return OrderedRun(stage, tangents, recomputes=memory != "keep")(arrays)
+        return Interpreter()(stage, arrays)
+
     def run_once(*arrays: Any) -> list[Any]:
-        results = iter(Interpreter()(once, [*arrays, *_zeros(once.inputs[len(inputs) :])]))
+        results = iter(run(once, [*arrays, *_zeros(once.inputs[len(inputs) :])]))
         head = list(itertools.islice(results, len(summary)))
         return head + [_join(list(itertools.islice(results, len(pack)))) for pack in packs]
 
@@ -65,12 +70,10 @@ def cut(graph: Graph, vector_count: int, memory: Memory, target: Target) -> Stag
             x for pack, buffer in zip(packs, buffers, strict=True) for x in _split(buffer, pack)
         ]
         operands = [*arrays[: len(shared)], *apart, *arrays[-vector_count:]]
-        if memory == "keep":
-            return Interpreter()(each, operands)
-        # Tied to the vector, the recomputation cannot be hoisted out of a solver's loop.
-        operands = lax.optimization_barrier(operands)
-        run = _run_recomputing if memory == "lean" else _run_plainly
-        return run(each, operands, tangents)
+        if memory != "keep":
+            # Tied to the vector, the recomputation cannot be hoisted out of a solver's loop.
+            operands = lax.optimization_barrier(operands)
+        return run(each, operands)
 
     stored = first.outputs[len(summary) :]
     second = _trace_closed(run_each, types_of([*shared, *stored, *vector]))
@@ -138,35 +141,3 @@ def _split(buffer: Any, pack: Sequence[Atom]) -> list[Any]:
     ]
 
 
-def _run_plainly(graph: Graph, arrays: Sequence[Any], tangents: set[Atom]) -> list[Any]:
-    return Interpreter()(graph, arrays)
-
-
-def _run_recomputing(graph: Graph, arrays: Sequence[Any], tangents: set[Atom]) -> list[Any]:
-    """Recompute a matmul's residual operand just before each use, and let it go again.
-
-    Left alone, XLA would compute it once and hold it from the forward to the backward pass.
-    """
-    interpreter = Interpreter()
-    known = dict(zip(graph.inputs, arrays, strict=True))
-
-    def read(atom: Atom) -> Any:
-        return atom.val if isinstance(atom, Literal) else known[atom]
-
-    for equation in graph.equations:
-        operands = [read(atom) for atom in equation.invars]
-        flags = [any(var in tangents for var in variables([atom])) for atom in equation.invars]
-        if equation.primitive.name in MATMULS and sum(flags) == 1:
-            moving = flags.index(True)
-            recipe = graph.between(graph.inputs, [equation.invars[1 - moving]])
-            if any(step.primitive.name not in VIEWS for step in recipe.equations):
-                used = recipe.used()
-                sources = [var for var in graph.inputs if var in used]
-                tied = lax.optimization_barrier([operands[moving], *map(read, sources)])
-                (operands[1 - moving],) = interpreter(
-                    recipe.between(sources, recipe.outputs), tied[1:]
-                )
-                operands[moving] = tied[0]
-        results = interpreter.step(equation, [Value(operand) for operand in operands])
-        known.update(zip(equation.outvars, (value.array for value in results), strict=True))
-    return [read(atom) for atom in graph.outputs]

@@ -15,10 +15,11 @@ from hvp._compiler.interpreter import Interpreter, Value, arrays_of
 from hvp._compiler.rewrites.alignment import align_matmul
 from hvp._compiler.rewrites.channel_scale import ChannelScaleMover
 from hvp._compiler.rewrites.convolution import reshape_convolution
+from hvp._compiler.rewrites.outcome import Outcome, is_channel_vector
 from hvp._compiler.rewrites.pooling import pool_by_winner
 from hvp._compiler.target import Target
 
-Rule = Callable[[Equation, list[Value], Target], tuple[Any, str] | None]
+Rule = Callable[[Equation, list[Value], Target], Outcome | None]
 """Gives an equation's result another way, with a description, or None if it does not apply."""
 
 RULES: dict[str, Rule] = {
@@ -35,6 +36,7 @@ class Rewriter(Interpreter):
     def __init__(self, target: Target, keeps_checkpoints: bool) -> None:
         self.target, self.keeps_checkpoints = target, keeps_checkpoints
         self._applied: dict[Any, str] = {}  # by equation, since JAX may trace a body twice
+        self._biasable: dict[int, tuple[Outcome, Equation]] = {}  # by the id of the result
 
     @property
     def applied(self) -> tuple[str, ...]:
@@ -45,17 +47,25 @@ class Rewriter(Interpreter):
         mover = ChannelScaleMover(self._applied, self.keeps_checkpoints)
         moved, data = trace(lambda *arrays: mover(graph, arrays), types_of(graph.inputs))
         moved = moved.pruned()
-        return arrays_of(self.run(moved, [*map(Value, data), *inputs]))
+        try:
+            return arrays_of(self.run(moved, [*map(Value, data), *inputs]))
+        finally:
+            self._biasable.clear()
 
     def apply(self, equation: Equation, operands: list[Value]) -> list[Any]:
         name = equation.primitive.name
+        if name == "add":
+            for side, operand in enumerate(operands):
+                outcome, source = self._biasable.get(id(operand.array), (None, None))
+                if outcome and outcome.plus_bias and is_channel_vector(equation.invars[1 - side], source):
+                    return [outcome.plus_bias(operands[1 - side].array)]
         if name in RULES and any(operand.marked for operand in operands):
             try:
                 if outcome := RULES[name](equation, operands, self.target):
-                    result, description = outcome
-                    _require_same_type(result, equation)
-                    self._applied[equation.outvars[0]] = description
-                    return [result]
+                    _require_same_type(outcome.result, equation)
+                    self._applied[equation.outvars[0]] = outcome.description
+                    self._biasable[id(outcome.result)] = outcome, equation
+                    return [outcome.result]
             except Exception as error:  # noqa: BLE001
                 self._applied[equation.outvars[0]] = (
                     f"{name} left to JAX, because rewriting it raised {type(error).__name__}"

@@ -4,7 +4,6 @@ The fast kernels load rows in 16-byte pieces, and are not used when the rows do 
 """
 
 import math
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +11,7 @@ from jax import lax
 
 from hvp._compiler.graph import Equation
 from hvp._compiler.interpreter import Value, bind
+from hvp._compiler.rewrites.outcome import Outcome
 from hvp._compiler.target import Target
 
 SHORTEST_ROW = 256
@@ -21,7 +21,7 @@ _MULTIPLE = 32
 
 def align_matmul(
     equation: Equation, operands: list[Value], target: Target
-) -> tuple[Any, str] | None:
+) -> Outcome | None:
     arrays, out = [operand.array for operand in operands], equation.outvars[0].aval
     contracted, batched = equation.params["dimension_numbers"]
     work = out.size * math.prod(arrays[0].shape[axis] for axis in contracted[0])
@@ -53,4 +53,4 @@ def align_matmul(
     ]
     (result,) = bind(equation, padded)
     description = f"matmul rows of {' and '.join(map(str, sorted(lengths)))} aligned"
-    return lax.slice(result, (0,) * out.ndim, out.shape), description
+    return Outcome(lax.slice(result, (0,) * out.ndim, out.shape), description)

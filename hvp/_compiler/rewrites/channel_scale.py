@@ -12,6 +12,7 @@ from jax import lax
 
 from hvp._compiler.graph import Atom, Equation, Graph, variables
 from hvp._compiler.interpreter import Interpreter, Value, arrays_of, bind
+from hvp._compiler.rewrites.outcome import is_channel_vector
 
 
 class _Shifted(NamedTuple):
@@ -42,7 +43,7 @@ class ChannelScaleMover(Interpreter):
 
     def apply(self, equation: Equation, operands: list[Value]) -> list[Any]:
         name, arrays = equation.primitive.name, arrays_of(operands)
-        if name == "conv_general_dilated":
+        if name == "conv_general_dilated" and arrays[1].dtype == equation.outvars[0].aval.dtype:
             self._note(equation, _Shifted(equation, *arrays))
         elif name in ("add", "sub", "mul") and (found := self._with_channel_vector(equation)):
             side, source = found
@@ -61,15 +62,9 @@ class ChannelScaleMover(Interpreter):
             self._shifted[equation.outvars[0]] = value
 
     def _with_channel_vector(self, equation: Equation) -> tuple[int, _Shifted] | None:
-        out = equation.outvars[0].aval
         for side, atom in enumerate(equation.invars):
             source = next((self._shifted.get(var) for var in variables([atom])), None)
-            if source is None or (not out.sharding.mesh.empty and out.sharding.mesh.explicit_axes):
-                continue
-            channel = source.convolution.params["dimension_numbers"].out_spec[1]
-            shape = tuple(n if axis == channel else 1 for axis, n in enumerate(atom.aval.shape))
-            other = equation.invars[1 - side].aval
-            if other.shape == shape and other.dtype == source.kernel.dtype == out.dtype:
+            if source and is_channel_vector(equation.invars[1 - side], source.convolution):
                 return side, source
         return None
 

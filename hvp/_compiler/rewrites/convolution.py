@@ -1,13 +1,14 @@
 """Narrow convolutions, reshaped to fill the tensor cores.
 
-*Folding* treats neighbouring columns as more channels, under a banded kernel: more arithmetic, but
+*Folding* treats neighbouring positions as more channels, under a banded kernel: more arithmetic, but
 at the width where cuDNN is fast. *Patches* turn a convolution of plain data into one matmul with
 its windows, which are cut out once.
 """
 
 import itertools
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
@@ -16,10 +17,13 @@ from jax import lax
 
 from hvp._compiler.graph import Equation
 from hvp._compiler.interpreter import Value
+from hvp._compiler.rewrites.outcome import Outcome
 from hvp._compiler.target import Target
 
 FULL_WIDTH = 64  # channels
-_WIDEST_ROW = 128  # channels, when a whole row is folded
+_WIDEST = 128
+_SPEED_AT_WIDEST = 1.4  # of cuDNN's arithmetic, against full width
+_COST_OF_MOVING = 1.08
 _MOST_PATCH_ENTRIES = 256
 _MOST_PATCH_TAPS = 64
 
@@ -38,14 +42,14 @@ class _Convolution:
 
 def reshape_convolution(
     equation: Equation, operands: list[Value], target: Target
-) -> tuple[Any, str] | None:
+) -> Outcome | None:
     params, (image, kernel) = equation.params, operands
     image_axes, kernel_axes, out_axes = params["dimension_numbers"]
     out = equation.outvars[0].aval
     is_plain = params["feature_group_count"] == params["batch_group_count"] == 1
     if not is_plain or set(params["lhs_dilation"]) != {1} or 0 in (out.size, image.array.size):
         return None
-    if not jnp.issubdtype(out.dtype, jnp.floating):
+    if not jnp.issubdtype(out.dtype, jnp.floating) or out.dtype != kernel.array.dtype:
         return None
     conv = _Convolution(
         lax.transpose(image.array, (image_axes[0], *image_axes[2:], image_axes[1])),
@@ -56,91 +60,157 @@ def reshape_convolution(
         tuple(out.shape[axis] for axis in out_axes[2:]),
     )
     *window, inputs, outputs = conv.kernel.shape
-    if math.prod(window) == 1:
-        return None
+    is_gpu, rank = target.platform == "gpu", len(window)
+    factors = (*(1,) * (rank - 1), _columns_to_fold(conv))
+    uses_patches = not image.marked and _patches_are_small(conv, factors)
+    if not uses_patches:
+        if not is_gpu:
+            return None  # with no tensor cores to fill, the extra arithmetic must buy a matmul
+        factors = _cheapest_fold(conv)
 
-    columns = _columns_to_fold(conv)
-    folded = _fold(conv, columns) if columns > 1 else conv
-    uses_patches = not image.marked and _patches_are_small(folded)
-    # The CPU has no tensor cores to fill, so there the extra arithmetic must buy a matmul.
-    if not uses_patches and (columns == 1 or target.platform != "gpu"):
-        return None
+    folded = conv
+    for axis in reversed(range(rank)):
+        folded = _fold(folded, axis, factors[axis])
     arithmetic = {"precision": params["precision"], "preferred_element_type": out.dtype}
-    result = (_multiply_patches if uses_patches else _convolve)(folded, arithmetic)
 
-    result = result.reshape(*result.shape[:-2], -1, outputs)
-    result = lax.slice_in_dim(result, 0, conv.extents[-1], axis=result.ndim - 2)
-    order = np.argsort((out_axes[0], *out_axes[2:], out_axes[1]))
-    how = [f"folded by {columns}"] * (columns > 1) + ["as patches"] * uses_patches
-    name = f"conv {'×'.join(map(str, window))} {inputs}→{outputs}"
-    return lax.transpose(result, order.tolist()), f"{name} {', '.join(how)}"
+    def run(bias: Any = None) -> Any:
+        # Added before unfolding, a bias and its gradient fuse with the folded kernels.
+        if bias is not None:
+            bias = jnp.broadcast_to(bias.reshape(1, outputs), (math.prod(factors), outputs)).ravel()
+        result = (_multiply_patches if uses_patches else _convolve)(folded, bias, arithmetic)
+        for axis in range(rank):
+            result = _unfold(result, axis, factors[axis], conv.extents[axis])
+        return lax.transpose(result, np.argsort((out_axes[0], *out_axes[2:], out_axes[1])).tolist())
+
+    how = [f"folded by {_times(factors)}"] * (max(factors) > 1) + ["as patches"] * uses_patches
+    if not how:
+        return Outcome(run(), "conv kernel kept in cuDNN's layout")
+    description = f"conv {_times(window)} {inputs}→{outputs} {', '.join(how)}"
+    return Outcome(run(), description, run)
+
+
+def _times(numbers: Sequence[int]) -> str:
+    return "×".join(map(str, numbers))
 
 
 def _columns_to_fold(conv: _Convolution) -> int:
-    *_, inputs, outputs = conv.kernel.shape
+    """The fold along the last axis alone that reaches full width."""
+    *window, inputs, outputs = conv.kernel.shape
     channels, width = max(inputs * conv.strides[-1], outputs), conv.extents[-1]
-    if 2 * channels > FULL_WIDTH or conv.dilation[-1] > 4:
+    if 2 * channels > FULL_WIDTH or conv.dilation[-1] > 4 or math.prod(window) == 1:
         return 1
-    if width * channels <= _WIDEST_ROW:
+    if width * channels <= _WIDEST:
         return width
     return min(16, 2 ** int(math.log2(FULL_WIDTH / channels)))
 
 
-def _fold(conv: _Convolution, columns: int) -> _Convolution:
-    """The convolution whose every output column holds `columns` of the original's."""
-    *rows, taps, inputs, outputs = conv.kernel.shape
-    stride, dilation = conv.strides[-1], conv.dilation[-1]
-    groups = -(-conv.extents[-1] // columns)
-    reach = (columns - 1) * stride + (taps - 1) * dilation + 1
-    step = reach if groups == 1 else columns * stride
-    new_taps = -(-reach // step)
+def _cheapest_fold(conv: _Convolution) -> tuple[int, ...]:
+    """Folding rows too wastes less arithmetic, but moves data, and needs a large image."""
+    *window, _, outputs = conv.kernel.shape
+    plain = (*(1,) * (len(window) - 1), _columns_to_fold(conv))
+    if plain[-1] == 1 or len(window) == 1:
+        return plain
 
-    width, left = conv.image.shape[-2], conv.padding[-1][0]
-    right = (groups + new_taps - 1) * step - width - left
-    image = _pad(conv.image, [(0, 0)] * (conv.image.ndim - 2) + [(left, right), (0, 0)])
-    image = image.reshape(*image.shape[:-2], -1, step * inputs)
+    def cost(factors: tuple[int, ...]) -> float:
+        taps, inputs, groups = _folded_sizes(conv, factors)
+        width = outputs * math.prod(factors)
+        speed = np.interp(min(inputs, width), [0, FULL_WIDTH, _WIDEST], [0, 1, _SPEED_AT_WIDEST])
+        return groups * taps * inputs * width / speed * (1 if factors == plain else _COST_OF_MOVING)
 
-    # band[t, a, b]: tap t joins input column a to output column b.
+    choices = [
+        (*plain[:-2], rows, columns)
+        for rows, columns in itertools.product((2, 4), (2, 4, 8))
+        if outputs * rows * columns <= _WIDEST and min(conv.extents[-2:]) >= 8 * max(rows, columns)
+    ]
+    return min([plain, *choices], key=cost)
+
+
+def _geometry(conv: _Convolution, axis: int, factor: int) -> tuple[int, int, int]:
+    """After a fold: the output's extent, the input positions in one step, and the taps."""
+    taps, stride = conv.kernel.shape[axis], conv.strides[axis]
+    if factor == 1:
+        return conv.extents[axis], 1, taps
+    groups = -(-conv.extents[axis] // factor)
+    reach = (factor - 1) * stride + (taps - 1) * conv.dilation[axis] + 1
+    step = reach if groups == 1 else factor * stride
+    return groups, step, -(-reach // step)
+
+
+def _folded_sizes(conv: _Convolution, factors: Sequence[int]) -> tuple[int, int, int]:
+    """After folds along all axes: the taps, the input channels and the output positions."""
+    groups, steps, taps = zip(*(_geometry(conv, *fold) for fold in enumerate(factors)), strict=True)
+    return math.prod(taps), math.prod(steps) * conv.kernel.shape[-2], math.prod(groups)
+
+
+def _fold(conv: _Convolution, axis: int, factor: int) -> _Convolution:
+    """The convolution whose every output holds `factor` neighbours along one spatial axis."""
+    if factor == 1:
+        return conv
+    groups, step, new_taps = _geometry(conv, axis, factor)
+    shape, before = conv.image.shape, conv.padding[axis][0]
+    edges = [(0, 0)] * len(shape)
+    edges[axis + 1] = (before, (groups + new_taps - 1) * step - shape[axis + 1] - before)
+    image = _pad(conv.image, edges).reshape(*shape[: axis + 1], -1, step, *shape[axis + 2 :])
+    image = jnp.moveaxis(image, axis + 2, -2)
+
+    # band[t, a, :, b, :] says whether tap t joins input position a to output position b.
+    kernel = jnp.moveaxis(conv.kernel, axis, -3)
+    *others, taps, inputs, outputs = kernel.shape
     tap, source, goal = (
-        lax.broadcasted_iota(np.int32, (taps, new_taps * step, 1, columns, 1), axis)
-        for axis in (0, 1, 3)
+        lax.broadcasted_iota(np.int32, (taps, new_taps * step, 1, factor, 1), dimension)
+        for dimension in (0, 1, 3)
     )
-    band = lax.expand_dims(source == goal * stride + tap * dilation, range(len(rows)))
-    spread = conv.kernel.reshape(*rows, taps, 1, inputs, 1, outputs)
-    kernel = jnp.where(band, spread, 0).sum(len(rows))
-    return replace(
-        conv,
-        image=image,
-        kernel=kernel.reshape(*rows, new_taps, step * inputs, columns * outputs),
-        strides=(*conv.strides[:-1], 1),
-        padding=(*conv.padding[:-1], (0, 0)),
-        dilation=(*conv.dilation[:-1], 1),
-        extents=(*conv.extents[:-1], groups),
+    band = source == goal * conv.strides[axis] + tap * conv.dilation[axis]
+    spread = kernel.reshape(*others, taps, 1, inputs, 1, outputs)
+    kernel = jnp.where(lax.expand_dims(band, range(len(others))), spread, 0).sum(len(others))
+    kernel = kernel.reshape(*others, new_taps, step * inputs, factor * outputs)
+
+    def changed(values: tuple[Any, ...], value: Any) -> tuple[Any, ...]:
+        return (*values[:axis], value, *values[axis + 1 :])
+
+    return _Convolution(
+        image.reshape(*image.shape[:-2], -1),
+        jnp.moveaxis(kernel, -3, axis),
+        changed(conv.strides, 1),
+        changed(conv.padding, (0, 0)),
+        changed(conv.dilation, 1),
+        changed(conv.extents, groups),
     )
 
 
-def _convolve(conv: _Convolution, arithmetic: dict[str, Any]) -> Any:
+def _unfold(result: Any, axis: int, factor: int, extent: int) -> Any:
+    if factor == 1:
+        return result
+    result = jnp.moveaxis(result.reshape(*result.shape[:-1], factor, -1), -2, axis + 2)
+    result = result.reshape(*result.shape[: axis + 1], -1, *result.shape[axis + 3 :])
+    if result.shape[axis + 1] == extent:
+        return result
+    return lax.slice_in_dim(result, 0, extent, axis=axis + 1)
+
+
+def _convolve(conv: _Convolution, bias: Any, arithmetic: dict[str, Any]) -> Any:
+    # cuDNN reads kernels as (out, *space, in). Stored so, a residual is not transposed each time.
     rank = conv.image.ndim
     channels_last = (0, rank - 1, *range(1, rank - 1))
-    kernel_axes = (rank - 1, rank - 2, *range(rank - 2))
-    return lax.conv_general_dilated(
+    result = lax.conv_general_dilated(
         conv.image,
-        conv.kernel,
+        jnp.moveaxis(conv.kernel, -1, 0),
         conv.strides,
         conv.padding,
         rhs_dilation=conv.dilation,
-        dimension_numbers=lax.ConvDimensionNumbers(channels_last, kernel_axes, channels_last),
+        dimension_numbers=lax.ConvDimensionNumbers(*(channels_last,) * 3),
         **arithmetic,
     )
+    return result if bias is None else result + lax.expand_dims(bias, range(rank - 1))
 
 
-def _patches_are_small(conv: _Convolution) -> bool:
-    *window, inputs, outputs = conv.kernel.shape
-    taps = math.prod(window)
-    return taps <= _MOST_PATCH_TAPS and taps * inputs <= min(_MOST_PATCH_ENTRIES, 2.5 * outputs)
+def _patches_are_small(conv: _Convolution, factors: Sequence[int]) -> bool:
+    taps, inputs, _ = _folded_sizes(conv, factors)
+    most = min(_MOST_PATCH_ENTRIES, 2.5 * conv.kernel.shape[-1] * math.prod(factors))
+    return math.prod(conv.kernel.shape[:-2]) > 1 and taps <= _MOST_PATCH_TAPS and taps * inputs <= most
 
 
-def _multiply_patches(conv: _Convolution, arithmetic: dict[str, Any]) -> Any:
+def _multiply_patches(conv: _Convolution, bias: Any, arithmetic: dict[str, Any]) -> Any:
     *window, _, outputs = conv.kernel.shape
     image = _pad(conv.image, [(0, 0), *conv.padding, (0, 0)])
     views = []
@@ -155,11 +225,17 @@ def _multiply_patches(conv: _Convolution, arithmetic: dict[str, Any]) -> Any:
                 (1, *conv.strides, 1),
             )
         )
-    patches = lax.concatenate(views, image.ndim - 1)
-    spare = -patches.shape[-1] % 8  # the fast matmul kernels need aligned rows
-    patches = _pad(patches, [(0, 0)] * (image.ndim - 1) + [(0, spare)])
-    kernel = _pad(conv.kernel.reshape(-1, outputs), [(0, spare), (0, 0)])
-    return lax.dot_general(patches, kernel, (((image.ndim - 1,), (0,)), ((), ())), **arithmetic)
+    kernel = conv.kernel.reshape(-1, outputs)
+    if bias is not None:
+        views.append(jnp.ones_like(views[0][..., :1]))
+        kernel = lax.concatenate([kernel, bias[None].astype(kernel.dtype)], 0)
+    patches = lax.concatenate(views, image.ndim - 1).reshape(-1, len(kernel))
+    # Fast matmuls need aligned rows, and split a long sum evenly. XLA would pad in each product.
+    count = len(patches)
+    spare_columns, spare_rows = -len(kernel) % 8, -count % 1024 if count > 2**16 else 0
+    patches = _pad(patches, [(0, spare_rows), (0, spare_columns)])
+    result = lax.dot(patches, _pad(kernel, [(0, spare_columns), (0, 0)]), **arithmetic)
+    return result[:count].reshape(len(image), *conv.extents, outputs)
 
 
 def _pad(array: Any, edges: list[tuple[int, int]]) -> Any:

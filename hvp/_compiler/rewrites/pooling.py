@@ -15,6 +15,7 @@ from jax import lax
 
 from hvp._compiler.graph import Equation
 from hvp._compiler.interpreter import Value, bind
+from hvp._compiler.rewrites.outcome import Outcome
 from hvp._compiler.target import Target
 
 _MOST_OVERLAPPING_TAPS = 27
@@ -22,7 +23,7 @@ _MOST_OVERLAPPING_TAPS = 27
 
 def pool_by_winner(
     equation: Equation, operands: list[Value], target: Target
-) -> tuple[Any, str] | None:
+) -> Outcome | None:
     params, image, out = equation.params, operands[0].array, equation.outvars[0].aval
     window, strides = params["window_dimensions"], params["window_strides"]
     dilation = params["window_dilation"]
@@ -47,7 +48,7 @@ def pool_by_winner(
     else:
         result = _pick_from_shifts(image, best, window, strides, dilation)
     shape = "×".join(str(taps) for taps in window if taps > 1)
-    return result, f"{'max' if is_max else 'min'}-pool {shape} by winner index"
+    return Outcome(result, f"{'max' if is_max else 'min'}-pool {shape} by winner index")
 
 
 def _rank(candidates: Any, best: Any, order: Any, count: int) -> Any:
