@@ -308,7 +308,7 @@ def test_a_noisy_file_in_an_awkward_folder_gives_clean_json_and_fills_the_cache(
         atexit.register(print, "on the way out")
     """
     write("mes modèles/voisin.py", QUADRATIC)
-    with start(write("mes modèles/problème.py", noisy), EXACT, "--json", "--top", "2") as process:
+    with start(write("mes modèles/problème.py", noisy), EXACT, "--json", "--wrt", "b") as process:
         out, err = process.communicate()
     assert process.returncode == 0, err
     report = json.loads(out)
