@@ -205,5 +205,7 @@ def density(
     solve = functools.partial(run, solver, bar=bar)
     ok, products, nodes, weights = derivatives.without_derivative("density", solve, A, seed)
     if (fetched := arguments.fetch(ok)) and not fetched[0]:
-        warn("density met NaN or infinity in a product, so it is NaN.", A._non_finite_hint())
+        warn(
+            "density met NaN or infinity in a product, so it is NaN.", arguments.non_finite_hint(A)
+        )
     return DensityResult(ok, products, nodes, weights, space.size)

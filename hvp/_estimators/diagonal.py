@@ -49,7 +49,9 @@ def diagonal(
     ok = _is_finite(outcome.status)
     value, stderr = (A._space.from_vector(vector, ArrayForm.FLAT) for vector in outcome[:2])
     if (fetched := arguments.fetch(ok)) and not fetched[0]:
-        warn("diagonal met NaN or infinity in a product, so it is NaN.", A._non_finite_hint())
+        warn(
+            "diagonal met NaN or infinity in a product, so it is NaN.", arguments.non_finite_hint(A)
+        )
     return DiagonalResult(ok, outcome.products, value, stderr)
 
 

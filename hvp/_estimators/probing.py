@@ -154,7 +154,7 @@ class Sampling(_Estimator):
         basis, size = vectors.set_rows(old.basis, old.size, state.block), old.size + width
         outside = vectors.project_out(product, basis)
         quotients = jax.vmap(vectors.dot)(state.block, product)
-        core = vectors.overlaps(state.block, product, is_block=True)
+        core = vectors.gram(state.block, product)
         gain = jnp.sum(core**2) + 2 * vectors.dot(outside, outside)
         # The first block is random, so it also gives rough estimates.
         is_first, per_row = old.size == 0, float(self.space.size) / width

@@ -136,7 +136,7 @@ def _report(
     A: Operator, status: int, value: float, stderr: float, products: int, rtol: float, atol: float
 ) -> None:
     if status == Status.NON_FINITE:
-        warn("trace met NaN or infinity in a product, so it is NaN.", A._non_finite_hint())
+        warn("trace met NaN or infinity in a product, so it is NaN.", arguments.non_finite_hint(A))
     elif status == Status.MAX_PRODUCTS:
         is_near_zero = abs(value) < 3 * stderr
         warn(
@@ -145,5 +145,5 @@ def _report(
             if is_near_zero
             else "Raise max_products, rtol or atol.",
         )
-    elif rtol < A.eps * (1 - 1e-6) and stderr > max(atol, rtol * abs(value)):
+    elif arguments.is_below_noise(rtol, A) and stderr > max(atol, rtol * abs(value)):
         warn(f"trace stopped at {value:.6g} ± {stderr:.2g}.", arguments.noise_advice(A, "rtol"))

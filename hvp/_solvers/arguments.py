@@ -117,8 +117,15 @@ def is_traced(tree: Any) -> bool:
 
 
 def fetch(*arrays: Any) -> Any:
-    """The arrays on the host, in one transfer, or None while they are traced."""
+    """The arrays on the host, in one transfer, or None under jit and vmap."""
+    if is_traced(arrays):
+        arrays = jax.lax.stop_gradient(arrays)  # under `grad` alone, this uncovers the values
     return None if is_traced(arrays) else jax.device_get(arrays)
+
+
+def non_finite_hint(A: Operator) -> str:
+    A = jax.lax.stop_gradient(A) if is_traced(A) else A
+    return "" if is_traced(A) else A._non_finite_hint()
 
 
 def spare_vectors(A: Operator) -> int:

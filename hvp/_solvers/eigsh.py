@@ -126,10 +126,11 @@ def eigsh(
         tol=arguments.tolerance(tol, A),
         eps=np.array(A.eps, space.dtype),
         max_products=np.int32(arguments.budget(max_products, 2000 + 100 * wanted, wanted)),
+        verify=np.bool_(arguments.flag(verify, "verify")),
         seed=arguments.seed(key),
     )
     capacity = _capacity(A, wanted, which, basis_size)
-    solver = ThickRestart(space, wanted, which, capacity, arguments.flag(verify, "verify"))
+    solver = ThickRestart(space, wanted, which, capacity)
     solve = functools.partial(run, solver, bar=progress_bar(progress, "eigsh"))
     outcome = derivatives.with_derivative(solve, _tangent, A, inputs, _warm_start(space, init))
     _report(A, inputs.tol, outcome)
@@ -196,7 +197,10 @@ def _report(A: Operator, tol: Any, outcome: Outcome) -> None:
     status, converged, products, tol = fetched
     tally = f"{converged.sum()} of {converged.size} pairs converged in {products} products"
     if status == Status.NON_FINITE:
-        warn("eigsh met NaN or infinity in a product, so its result is NaN.", A._non_finite_hint())
+        warn(
+            "eigsh met NaN or infinity in a product, so its result is NaN.",
+            arguments.non_finite_hint(A),
+        )
     elif status == Status.MAX_PRODUCTS:
         doubt = ", but a better pair may have been missed" if converged.all() else ""
         warn(f"eigsh reached max_products: {tally}{doubt}. Raise max_products or tol.")

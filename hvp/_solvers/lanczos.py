@@ -130,5 +130,5 @@ def lanczos(
     )
     if (fetched := arguments.fetch(ok)) and not fetched[0]:
         cause = "a product" if v0 is None else "a product, or v0 is zero or not finite"
-        warn(f"lanczos met NaN or infinity in {cause}.", A._non_finite_hint())
+        warn(f"lanczos met NaN or infinity in {cause}.", arguments.non_finite_hint(A))
     return LanczosResult(ok, products, alpha, beta, block, space)

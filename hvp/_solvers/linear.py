@@ -186,7 +186,9 @@ def _report(name: str, A: Operator, inputs: Inputs, outcome: Outcome) -> None:
         name = f"{name}, for {has_failed.sum()} of {len(statuses)} right-hand sides,"
     standing = f"at a residual of {residual:.2g}, above tol={tol:.2g}"
     if status == Status.NON_FINITE:
-        warn(f"{name} met NaN or infinity in its inputs or a product.", A._non_finite_hint())
+        warn(
+            f"{name} met NaN or infinity in its inputs or a product.", arguments.non_finite_hint(A)
+        )
     elif status == Status.NEGATIVE_CURVATURE:
         warn(
             f"{name} met negative curvature, along .direction, so the system is not positive "

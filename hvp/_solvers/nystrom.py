@@ -67,7 +67,7 @@ class Sketch(Solver):
         rounding = rounding_noise(self.space.dtype)
         scale = vectors.norm(state.sketch)
         sketch = vectors.divide(state.sketch, scale)
-        core = vectors.overlaps(state.probes, sketch, is_block=True)
+        core = vectors.gram(state.probes, sketch)
         pivots, axes = jnp.linalg.eigh(core)
         # Sketching A + shift·I keeps the core invertible, despite noise and negative curvature.
         shift = 2 * (jnp.linalg.norm(core - core.T) + jnp.maximum(-pivots[0], 0))
@@ -75,7 +75,7 @@ class Sketch(Solver):
         sketch = vectors.add(sketch, shift, state.probes)
 
         basis = vectors.orthonormal_span(sketch)
-        factor = matmul(vectors.overlaps(basis, sketch, is_block=True), axes)
+        factor = matmul(vectors.gram(basis, sketch), axes)
         values, rotation = jnp.linalg.eigh(matmul(factor / (pivots + shift), factor.T))
         damped = jnp.maximum(values - shift, 0) * scale + inputs.damping
         # Past this condition number, rounding would leave the operator indefinite.

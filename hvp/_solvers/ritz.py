@@ -38,8 +38,10 @@ def ritz_pairs(
     return jnp.sum(rotation * matmul(block, rotation), axis=0), rotation
 
 
-def rank(which: str, values: jax.Array, eligible: jax.Array, bonus: Any = 0) -> jax.Array:
-    """For each value a number that is lower the more it is wanted."""
+def rank(
+    which: str, values: jax.Array, eligible: jax.Array, count: Any, bonus: Any = 0
+) -> jax.Array:
+    """For each value a number that is lower the more it is wanted, when `count` will be taken."""
 
     def places(merit: jax.Array) -> jax.Array:
         merit = jnp.where(eligible, merit + bonus, -jnp.inf)
@@ -50,9 +52,9 @@ def rank(which: str, values: jax.Array, eligible: jax.Array, bonus: Any = 0) -> 
     if which == "both":
         # Among equal values both ends would claim the same pairs, so the top chooses first.
         top = places(values)
-        half = (jnp.sum(eligible) + 1) // 2
-        bottom = places(jnp.where(top < half, -jnp.inf, -values))
-        return jnp.where(eligible, jnp.where(top < half, 2 * top, 2 * bottom + 1), 2 * len(values))
+        is_top = eligible & (top < (count + 1) // 2)
+        bottom = places(jnp.where(is_top, -jnp.inf, -values))
+        return jnp.where(eligible, jnp.where(is_top, 2 * top, 2 * bottom + 1), 2 * len(values))
     return places({"largest": values, "smallest": -values, "magnitude": jnp.abs(values)}[which])
 
 
@@ -61,14 +63,15 @@ def retained(
 ) -> jax.Array:
     """The positions of the `count` pairs that a restart keeps, the locked ones first."""
     is_active = in_use & ~is_locked
-    places = rank(which, values, is_active)
+    free = count - jnp.sum(is_locked)
+    places = rank(which, values, is_active, free)
     if which in ("largest", "smallest"):
         # Outliers at the far end would have to be found again after every restart. So keep as many
         # as gives the widest relative gap (Stathopoulos, Saad and Wu's dynamic thick restart).
         ordered, active = values[jnp.argsort(places)], jnp.sum(is_active)
         sought = jnp.where(is_locked[0], 1, wanted)
         far = jnp.arange(count)
-        near = count - jnp.sum(is_locked) - far
+        near = free - far
         gaps = (ordered[sought - 1] - ordered[near]) / (ordered[near] - ordered[active - far - 1])
         is_allowed = (near >= sought + 2) & (near + far + 1 < active) & jnp.isfinite(gaps)
         outliers = jnp.argmax(jnp.where(is_allowed, gaps, 0))

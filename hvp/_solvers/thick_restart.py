@@ -34,6 +34,7 @@ class Inputs(NamedTuple):
     tol: Any
     eps: Any
     max_products: Any
+    verify: Any
     seed: Any
 
 
@@ -87,7 +88,6 @@ class ThickRestart(Solver):
     wanted: int
     which: str
     capacity: int
-    verify: bool
 
     def init(self, inputs: Inputs, start: Vector | None) -> State:
         vector = vectors.unit(vectors.normal(self.space, inputs.seed, 0))
@@ -96,7 +96,7 @@ class ThickRestart(Solver):
             # Unequal weights, so that given vectors cannot cancel.
             weights = jnp.linspace(1, 2, len(start[0]), dtype=self.space.dtype)
             guess = vectors.unit(vectors.combine(weights, jax.vmap(vectors.unit)(start)))
-            joined = vectors.add(guess, 0 if self.verify else _RANDOM_SHARE, vector)
+            joined = vectors.add(guess, jnp.where(inputs.verify, 0, _RANDOM_SHARE), vector)
             # The result of a failed run is NaN, and must not poison all that follow it.
             vector = vectors.select(vectors.norm(guess) > 0, joined, vector)
             first_review = self.wanted
@@ -169,7 +169,9 @@ class ThickRestart(Solver):
         kept = retained(self.which, values, is_locked, in_use, count, self.wanted)
         # A locked pair gives way only to one that is better by more than both can be wrong.
         margins = 2 * targets
-        merit = rank(self.which, values[kept], in_use[kept], (margins * is_locked)[kept])
+        merit = rank(
+            self.which, values[kept], in_use[kept], self.wanted, (margins * is_locked)[kept]
+        )
         best = kept[jnp.argsort(merit)]
         wanted = best[: self.wanted]
 
@@ -179,7 +181,7 @@ class ThickRestart(Solver):
         unsettled = vectors.norm((links[wanted],))
         is_settled = (unsettled <= allowed) & (state.size >= self.wanted)
         has_newcomer = ~is_locked[wanted].all()
-        is_sure = jnp.where(has_newcomer, not self.verify, state.check.cleared.all())
+        is_sure = jnp.where(has_newcomer, ~inputs.verify, state.check.cleared.all())
         status = first_of(
             (~is_finite, Status.NON_FINITE),
             (is_complete | (is_settled & is_sure), Status.CONVERGED),

@@ -20,7 +20,7 @@ def _total(terms: Iterable[jax.Array]) -> jax.Array:
 
 
 def dot(a: Vector, b: Vector) -> jax.Array:
-    # A reduction sums pairwise. A dot on the CPU sums in sequence, and loses digits at large n.
+    # Not a dot: on the CPU that sums in sequence, and loses three digits at n = 10⁶.
     return _total(jnp.sum(x * y) for x, y in zip(a, b, strict=True))
 
 
@@ -116,16 +116,20 @@ def set_rows(block: Vector, start: Any, new: Vector) -> Vector:
     return tuple(jax.lax.dynamic_update_slice_in_dim(old, part, start, 0) for old, part in pairs)
 
 
-def overlaps(block: Vector, other: Vector, *, is_block: bool = False) -> jax.Array:
-    """The inner product of each row with a vector, or with each row of another block."""
+def overlaps(block: Vector, vector: Vector) -> jax.Array:
+    """The inner product of each row with a vector."""
+    return jax.vmap(dot, in_axes=(0, None))(block, vector)
 
-    def contract(left: jax.Array, right: jax.Array) -> jax.Array:
-        axes = tuple(range(1, left.ndim)), tuple(range(int(is_block), right.ndim))
-        sharding = jax.typeof(left).sharding
+
+def gram(left: Vector, right: Vector) -> jax.Array:
+    """The inner product of each row of one block with each row of another."""
+
+    def contract(a: jax.Array, b: jax.Array) -> jax.Array:
+        axes, sharding = tuple(range(1, a.ndim)), jax.typeof(a).sharding
         whole = sharding.update(spec=jax.P()) if sharding.mesh.explicit_axes else None
-        return jax.lax.dot_general(left, right, (axes, ((), ())), "highest", out_sharding=whole)
+        return jax.lax.dot_general(a, b, ((axes, axes), ((), ())), "highest", out_sharding=whole)
 
-    return _total(map(contract, block, other))
+    return _total(map(contract, left, right))
 
 
 def combine(weights: jax.Array, block: Vector) -> Vector:
@@ -143,7 +147,7 @@ def project_out(block: Vector, basis: Vector) -> Vector:
     """The block without its part along the basis, whose rows are orthonormal or zero."""
     if len(basis[0]) == 0:
         return block
-    return add(block, -1, combine(overlaps(block, basis, is_block=True), basis))
+    return add(block, -1, combine(gram(block, basis), basis))
 
 
 def orthonormal_span(block: Vector, basis: Vector | None = None) -> Vector:
@@ -151,7 +155,7 @@ def orthonormal_span(block: Vector, basis: Vector | None = None) -> Vector:
 
     def whiten(_: Any, block: Vector) -> Vector:
         block = block if basis is None else project_out(block, basis)
-        energies, axes = jnp.linalg.eigh(overlaps(block, block, is_block=True))
+        energies, axes = jnp.linalg.eigh(gram(block, block))
         least = 8 * jnp.finfo(energies.dtype).eps * energies[-1]
         return combine((axes / jnp.sqrt(jnp.maximum(energies, least))).T, block)
 
