@@ -79,7 +79,7 @@ class State(NamedTuple):
     alpha: jax.Array  # (groups, steps, width)
     beta: jax.Array
     group: jax.Array
-    index: jax.Array
+    steps_taken: jax.Array
     products: jax.Array
     done: jax.Array
 
@@ -113,38 +113,38 @@ class Quadrature(Solver):
 
     def step(self, inputs: jax.Array, state: State, product: Vector) -> State:
         extend = jax.vmap(recurrence.extend, in_axes=(0, None, 0))
-        chains, (alpha, beta, _) = extend(state.chains, state.index, product)
+        chains, (alpha, beta, _) = extend(state.chains, state.steps_taken, product)
         products = state.products + self.width
         return State(
             chains=chains,
-            alpha=state.alpha.at[state.group, state.index].set(alpha),
-            beta=state.beta.at[state.group, state.index].set(beta),
+            alpha=state.alpha.at[state.group, state.steps_taken].set(alpha),
+            beta=state.beta.at[state.group, state.steps_taken].set(beta),
             group=state.group,
-            index=state.index + 1,
+            steps_taken=state.steps_taken + 1,
             products=products,
             done=(products == state.alpha.size) | ~jnp.isfinite(beta).all(),
         )
 
     def review_is_due(self, state: State) -> jax.Array:
-        return ((state.index == self.steps) | state.chains.needs_repair.any()) & ~state.done
+        return ((state.steps_taken == self.steps) | state.chains.needs_repair.any()) & ~state.done
 
     def review(self, inputs: jax.Array, state: State) -> State:
         def next_group(state: State) -> State:
             chains = self._chains(inputs, state.group + 1)
-            return state._replace(chains=chains, group=state.group + 1, index=jnp.int32(0))
+            return state._replace(chains=chains, group=state.group + 1, steps_taken=jnp.int32(0))
 
         def repair(state: State) -> State:
             first = self.groups * self.width + state.products  # past the probes' own numbers
             random = vectors.normal_block(self.space, inputs, first, self.width)
             each = jax.vmap(recurrence.repair, in_axes=(0, None, 0))
-            chains, factor = each(state.chains, state.index, random)
-            beta = state.beta.at[state.group, state.index - 1].multiply(factor)
+            chains, factor = each(state.chains, state.steps_taken, random)
+            beta = state.beta.at[state.group, state.steps_taken - 1].multiply(factor)
             return state._replace(chains=chains, beta=beta)
 
         if not self.keep_basis:
             return next_group(state)
-        state = when(state.index < self.steps, repair, state)
-        return when(state.index == self.steps, next_group, state)
+        state = when(state.steps_taken < self.steps, repair, state)
+        return when(state.steps_taken == self.steps, next_group, state)
 
     def finish(self, inputs: jax.Array, state: State) -> tuple[jax.Array, ...]:
         ok = jnp.isfinite(state.alpha).all() & jnp.isfinite(state.beta).all()
@@ -196,7 +196,7 @@ def density(
         raise ValueError(f"steps·probes is {steps * probes:,}, but must be at most 2**30.")
     seed, bar = arguments.seed(key), progress_bar(progress, "density", steps * probes)
 
-    each = recurrence.WORK_VECTORS + steps * keep_basis
+    each = recurrence.WORK_VECTORS + 3 * steps * keep_basis  # a change of group copies the bases
     fitting = max(1, min(arguments.affordable_vectors(A) // each, _MOST_AT_ONCE))
     width = max(count for count in range(1, fitting + 1) if probes % count == 0)
     remedy = "pass keep_basis=False" if keep_basis else "choose fewer entries with wrt"

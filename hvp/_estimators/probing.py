@@ -27,8 +27,7 @@ Detail = Literal["total", "leaf", "entry"]
 _FEWEST_PROBES = 32  # before an error bar is trusted to stop the run
 _LARGEST_SUBSPACE = 128
 _LARGEST_EXACT = 64  # a smaller operator costs less to read off than to sample
-_WORK_BLOCKS = 5
-_WORK_VECTORS = 4
+_WORK_BLOCKS = 10  # with XLA's temporaries
 
 
 class Inputs(NamedTuple):
@@ -271,13 +270,14 @@ def prepare(
     A: Operator, name: str, detail: Detail, budget: int, rtol: Any, atol: Any, key: Any
 ) -> tuple[Solver, Inputs]:
     """The method that suits the budget and the memory, and its inputs."""
-    space, room = A._space, arguments.affordable_vectors(A) - _WORK_VECTORS
+    sums = 6 if detail == "entry" else 2  # vectors beside the blocks and the basis
+    space, room = A._space, arguments.affordable_vectors(A) - sums
     inputs = Inputs(rtol, atol, np.array(A.eps, A.dtype), np.int32(budget), arguments.seed(key))
-    if space.size <= min(budget, _LARGEST_EXACT, room // _WORK_BLOCKS):
+    if space.size <= min(budget, _LARGEST_EXACT, room // 4):
         return Exact(space, detail, space.size), inputs
-    width = max(1, min(budget // 10, 16, space.size // 4, room // (4 * _WORK_BLOCKS)))
+    width = max(1, min(budget // 10, 16, space.size // 4, room // (2 * _WORK_BLOCKS)))
     rows = min(budget // 2, space.size // 2, _LARGEST_SUBSPACE, room - _WORK_BLOCKS * width)
     capacity = rows - rows % width if rows >= 2 * width else 0
-    held = capacity + _WORK_BLOCKS * width + _WORK_VECTORS
+    held = capacity + _WORK_BLOCKS * width + sums
     A._reserve(held, name, "choose fewer entries with wrt")
     return Sampling(space, detail, width, capacity), inputs

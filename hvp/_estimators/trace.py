@@ -109,7 +109,7 @@ def trace(
     bar = progress_bar(progress, "trace")
 
     def estimate(A: Operator, inputs: probing.Inputs) -> tuple[probing.Outcome, jax.Array | None]:
-        inputs = arguments.on_device(inputs)
+        inputs = arguments.on_device(inputs, A._space)
         outcome = run(solver, A, inputs, bar=bar)
         return outcome, data_error.data_stderr(A, inputs.seed, blocks, width) if blocks else None
 

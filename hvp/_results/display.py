@@ -24,7 +24,7 @@ def describe(name: str, value: Any) -> str:
     if isinstance(value, jax.core.Tracer | jax.ShapeDtypeStruct):
         return _shape(value)
     if not isinstance(value, jax.Array | np.ndarray | np.generic):
-        if jax.tree.structure(value).num_nodes == 1:
+        if jax.tree_util.all_leaves([value]):
             return repr(value)
         count = len(value) if name == "parts" else len(jax.tree.leaves(value))
         return f"<{count} {'leaf' if count == 1 else 'leaves'}>"

@@ -72,12 +72,12 @@ def density(
         if sigma is None:
             widths = 0.12 * np.maximum(np.abs(nodes), linear)
     scale = ax.xaxis.get_transform()
-    ends = scale.transform(np.array([(nodes - 4 * widths).min(), (nodes + 4 * widths).max()]))
-    grid = scale.inverted().transform(np.linspace(*ends, 1000))
-    grid = np.sort(np.concatenate([grid, nodes[0]]))
-    curves = np.array(
-        [smooth(*probe, grid, w) for *probe, w in zip(nodes, weights, widths, strict=True)]
+    left, right = scale.transform(
+        np.array([(nodes - 4 * widths).min(), (nodes + 4 * widths).max()])
     )
+    grid = scale.inverted().transform(np.linspace(left, right, 1000))
+    grid = np.sort(np.concatenate([grid, nodes[0]]))
+    curves = np.array([smooth(nodes[i], weights[i], grid, widths[i]) for i in range(len(nodes))])
 
     peaks = weights / (widths * np.sqrt(2 * np.pi))
     # One eigenvalue has weight 1/n, and nodes with much less stand for none.

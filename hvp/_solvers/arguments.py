@@ -11,6 +11,7 @@ import numpy as np
 from hvp._caches import jit
 from hvp._operators.base import Operator
 from hvp._operators.wrapped import as_operator
+from hvp._params.space import Space
 from hvp._params.trees import is_array
 
 MOST_PRODUCTS = 2**30  # counters are int32
@@ -105,11 +106,18 @@ def seed(key: Any) -> Any:
 _seed_of = jit(lambda key: jax.random.bits(key, (2,), jnp.uint32))
 
 
-def on_device(tree: Any) -> Any:
-    """Move the NumPy leaves in one explicit transfer, which a transfer guard allows."""
-    leaves, treedef = jax.tree.flatten(tree)
-    moved = iter(jax.device_put([leaf for leaf in leaves if not isinstance(leaf, jax.Array)]))
-    return treedef.unflatten([x if isinstance(x, jax.Array) else next(moved) for x in leaves])
+def on_device(tree: Any, space: Space | None = None) -> Any:
+    """Move the NumPy leaves in one explicit transfer, which a transfer guard allows.
+
+    If the space is sharded, each of its devices gets a copy.
+    """
+    leaves = jax.tree.leaves(tree)
+    shardings = (space and space.shardings) or ()
+    meshes = (getattr(sharding, "mesh", None) for sharding in shardings)
+    mesh = next((mesh for mesh in meshes if isinstance(mesh, jax.sharding.Mesh)), None)
+    everywhere = None if mesh is None else jax.NamedSharding(mesh, jax.P())
+    moved = iter(jax.device_put([x for x in leaves if not isinstance(x, jax.Array)], everywhere))
+    return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else next(moved), tree)
 
 
 def is_traced(tree: Any) -> bool:

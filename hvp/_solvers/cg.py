@@ -20,7 +20,7 @@ class Memory(NamedTuple):
 
 class ConjugateGradients(LinearSolver):
     name = "cg"
-    work_vectors = 8
+    work_vectors = 10
 
     def blank(self, zero: Vector) -> Memory:
         return Memory(zero, jnp.ones((), self.space.dtype))

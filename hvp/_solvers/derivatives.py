@@ -56,12 +56,12 @@ def _refusal(what: str, remedy: str) -> str:
 def directional(function: Callable[[Any], Any], point: Any, tangent: Any) -> Any:
     """The derivative along `tangent`, or None if that is zero. Still leaves stay constants."""
     leaves, treedef = jax.tree.flatten(point)
-    moving = {i: t for i, t in enumerate(treedef.flatten_up_to(tangent)) if _moves(t)}
+    moving = {i: t for i, t in enumerate(jax.tree.leaves(tangent)) if _moves(t)}
     if not moving:
         return None
 
     def of_moving(new: dict[int, Any]) -> Any:
-        return function(treedef.unflatten([new.get(i, leaf) for i, leaf in enumerate(leaves)]))
+        return function(jax.tree.unflatten(treedef, [new.get(i, x) for i, x in enumerate(leaves)]))
 
     return jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))[1]
 

@@ -77,7 +77,7 @@ def when(flag: jax.Array, change: Callable[[State], State], state: State) -> Sta
 
 def run(solver: Solver, A: Operator, inputs: Any, start: Any = None, bar: Bar | None = None) -> Any:
     """Take a solver from `init` to `finish`."""
-    inputs, start, no_limit = on_device((inputs, start, np.int32(_NO_LIMIT)))
+    inputs, start, no_limit = on_device((inputs, start, np.int32(_NO_LIMIT)), A._space)
     state = _init(solver, inputs, start)
     if is_traced((A, inputs, state)):
         if not A.traceable:
@@ -100,16 +100,16 @@ def progress_bar(progress: Any, label: str, total: int | None = None) -> Bar | N
 def _run_from_host(solver: Solver, A: Operator, inputs: Any, state: Any, bar: Bar | None) -> Any:
     multiply = A._apply_block if solver.takes_blocks else A._apply
     stride, products = 16, 0
-    done = jax.device_get(state.done)
+    done = jax.device_get(_standing(state))[0]
     try:
         while not done:
             began = time.monotonic()
             if A.traceable:
-                limit = jax.device_put(np.int32(min(products + stride, _NO_LIMIT)))
+                limit = on_device(np.int32(min(products + stride, _NO_LIMIT)), A._space)
                 state = _advance(solver, A, inputs, state, limit)
             else:
                 state = _absorb(solver, inputs, state, multiply(_request(solver, inputs, state)))
-            done, products = map(int, jax.device_get((state.done, state.products)))
+            done, products = map(int, jax.device_get(_standing(state)))
             pace = _SECONDS_BETWEEN_UPDATES / max(time.monotonic() - began, 1e-6)
             stride = min(max(1, int(stride * min(pace, 16))), _NO_LIMIT)
             if bar is not None:
@@ -136,11 +136,12 @@ def _loop(solver: Solver, A: Operator, inputs: Any, state: Any, limit: jax.Array
         product = A._space.constrain(multiply(solver.request(inputs, state)))
         return solver.step(inputs, state, product)
 
+    def can_step(state: Any) -> jax.Array:
+        due = solver.review_is_due(state)
+        return is_running(state) if due is None else is_running(state) & ~due
+
     def cycle(state: Any) -> Any:
-        state = jax.lax.while_loop(
-            lambda s: is_running(s) & jnp.logical_not(solver.review_is_due(s)), step, state
-        )
-        return _review_if_due(solver, inputs, state)
+        return _review_if_due(solver, inputs, jax.lax.while_loop(can_step, step, state))
 
     has_reviews = solver.review_is_due(state) is not None
     return jax.lax.while_loop(is_running, cycle if has_reviews else step, state)
@@ -153,5 +154,6 @@ def _step_and_review(solver: Solver, inputs: Any, state: Any, product: Vector) -
 _init = jit(lambda solver, inputs, start: solver.init(inputs, start), static_argnums=0)
 _request = jit(lambda solver, inputs, state: solver.request(inputs, state), static_argnums=0)
 _finish = jit(lambda solver, inputs, state: solver.finish(inputs, state), static_argnums=0)
+_standing = jit(lambda state: (state.done, state.products))
 _advance = jit(_loop, static_argnums=0, donate_argnums=3)
 _absorb = jit(_step_and_review, static_argnums=0, donate_argnums=2)

@@ -36,7 +36,7 @@ class Memory(NamedTuple):
 
 class MinimalResidual(LinearSolver):
     name = "minres"
-    work_vectors = 12
+    work_vectors = 20
 
     def blank(self, zero: Vector) -> Memory:
         nought = jnp.zeros((), self.space.dtype)

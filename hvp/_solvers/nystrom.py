@@ -104,7 +104,7 @@ def nystrom(A: Any, rank: int, *, damping: Any = 0.0, key: Any = None) -> Operat
     if rank > space.size:
         raise ValueError(f"rank is {rank}, but cannot exceed the operator's size, {space.size}.")
     inputs = Inputs(arguments.real(damping, "damping", A.dtype, least=0), arguments.seed(key))
-    A._reserve(5 * rank, "nystrom", "lower rank")
+    A._reserve(8 * rank + 1, "nystrom", "lower rank")
     # A solution does not depend on its preconditioner, so no derivative needs to pass here.
     A, inputs = derivatives.as_constants((A, inputs))
     return _LowRankUpdate(space, *run(Sketch(space, rank), A, inputs))

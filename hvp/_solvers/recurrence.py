@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from hvp._params.space import Space, Vector
 from hvp._solvers import vectors
 
-WORK_VECTORS = 4  # beside the basis: the chain's two, a product and a temporary
+WORK_VECTORS = 7  # beside the basis: the chain's two, a product, and XLA's temporaries
 
 
 class Chain(NamedTuple):

@@ -92,3 +92,8 @@ def edges(which: str, values: jax.Array, margins: jax.Array) -> tuple[jax.Array,
     else:
         upper, lower = jnp.min(values + margins), jnp.max(values - margins)
     return jnp.stack([upper, lower]), jnp.array([which != "smallest", which != "largest"])
+
+
+def presentation(which: str, values: jax.Array) -> jax.Array:
+    """The order in which a result gives the values."""
+    return jnp.argsort({"smallest": values, "magnitude": -jnp.abs(values)}.get(which, -values))

@@ -23,7 +23,7 @@ from hvp._results.status import RUNNING, Status
 from hvp._solvers import recurrence, vectors
 from hvp._solvers.driver import Solver, first_of, when
 from hvp._solvers.recurrence import Chain
-from hvp._solvers.ritz import Pairs, edges, rank, retained, ritz_pairs
+from hvp._solvers.ritz import Pairs, edges, presentation, rank, retained, ritz_pairs
 from hvp._solvers.vectors import matmul
 
 _MISS_PROBABILITY = 1e-3  # δ
@@ -172,8 +172,7 @@ class ThickRestart(Solver):
         merit = rank(
             self.which, values[kept], in_use[kept], self.wanted, (margins * is_locked)[kept]
         )
-        best = kept[jnp.argsort(merit)]
-        wanted = best[: self.wanted]
+        wanted = kept[jnp.argsort(merit)[: self.wanted]]
 
         # Locking drops the links, and they return in the residual of any pair found later. So
         # together they must stay below the strictest target, with room to spare.
@@ -192,9 +191,11 @@ class ThickRestart(Solver):
 
         new_edges, is_open = edges(self.which, values[wanted], margins[wanted])
         fresh = Check(new_edges, jnp.zeros_like(new_edges), jnp.zeros_like(new_edges), ~is_open)
+        shown = wanted[presentation(self.which, values[wanted])]
+        order = jnp.where(locks, kept.at[: self.wanted].set(shown), kept)
         state = when(
             locks | (state.size == self.capacity),
-            lambda s: self._restart(s, pairs, jnp.where(locks, best, kept), locks),
+            lambda s: self._restart(s, pairs, order, locks),
             state._replace(norm=norm, status=status),
         )
         state = state._replace(check=vectors.select(locks, fresh, state.check))
@@ -267,16 +268,14 @@ class ThickRestart(Solver):
     def finish(self, inputs: Inputs, state: State) -> Outcome:
         assert state.chain.basis is not None
         values = state.values[: self.wanted]
-        keys = {"smallest": values, "magnitude": -jnp.abs(values)}
-        order = jnp.argsort(keys.get(self.which, -values))
         poison = jnp.where(state.status == Status.NON_FINITE, jnp.nan, 1).astype(values.dtype)
-        values = poison * values[order]
+        values = poison * values
         # The recurrence's residual falls for ever, while the true one stops at the noise.
         floor = inputs.eps * state.norm
-        residuals = poison * jnp.maximum(state.residuals[order], floor)
+        residuals = poison * jnp.maximum(state.residuals[: self.wanted], floor)
         converged = residuals <= jnp.maximum(inputs.tol * jnp.abs(values), floor)
         is_short = (state.status == Status.CONVERGED) & ~converged.all()
         status = jnp.where(is_short, jnp.int32(Status.STAGNATED), state.status)
-        block = tuple(poison * piece[order] for piece in state.chain.basis)
+        block = tuple(poison * piece[: self.wanted] for piece in state.chain.basis)
         ok = status == Status.CONVERGED
         return Outcome(values, residuals, converged, block, status, ok, state.products)

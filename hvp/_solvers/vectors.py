@@ -67,7 +67,8 @@ def select(flag: jax.Array, chosen: Any, otherwise: Any) -> Any:
 
 
 def zeros_like(vector: Vector) -> Vector:
-    return tuple(map(jnp.zeros_like, vector))
+    # `jnp.zeros_like` drops an explicit sharding outside a mesh context.
+    return tuple(jnp.where(False, piece, 0) for piece in vector)
 
 
 def zeros(space: Space, rows: int) -> Vector:

@@ -1,0 +1,100 @@
+import jax
+import numpy as np
+import pytest
+from planted import N, dense_hessian, host, matrix, noisy, small_network, spectrum
+from scipy.stats import norm, wasserstein_distance
+
+import hvp
+from hvp import ConvergenceWarning, density
+
+pytestmark = pytest.mark.filterwarnings("error::hvp.ConvergenceWarning")
+
+
+def distance(result, eigenvalues):
+    """How far mass must move on average, as a share of the spectrum's range."""
+    nodes, weights = host(result.nodes).ravel(), host(result.weights).ravel()
+    return wasserstein_distance(nodes, eigenvalues, weights) / np.ptp(eigenvalues)
+
+
+def test_real_network_against_dense_eigh():
+    problem = small_network()
+    eigenvalues = np.linalg.eigvalsh(dense_hessian(*problem))
+    result = density(hvp.Hessian(*problem, precision="highest"), steps=40, probes=96)
+    assert (result.ok, result.products) == (True, 40 * 96)
+    assert result.nodes.shape == result.weights.shape == (96, 40)
+    np.testing.assert_allclose(result.weights.sum(axis=1), 1, rtol=1e-6)
+    assert len(np.unique(result.weights[:, 20])) > 90  # each block draws its own probes
+    assert distance(result, eigenvalues) < 0.005
+    ends = [result.nodes.min(), result.nodes.max()]
+    np.testing.assert_allclose(ends, eigenvalues[[0, -1]], rtol=1e-4)
+
+    grid, sigma = np.linspace(-1, 2, 600), np.ptp(eigenvalues) / 30
+    exact = norm.pdf(grid[:, None], eigenvalues, sigma).mean(axis=1)
+    assert np.trapezoid(np.abs(result.evaluate(grid, sigma) - exact), grid) < 0.05
+    np.testing.assert_allclose(np.trapezoid(result.evaluate(grid), grid), 1, rtol=1e-3)
+
+
+@pytest.mark.slow
+def test_spiked_wishart_against_dense_eigh():
+    z = np.random.default_rng(0).standard_normal((2000, 2000))
+    dense = np.diag(np.r_[5, 4, 3, np.zeros(1997)]) + z @ z.T / 2000
+    eigenvalues = np.linalg.eigvalsh(dense)
+    result = density(dense)
+    assert distance(result, eigenvalues) < 0.003
+    nodes, weights = host(result.nodes), host(result.weights)
+    for spike in eigenvalues[-3:]:
+        assert 0.2 < 2000 * weights[np.abs(nodes - spike) < 1e-3].sum() / len(nodes) < 3
+
+
+@pytest.mark.parametrize("keep_basis", [False, True])
+@pytest.mark.parametrize(
+    "values",
+    [
+        spectrum(50, -3),
+        spectrum(rest=(2, 2)),
+        np.zeros(N),
+        np.array([1.0, -1] * 50),
+        spectrum() * 1e-25,
+    ],
+    ids=["outliers", "twice the identity", "zero", "signs", "tiny"],
+)
+def test_rule_gives_the_moments_of_a_diagonal_matrix(values, keep_basis):
+    result = density(np.diag(values), keep_basis=keep_basis)
+    scale = np.abs(values).max() or 1
+    nodes, weights, values = host(result.nodes) / scale, host(result.weights), values / scale
+    assert nodes.min() >= values.min() - 1e-5
+    assert nodes.max() <= values.max() + 1e-5
+    for power in range(6):
+        moments = np.sum(weights * nodes**power, axis=1)
+        np.testing.assert_allclose(moments, np.mean(values**power), atol=2e-5)
+    assert np.isfinite(result.evaluate([0.0, 2.0])).all()
+
+
+def test_kept_basis_gives_an_outlier_one_node():
+    dense = matrix(spectrum(50))
+    assert ((density(dense, keep_basis=True).nodes > 2).sum(axis=1) == 1).all()
+    assert ((density(dense).nodes > 2).sum(axis=1) > 1).all()
+
+
+def test_noisy_products():
+    values = spectrum(3, 2, -0.5)
+    result = density(noisy(matrix(values)), key=jax.random.key(1))
+    assert distance(result, values) < 0.015
+    np.testing.assert_allclose([result.nodes.min(), result.nodes.max()], [-0.5, 3], atol=3e-3)
+
+
+def test_non_finite_operator():
+    with pytest.warns(ConvergenceWarning, match="NaN"):
+        result = density(np.diag(spectrum(np.nan)))
+    assert (result.ok, result.products) == (False, 8)
+    assert np.isnan(result.nodes).all()
+    assert np.isnan(result.evaluate([0.0, 2.0])).all()
+
+
+def test_wrong_calls():
+    with pytest.raises(ValueError, match="probes must be at least 1"):
+        density(np.eye(N), probes=0)
+    with pytest.raises(ValueError, match="at most n=100"):
+        density(np.eye(N), steps=N + 1, keep_basis=True)
+    with pytest.raises(ValueError, match="sigma must be positive"):
+        density(np.eye(N)).evaluate([0.0], sigma=0)

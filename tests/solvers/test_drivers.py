@@ -1,0 +1,172 @@
+"""What holds for every solver: where it runs, what it compiles, and how much it holds."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from planted import N, matrix, on_host, spectrum, vector
+
+import hvp
+from hvp._params.space import Space
+
+pytestmark = pytest.mark.filterwarnings("error::hvp.ConvergenceWarning")
+
+DENSE = matrix(spectrum(5, 5, 4, rest=(1, 2)))
+
+# For each: a call on an operator and a vector, and the part of its result to compare.
+CALLS = {
+    "eigsh": (lambda A, b, **options: hvp.eigsh(A, 3, **options), "values"),
+    "lanczos": (lambda A, b, **options: hvp.lanczos(A, 30, **options), "alpha"),
+    "cg": (hvp.cg, "x"),
+    "minres": (hvp.minres, "x"),
+    "density": (lambda A, b, **options: hvp.density(A, **options), "nodes"),
+    "trace": (lambda A, b, **options: hvp.trace(A, **options), "value"),
+    "diagonal": (lambda A, b, **options: hvp.diagonal(A, **options), "value"),
+}
+each_solver = pytest.mark.parametrize("name", CALLS)
+
+
+@each_solver
+def test_no_implicit_transfer_and_no_second_compilation(name, compilations):
+    call, part = CALLS[name]
+    keys = jax.random.key(1), jax.random.key(2)
+    with jax.transfer_guard("disallow"):
+        first = call(DENSE, vector(), key=keys[0])
+        compilations.clear()
+        options = {"eigsh": {"tol": 1e-3}, "cg": {"damping": 2}, "trace": {"rtol": 0.1}}
+        call(2 * DENSE, vector(), key=keys[1], **options.get(name, {}))
+        call(DENSE, vector())
+        again = call(DENSE, vector(), key=keys[0])
+        assert "products=" in repr(again)
+    assert not compilations
+    np.testing.assert_array_equal(getattr(first, part), getattr(again, part))
+
+
+@each_solver
+def test_progress_bar_counts_and_changes_nothing(name, capsys, compilations):
+    call, part = CALLS[name]
+    quiet = call(DENSE, vector())
+    assert capsys.readouterr().err == ""
+    compilations.clear()
+    with jax.transfer_guard("disallow"):
+        shown = call(DENSE, vector(), progress=True)
+    assert "jit(_loop)" not in compilations
+    output = capsys.readouterr()
+    assert (output.out, name in output.err) == ("", True)
+    assert f" {shown.products}" in output.err.split("\r")[-1]
+    np.testing.assert_array_equal(getattr(shown, part), getattr(quiet, part))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["eigsh", "cg", "density"])
+def test_host_loop_agrees_and_counts_its_products(name):
+    (call, part), calls = CALLS[name], []
+    there, here = call(DENSE, vector()), call(on_host(DENSE, calls), vector())
+    assert here.products == len(calls)
+    ours, theirs = getattr(here, part), getattr(there, part)
+    if name == "density":
+        ours, theirs = (np.sum(r.weights * r.nodes**3, axis=1) for r in (here, there))
+    np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5)
+
+
+def test_host_operator_under_jit_is_refused():
+    with pytest.raises(TypeError, match="cannot use it under jit"):
+        jax.jit(lambda b: hvp.cg(on_host(DENSE), b).x)(vector())
+
+
+class Marked(hvp.Operator):
+    """A diagonal operator of any size, whose call sites show in a program."""
+
+    _static = ("_space", "_spare")
+    eps = 1e-6
+
+    def __init__(self, size, spare_vectors=None):
+        self._space, self._spare = Space.flat(size, np.float32), spare_vectors
+
+    def _apply(self, v):
+        return (
+            v[0] * (2 + jnp.tan(jax.lax.iota(np.float32, self.shape[0]) / float(self.shape[0]))),
+        )
+
+    @property
+    def _spare_bytes(self):
+        return self._spare and self._spare * self._space.vector_bytes
+
+    def _reserve(self, vectors, purpose, remedy):
+        if self._spare and vectors > self._spare:
+            raise MemoryError(f"{purpose}: {remedy}")
+
+
+@each_solver
+def test_huge_program_has_one_product_no_callback_and_no_overflow(name):
+    size = 2**31 + 8
+    text = (
+        jax.jit(CALLS[name][0])
+        .lower(Marked(size, 80), jax.ShapeDtypeStruct((size,), np.float32))
+        .as_text()
+    )
+    assert text.count("stablehlo.tan ") == 1
+    assert "callback" not in text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["eigsh", "density", "trace"])
+def test_program_fits_the_spare_memory(name):
+    size, spare = 2**20, 24
+    compiled = jax.jit(lambda A: CALLS[name][0](A, None)).lower(Marked(size, spare)).compile()
+    memory = compiled.memory_analysis()
+    assert memory.temp_size_in_bytes + memory.output_size_in_bytes <= spare * 4 * size
+
+
+@each_solver
+def test_what_cannot_fit_is_refused_before_it_runs(name, compilations):
+    with pytest.raises(MemoryError, match=name):
+        CALLS[name][0](Marked(N, 3), vector())
+    assert "jit(_loop)" not in compilations
+
+
+@pytest.mark.slow
+def test_under_vmap_and_scan():
+    def top(shift, earlier):
+        return hvp.eigsh(hvp.as_operator(DENSE).shift(shift), 3, init=earlier, tol=1e-4 + 0 * shift)
+
+    def follow(shifts):
+        return jax.lax.scan(lambda r, s: (top(s, r),) * 2, start, shifts)[1]
+
+    start, shifts = hvp.eigsh(DENSE, 3), np.float32([[0, 1], [2, 3]])
+    results = jax.jit(jax.vmap(follow))(shifts)
+    assert results.ok.all()
+    np.testing.assert_allclose(results.values, shifts[..., None] + [5, 5, 4], rtol=1e-5)
+    assert "float32[2, 2, 3]" in repr(results)
+
+
+SHARDED = """
+import jax, numpy as np, hvp
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+mesh = jax.make_mesh((2,), ("x",), (AxisType.{kind},))
+entries = {{"a": np.linspace(1, 2, 96, dtype="f").reshape(8, 12), "b": np.float32([3, 3, 4, 5])}}
+entries = jax.device_put(entries, NamedSharding(mesh, PartitionSpec("x")))
+A = hvp.as_operator(lambda v: jax.tree.map(jax.lax.mul, entries, v), like=entries)
+top, solved, total = hvp.eigsh(A, 3), hvp.cg(A, entries), hvp.trace(A, by="leaf")
+np.testing.assert_allclose(top.values, [5, 4, 3], rtol=1e-5)
+np.testing.assert_allclose(solved.x["a"], 1, rtol=1e-3)
+assert abs(total.parts["a"][0] - 144) < 4 * total.parts["a"][1]
+for tree in top.vector(0), solved.x:
+    assert tree["a"].addressable_shards[0].data.shape == (4, 12)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_sharded_vectors_stay_sharded(kind):
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
+    command = [sys.executable, "-c", SHARDED.format(kind=kind)]
+    root = Path(__file__).parents[2]
+    done = subprocess.run(command, env=environment, cwd=root, capture_output=True, check=False)
+    assert done.returncode == 0, done.stderr.decode()
