@@ -1,0 +1,150 @@
+"""The program that `check` runs: a product at one point, and the gradient at a point nearby."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from hvp._compiler.call import Call
+from hvp._compiler.dependence import dependents
+from hvp._compiler.freezing import Freezer, Pair
+from hvp._compiler.graph import Graph, trace, types_of, variables
+from hvp._compiler.interpreter import Value, arrays_of
+from hvp._compiler.objective import Objective
+from hvp._compiler.precision import set_precision
+from hvp._compiler.program import Program, to_device
+from hvp._compiler.promotion import Evaluator, Promoter, has_narrower
+from hvp._compiler.residency import callbacks_in
+from hvp._compiler.stages import has_mutable_state
+
+Leaves = list[np.ndarray]
+"""The leaves that count, on the host, in their full shapes and the vectors' dtype."""
+
+
+class Outcome(NamedTuple):
+    value: float
+    gradient: Leaves
+    product: Leaves
+
+
+class Trial:
+    """The library's own product, in true float32 or float64 whatever the loss's types.
+
+    Centre and nearby point share one program, so they share every rounding that decides a ReLU.
+    """
+
+    def __init__(self, objective: Objective) -> None:
+        self._call = call = objective.call
+        self._count, dtype = len(call.counted), call.space.dtype
+        self._leaf_types = [
+            call.types[i].update(dtype=dtype, weak_type=False) for i in call.counted
+        ]
+        product = objective.product(
+            self._leaf_types,
+            list,
+            lambda value, gradient, product: [value, *gradient, *product],
+            separated=False,
+            keeps_checkpoints=True,
+        )
+        self._graph, self._data, _ = set_precision(
+            product.graph, product.data, self._count, "highest", call.target
+        )
+        self.callbacks = callbacks_in(self._graph)
+        self.is_widened = has_narrower(self._graph, dtype)
+        self.left_narrow: list[str] = []  # the operations that could not be widened
+        self.has_free_kinks = False
+        self.point: Leaves = [
+            np.array(leaf, dtype) for leaf in jax.device_get([call.arrays[i] for i in call.counted])
+        ]
+
+    def prepare(self) -> None:
+        """Build the program. Unlike in the constructor, an error here is not the loss's doing."""
+        graph, data = self._widened() if self.is_widened else (self._graph, self._data)
+        call, count, freezer = self._call, self._count, Freezer()
+
+        def run(*arrays: Any) -> list[Any]:
+            inputs = [*data, *arrays[:-count]]
+            moved = {len(data) + i: x for i, x in zip(call.counted, arrays[-count:], strict=True)}
+            if has_mutable_state(graph):
+                self.has_free_kinks = True
+                there = Evaluator()(graph, [moved.get(*item) for item in enumerate(inputs)])
+                return [*Evaluator()(graph, inputs), *there[: 1 + count]]
+            values = [
+                Value(Pair(x, moved[i]), True) if i in moved else Value(x)
+                for i, x in enumerate(inputs)
+            ]
+            pairs = arrays_of(freezer.run(graph, values))
+            self.has_free_kinks = freezer.has_free_kinks
+            return [pair.centre for pair in pairs] + [pair.moved for pair in pairs[: 1 + count]]
+
+        self._program, self._lifted = Program.trace(run, [*self._types(), *self._leaf_types])
+
+    def multiply(
+        self, v: Leaves, point: Leaves | None = None, arrays: Mapping[int, Any] | None = None
+    ) -> Outcome:
+        """The product at a point, with some of the call's other arrays replaced."""
+        at = self._place(point or self.point)
+        return self._read(self._run(at, self._place(v), at, arrays)[: 1 + 2 * self._count])
+
+    def nearby(self, centre: Leaves, moved: Leaves) -> Outcome:
+        """The value and gradient at `moved`, with the discrete decisions of `centre`."""
+        at = self._place(centre)
+        return self._read(self._run(at, at, self._place(moved))[1 + 2 * self._count :])
+
+    def multiply_as_written(self, v: Leaves) -> Outcome:
+        """The product in the loss's own types, which is a second program."""
+        program, data = Program.trace(
+            lambda *arrays: Evaluator()(self._graph, [*self._data, *arrays]),
+            types_of(self._graph.inputs[len(self._data) :]),
+        )
+        return self._read(program(*data, *self._call.arrays, *self._place(v)))
+
+    def constant_gradients(self) -> list[bool]:
+        """For each leaf, whether its gradient is the same for all parameters and data."""
+        varying = dependents(self._graph, self._graph.inputs)
+        outputs = self._graph.outputs[1 : 1 + self._count]
+        return [varying.isdisjoint(variables([output])) for output in outputs]
+
+    def _types(self) -> list[Any]:
+        wide = dict(zip(self._call.counted, self._leaf_types, strict=True))
+        return [wide.get(*item) for item in enumerate(self._call.types)] + self._leaf_types
+
+    def _widened(self) -> tuple[Graph, list[Any]]:
+        call, widener = self._call, Promoter(self._call.space.dtype)
+
+        def run(*arrays: Any) -> list[Any]:
+            moving = {*call.counted, *range(len(call.arrays), len(arrays))}
+            inputs = [Value(array, i in moving) for i, array in enumerate(arrays)]
+            return arrays_of(widener.run(self._graph, [*map(Value, self._data), *inputs]))
+
+        graph, data, _ = set_precision(
+            *trace(run, self._types()), self._count, "highest", call.target
+        )
+        self.left_narrow = sorted(widener.left_narrow)
+        return graph, data
+
+    def _run(
+        self, at: list[Any], v: list[Any], moved: list[Any], arrays: Mapping[int, Any] | None = None
+    ) -> list[Any]:
+        given = {i: _place_like(x, self._call, i) for i, x in (arrays or {}).items()}
+        given.update(zip(self._call.counted, at, strict=True))
+        inputs = [given.get(*item) for item in enumerate(self._call.arrays)]
+        return self._program(*self._lifted, *inputs, *v, *moved)
+
+    def _place(self, leaves: Leaves) -> list[Any]:
+        dtype, counted = self._call.space.dtype, self._call.counted
+        return [
+            _place_like(np.asarray(leaf, dtype), self._call, position)
+            for leaf, position in zip(leaves, counted, strict=True)
+        ]
+
+    def _read(self, outputs: Sequence[Any]) -> Outcome:
+        value, *rest = jax.device_get(list(outputs))
+        leaves = [np.asarray(leaf, self._call.space.dtype) for leaf in rest]
+        return Outcome(float(value), leaves[: self._count], leaves[self._count :])
+
+
+def _place_like(array: np.ndarray, call: Call, position: int) -> Any:
+    model = call.arrays[position]
+    return jax.device_put(array, model.sharding) if model.committed else to_device(array)

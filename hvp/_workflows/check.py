@@ -1,0 +1,214 @@
+"""`check`: whether the Hessian of a loss is the one that its author has in mind."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from hvp._compiler import residency
+from hvp._compiler.call import Call
+from hvp._compiler.curvature import Curvature
+from hvp._compiler.objective import Objective
+from hvp._compiler.options import Options
+from hvp._compiler.survey import Survey
+from hvp._compiler.trial import Trial
+from hvp._operators.options import read_options
+from hvp._workflows import coupling, device, differences, non_finite, products, randomness
+from hvp._workflows.findings import CheckReport, Finding
+from hvp._workflows.outer_state import OuterState
+from hvp._workflows.probes import Probes, path_of
+
+DEVICE, CALLBACKS, SECOND_DERIVATIVE = "device", "host callbacks", "second derivative"
+
+_TOPICS = (
+    DEVICE,
+    CALLBACKS,
+    non_finite.TOPIC,
+    randomness.TOPIC,
+    products.USE,
+    SECOND_DERIVATIVE,
+    products.SYMMETRY,
+    differences.TOPIC,
+)
+
+
+def check(
+    loss: Callable[..., Any], params: Any, *args: Any, wrt: Any = None, has_aux: bool = False
+) -> CheckReport:
+    """Look for reasons why the Hessian of `loss(params, *args)` might be wrong or slow.
+
+    It examines the device, host callbacks, NaN and infinity, determinism, unused leaves, symmetry,
+    agreement with finite differences, and whether examples are coupled. That takes one compilation
+    and about fifteen products, so a small batch is enough and is quicker.
+
+    Args:
+        loss, params, *args, wrt, has_aux: As for `hvp`. A wrong call raises as it does there.
+
+    Returns:
+        A report to print. Each of its `.findings` says what is wrong, where, and what to do, and
+        `.ok` is whether none of them is a fault.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> report = check(jnp.linalg.norm, jnp.zeros(3))
+        >>> report.ok, report.findings[0].topic
+        (False, 'finite values')
+    """
+    options = read_options(Curvature.HESSIAN, None, None, has_aux)
+    needs_gpu = residency.demand.is_active
+    # Its own comparisons run on the host, and NaN is something to report, not to stop at.
+    with (
+        residency.demanding(False),
+        jax.transfer_guard("allow"),
+        jax.default_matmul_precision("highest"),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        np.errstate(all="ignore"),
+    ):
+        call = Call({"loss": loss}, params, args, wrt)
+        if any(isinstance(array, jax.core.Tracer) for array in call.arrays):
+            raise TypeError(
+                "check needs the values of its arrays. Call it outside jit, vmap and grad."
+            )
+        examination = _Examination(call, params, args, options, needs_gpu)
+        examination.run()
+        return examination.report()
+
+
+class _Examination:
+    def __init__(
+        self, call: Call, params: Any, args: Sequence[Any], options: Options, needs_gpu: bool
+    ) -> None:
+        self._call, self._params, self._args = call, params, args
+        self._options, self._needs_gpu = options, needs_gpu
+        self._devices = device.devices_of(call.arrays)
+        self._findings: list[Finding] = []
+        self._examined: list[str] = []
+
+    def report(self) -> CheckReport:
+        found = {finding.topic for finding in self._findings}
+        return CheckReport(
+            device.describe(self._devices),
+            self._call.space.size,
+            tuple(sorted(self._findings, key=lambda finding: not finding.is_fault)),
+            tuple(topic for topic in dict.fromkeys(self._examined) if topic not in found),
+            tuple(topic for topic in _TOPICS if topic not in self._examined),
+        )
+
+    def _record(self, topic: str, findings: Iterable[Finding] = ()) -> bool:
+        """Returns whether there was a fault."""
+        findings = list(findings)
+        self._examined.append(topic)
+        self._findings += findings
+        return any(finding.is_fault for finding in findings)
+
+    def run(self) -> None:
+        call, has_aux = self._call, self._options.has_aux
+        self._record(DEVICE, self._device())
+        statics = {f"args[{i}]": arg for i, arg in enumerate(self._args)}
+        state = OuterState(call.functions | statics)
+        try:
+            objective = Objective(call, self._options)
+            state.undo_leaks()
+            survey = Survey(call, has_aux)
+            self._record(randomness.TOPIC, randomness.examine(call, has_aux, survey, state))
+            trial = self._differentiate(objective)
+        except Exception as error:
+            if not randomness.is_nnx_mutation(error):
+                raise
+            self._record(randomness.TOPIC, [randomness.nnx_mutation(error)])
+            return
+        finally:
+            state.undo_leaks()
+
+        self._record(CALLBACKS, self._callbacks(survey, trial))
+        used, segments = survey.used_leaves(), call.space.segments
+        unused = [path_of(s) for s, flag in zip(segments, used, strict=True) if s.size and not flag]
+        self._record(
+            products.USE, [products.unused_leaves(unused, not any(used))] if unused else []
+        )
+        counted = {segment.path for segment in segments}
+        if paths := [path for path in non_finite.bad_paths(self._params) if path in counted]:
+            self._record(non_finite.TOPIC, [non_finite.bad_parameters(paths)])
+        elif trial is not None:
+            self._compute(trial, survey, used)
+
+    def _differentiate(self, objective: Objective) -> Trial | None:
+        try:
+            return Trial(objective)
+        except Exception as error:  # noqa: BLE001 (a derivative rule can raise anything)
+            self._record(SECOND_DERIVATIVE, [_no_second_derivative(error)])
+            return None
+
+    def _compute(self, trial: Trial, survey: Survey, used: list[bool]) -> None:
+        call = self._call
+        trial.prepare()
+        probes = Probes(trial, call.space.segments)
+        v = probes.direction()
+        try:
+            first = trial.multiply(v)
+        except NotImplementedError as error:  # some rules are found missing only when compiling
+            self._record(SECOND_DERIVATIVE, [_no_second_derivative(error)])
+            return
+        self._record(SECOND_DERIVATIVE)
+
+        as_written = trial.multiply_as_written(v) if trial.is_widened else None
+        data = non_finite.bad_data(self._params, self._args)
+        for outcome in filter(None, (first, as_written)):
+            if not non_finite.is_finite(outcome, probes):
+                only_narrow = outcome is as_written
+                found = non_finite.explain(outcome, probes, survey, data, only_narrow=only_narrow)
+                self._record(non_finite.TOPIC, found)
+                return
+        self._record(non_finite.TOPIC, non_finite.harmless(data))
+
+        sample = products.Products(probes, v, first)
+        if self._record(randomness.TOPIC, sample.repeatability(survey)):
+            return
+        self._record(products.USE, sample.zero_rows(used))
+        self._record(products.ROUNDING, sample.rounding(as_written))
+        self._record(products.SYMMETRY, sample.symmetry(survey))
+        self._record(differences.TOPIC, differences.examine_products(probes, survey, sample.noise))
+        self._findings += differences.examine_gradient(probes, survey, first)
+        if batch := coupling.find_batch(call, self._args):
+            self._record(
+                coupling.TOPIC, coupling.examine(call, batch, probes, v, first, sample.noise)
+            )
+
+    def _device(self) -> Iterator[Finding]:
+        is_on_cpu = self._call.target.platform == "cpu"
+        if is_on_cpu and jax.default_backend() != "cpu":
+            is_chosen = device.devices_of(())[0].platform == "cpu"  # by jax.default_device
+            yield Finding(
+                DEVICE,
+                not is_chosen,
+                "The parameters live on the CPU, so the work runs there although JAX has a GPU.",
+                "Move them and the data with jax.device_put(tree, jax.devices('gpu')[0]).",
+            )
+        elif notice := device.unused_gpu_notice(self._devices):
+            remedy = "Nothing, if that is meant: the answers are the same, and only slower."
+            yield Finding(DEVICE, False, f"The work runs on the CPU: {notice}.", remedy)
+
+    def _callbacks(self, survey: Survey, trial: Trial | None) -> Iterator[Finding]:
+        sites = survey.callbacks()
+        in_rules = sorted(set(trial.callbacks if trial else ()) - {site.what for site in sites})
+        if sites or in_rules:
+            yield Finding(
+                CALLBACKS,
+                self._needs_gpu,
+                "The loss makes a host callback, which stops the device to run Python. That is "
+                "slow, and an error under gpu_only.",
+                "Remove prints, and write the rest with jax.numpy.",
+                sites=(*map(str, sites), *(f"{name} in a derivative rule" for name in in_rules)),
+            )
+
+
+def _no_second_derivative(error: Exception) -> Finding:
+    return Finding(
+        SECOND_DERIVATIVE,
+        True,
+        f"The loss cannot be differentiated twice. {type(error).__name__}: {error}",
+        "Write that operation with jax.numpy, give it a custom_jvp whose rule is itself "
+        "differentiable, or use lax.scan in place of a while_loop.",
+    )

@@ -1,0 +1,52 @@
+"""Saying where the work runs, and why when that is not the GPU."""
+
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from hvp._compiler import residency
+
+
+def devices_of(tree: Any) -> list[Any]:
+    """The devices that hold a tree's arrays, or else the default one."""
+    arrays = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
+    # Arrays that were placed by hand decide where a computation runs.
+    placed = [array for array in arrays if array.committed] or [jax.device_put(0)]
+    return sorted({device for array in placed for device in array.devices()}, key=str)
+
+
+def describe(devices: list[Any]) -> str:
+    first = devices[0]
+    name = "cpu" if first.platform == "cpu" else f"{first.platform} ({first.device_kind})"
+    return name if len(devices) == 1 else f"{len(devices)} x {name}"
+
+
+def unused_gpu_notice(devices: list[Any]) -> str | None:
+    """What to tell someone who has an NVIDIA driver and is computing on the CPU."""
+    if devices[0].platform != "cpu" or not _nvidia_driver_present():
+        return None
+    if jax.default_backend() != "cpu":
+        cause = "the problem puts its arrays there"
+    elif platforms := jax.config.values["jax_platforms"]:
+        cause = f"JAX_PLATFORMS is {platforms}"
+    elif os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        cause = "CUDA_VISIBLE_DEVICES hides every GPU"
+    else:
+        cause = (
+            'its CUDA wheels are missing or did not load. Run pip install "jax[cuda13]", '
+            'or "jax[cuda12]" for a driver older than 580'
+        )
+    return f"an NVIDIA driver is present, but JAX is on the CPU: {cause}"
+
+
+def why_not_gpu(devices: list[Any]) -> str | None:
+    if devices[0].platform == residency.GPU:
+        return None
+    return unused_gpu_notice(devices) or f"the device is {describe(devices)}"
+
+
+def _nvidia_driver_present() -> bool:
+    return Path("/proc/driver/nvidia/version").exists() or shutil.which("nvidia-smi") is not None
