@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar, cast
 
-import jax
+from hvp._xla import Jitted
 
 Value = TypeVar("Value")
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -25,7 +25,7 @@ def clear_caches() -> None:
 
 def jit(function: Function, **options: Any) -> Function:
     """`jax.jit` for a module-level function, emptied by `clear_caches`."""
-    compiled = jax.jit(function, **options)
+    compiled = Jitted(function, **options)
     _clearers.append(compiled.clear_cache)
     return cast(Function, compiled)
 

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from hvp._caches import Recent
+from hvp._compiler import residency
 from hvp._compiler.guard import Summary, summarize
 from hvp._compiler.program import to_device
 from hvp._compiler.target import Target
@@ -31,6 +32,9 @@ class Call:
                 )
         self.functions = functions
         taken = [take_apart(container) for container in (params, *args)]
+        if residency.demand.is_active:
+            for owner, (leaves, _) in enumerate(taken):
+                residency.refuse_host_arrays(leaves, "the arguments" if owner else "params")
         self._structures = [structure for _, structure in taken]
         self.space = space_of(*taken[0], wrt)
 
@@ -43,10 +47,15 @@ class Call:
         self.types = tuple(map(jax.typeof, self.arrays))
         self.target = Target.of(self.arrays[self.counted[0]])
 
+    @staticmethod
+    def is_traced_argument(leaf: Any) -> bool:
+        if isinstance(leaf, np.ndarray | np.generic):
+            return leaf.dtype.kind not in "OSUMm"
+        return isinstance(leaf, jax.Array | float)
+
     def _file(self, leaf: Any, owner: int) -> Any:
         if not isinstance(leaf, jax.Array):
-            is_numeric = is_array(leaf) and leaf.dtype.kind not in "OSUMm"
-            if not (is_numeric or (owner > 0 and isinstance(leaf, float))):
+            if not self.is_traced_argument(leaf) or (owner == 0 and not is_array(leaf)):
                 return leaf
             leaf = to_device(leaf)
         self.arrays.append(leaf)

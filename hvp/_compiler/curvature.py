@@ -1,12 +1,14 @@
 """The curvature matrices, as derivatives of functions of a list of arrays."""
 
 import enum
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
 
 Arrays = list[Any]
 Function = Callable[[Arrays], Arrays]
@@ -18,13 +20,17 @@ class Curvature(enum.Enum):
     EMPIRICAL_FISHER = "EmpiricalFisher"
 
 
+class Mode(enum.Enum):
+    FORWARD = "forward-over-reverse"
+    REVERSE = "reverse-over-reverse"  # for functions that have no forward mode
+    DIFFERENCES = "finite differences of the gradient"
+    FORWARD_DIFFERENCES = "finite differences of a forward-mode gradient"
+
+
 @dataclass(frozen=True)
 class Differentiation:
-    reverse_only: bool  # for functions that have no forward mode
+    mode: Mode
     separated: bool  # so that no loop mixes values and tangents; costs memory
-
-    def __str__(self) -> str:
-        return "reverse-over-reverse" if self.reverse_only else "forward-over-reverse"
 
 
 def multiply(
@@ -56,7 +62,11 @@ def _hessian(
         value, slope = jax.value_and_grad(lambda q: function(q)[0])(p)
         return slope, value
 
-    if how.reverse_only:
+    if how.mode is Mode.DIFFERENCES:
+        return _differences(gradient, point, v)
+    if how.mode is Mode.FORWARD_DIFFERENCES:
+        return _differences(functools.partial(_forward_gradient, function), point, v)
+    if how.mode is Mode.REVERSE:
         slope, pull_back, value = jax.vjp(gradient, point, has_aux=True)
         return value, slope, pull_back(v)[0]
     if how.separated:
@@ -66,11 +76,42 @@ def _hessian(
     return value, slope, product
 
 
+def _differences(
+    gradient: Callable[[Arrays], tuple[Arrays, Any]], point: Arrays, v: Arrays
+) -> tuple[Any, Arrays, Arrays]:
+    """Central differences, with the step that balances rounding against truncation."""
+    precision = max(float(jnp.finfo(leaf.dtype).eps) for leaf in point)
+    typical = jnp.sqrt(sum(jnp.sum(leaf**2) for leaf in point) / float(sum(x.size for x in point)))
+    step = precision ** (1 / 3) * jnp.where(typical > 0, typical, 1)
+    largest = functools.reduce(jnp.maximum, [jnp.max(jnp.abs(leaf), initial=0) for leaf in v])
+    unit = [leaf / jnp.where(largest > 0, largest, 1) for leaf in v]
+
+    def slope_at(sign: Any) -> Arrays:
+        moved = [(x + sign * step * u).astype(x.dtype) for x, u in zip(point, unit, strict=True)]
+        return gradient(moved)[0]
+
+    slope, value = gradient(point)
+    pairs = jax.lax.map(slope_at, jnp.array([1, -1], step.dtype))
+    return value, slope, [(pair[0] - pair[1]) / (2 * step) * largest for pair in pairs]
+
+
+def _forward_gradient(function: Function, point: Arrays) -> tuple[Arrays, Any]:
+    """One forward pass for each parameter, for a loss that has no reverse mode."""
+    flat, unravel = ravel_pytree(point)
+
+    def partial_derivative(index: Any) -> Any:
+        axis = (jnp.arange(flat.size) == index).astype(flat.dtype)
+        return jax.jvp(lambda x: function(unravel(x))[0], (flat,), (axis,))[1]
+
+    slope = jax.lax.map(partial_derivative, jnp.arange(flat.size), batch_size=min(32, flat.size))
+    return unravel(slope.astype(flat.dtype)), function(point)[0]
+
+
 def _jacobian(
     how: Differentiation, forward: Function, point: Arrays, v: Arrays
 ) -> tuple[Arrays, Arrays, Callable[[Arrays], Any]]:
     """The outputs, J·v, and the function u ↦ Jᵀ·u."""
-    if how.reverse_only:
+    if how.mode is Mode.REVERSE:
         outputs, pull_back = jax.vjp(forward, point)
         _, push_forward = jax.vjp(pull_back, [jnp.zeros_like(output) for output in outputs])
         return outputs, push_forward((v,))[0], pull_back

@@ -84,7 +84,7 @@ class Summary:
         pending.extend(roots)
         while pending or self._open_modules():
             item = pending.pop()
-            kind = type(item)
+            kind: Any = type(item)
             if kind in _PLAIN:
                 key += (kind, item)
             elif id(item) in seen:
@@ -133,7 +133,11 @@ class Summary:
 
     def _function(self, function: types.FunctionType) -> None:
         self._pin(function.__code__)
-        children = [function.__defaults__, function.__kwdefaults__, function.__dict__ or None]
+        children: list[Any] = [
+            function.__defaults__,
+            function.__kwdefaults__,
+            function.__dict__ or None,
+        ]
         children += map(_cell_contents, function.__closure__ or ())
         scope = function.__globals__
         if not _is_settled(scope.get("__name__")):
@@ -155,7 +159,7 @@ class Summary:
         self._follow(type, _own_bases(kind))
 
     def _instance(self, item: Any) -> None:
-        children = [type(item)]
+        children: list[Any] = [type(item)]
         if isinstance(item, _MAPPINGS):
             children += [part for pair in item.items() for part in pair]
         elif isinstance(item, _SEQUENCES):

@@ -69,7 +69,9 @@ def narrow(graph: Graph, data: Sequence[Any], vector_count: int) -> tuple[Graph,
             for var in equation.outvars:  # measured at once, so that none is held for later
                 if var in layout.roots or var in layout.matmuls:
                     largest[var] = jnp.max(jnp.abs(probed[var]))
-        largest |= {var: jnp.max(jnp.abs(probed[var])) for var in layout.roots if var not in largest}
+        largest |= {
+            var: jnp.max(jnp.abs(probed[var])) for var in layout.roots if var not in largest
+        }
         scales = _choose_scales(layout, largest, tangents, half_log_size)
         narrowed_residuals: dict[Atom, Any] = {}
 
@@ -114,7 +116,8 @@ def _lay_out(graph: Graph, tangents: set[Atom]) -> _Layout:
             var = producers[var].invars[0]
         return roots.setdefault(viewed(var, producers), len(roots))
 
-    matmuls, operands, has_half_result, factors = {}, [], [], set()
+    matmuls: dict[Atom, int] = {}
+    operands, has_half_result, factors = [], [], set()
     for equation in graph.equations:
         inputs = list(variables(equation.invars))
         if len(inputs) != 2 or tangents.isdisjoint(inputs) or len(equation.outvars) != 1:
@@ -136,7 +139,9 @@ def _lay_out(graph: Graph, tangents: set[Atom]) -> _Layout:
             if size_of(residual) >= SMALLEST_NARROWED_FACTOR and not is_spread:
                 factors.add(out)
                 place(residual)
-    return _Layout(producers, roots, matmuls, np.array(operands), np.array(has_half_result), factors)
+    return _Layout(
+        producers, roots, matmuls, np.array(operands), np.array(has_half_result), factors
+    )
 
 
 def _choose_scales(
@@ -164,7 +169,7 @@ def _choose_scales(
     levels = jnp.asarray(lift - 64)
     for _ in range(8):
         slack = (budget - levels[left] - levels[right]) / 2
-        room = (ceiling - levels).at[left].min(slack).at[right].min(slack)
+        room = jnp.subtract(ceiling, levels).at[left].min(slack).at[right].min(slack)
         levels = levels + room
     exponents = jnp.clip(jnp.floor(levels) - sizes, -126, 126)
     powers = jnp.concatenate([exponents, -exponents, -exponents[left] - exponents[right]])

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend import source_info_util
 from jax.extend.core import Literal
 
 from hvp._compiler.dependence import (
@@ -46,6 +47,11 @@ def mark(arrays: Sequence[Any], flags: Sequence[bool]) -> list[Value]:
     return list(map(Value, arrays, flags))
 
 
+def always_recompute(*_: Any, **__: Any) -> bool:
+    """The policy of a checkpoint that stays whatever the memory plan."""
+    return False
+
+
 class Interpreter:
     keeps_checkpoints = True
 
@@ -64,7 +70,8 @@ class Interpreter:
         return [read(atom) for atom in graph.outputs]
 
     def step(self, equation: Equation, operands: list[Value]) -> list[Value]:
-        with equation.ctx.manager:
+        # The user's line goes along, for error messages.
+        with equation.ctx.manager, source_info_util.user_context(equation.source_info.traceback):
             if _is_inlined(equation):
                 params = equation.params
                 return self._run_body(params.get("jaxpr", params.get("call_jaxpr")), operands)
@@ -90,14 +97,15 @@ class Interpreter:
     def _checkpoint(self, equation: Equation, operands: list[Value]) -> list[Value]:
         params, arrays = equation.params, arrays_of(operands)
         flags = [value.marked for value in operands]
-        if self.keeps_checkpoints and not params["differentiated"]:
+        is_kept = self.keeps_checkpoints or params["policy"] is always_recompute
+        if is_kept and not params["differentiated"]:
             body = jax.checkpoint(
                 self._body_function(params["jaxpr"], flags),
                 policy=params["policy"],
                 prevent_cse=params["prevent_cse"] is not False,
             )
             return mark(body(*arrays), output_flags(equation, flags))
-        if self.keeps_checkpoints and params["prevent_cse"] is not False:
+        if is_kept and params["prevent_cse"] is not False:
             # All that is left of a differentiated checkpoint is that XLA must not undo it.
             arrays = lax.optimization_barrier(arrays)
         return self._run_body(params["jaxpr"], mark(arrays, flags))

@@ -1,23 +1,25 @@
 """Choosing the fastest way to linearize that fits in memory."""
 
 import functools
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 
-from hvp._compiler import half
+from hvp._compiler import half, residency
 from hvp._compiler.call import Call
-from hvp._compiler.curvature import Curvature
-from hvp._compiler.graph import Graph, bytes_of
+from hvp._compiler.curvature import Mode
+from hvp._compiler.dependence import downstream
+from hvp._compiler.graph import Graph, bytes_of, variables
 from hvp._compiler.memory import show_bytes, working_bytes
 from hvp._compiler.objective import Objective, Product
+from hvp._compiler.options import Batching, Options
 from hvp._compiler.plan import Memory, Plan
 from hvp._compiler.precision import (
     FLOAT16_NOISE,
     TF32_NOISE,
-    Precision,
     rounding_noise,
     set_precision,
 )
@@ -34,29 +36,20 @@ _LARGEST_BLOCK = 64
 
 
 @dataclass(frozen=True)
-class Options:
-    curvature: Curvature
-    precision: Precision
-    memory_limit: int | None
-    has_aux: bool
-    # For an operator over batches: how many linearizations are held, and what else is.
-    copies: int = 1
-    other_bytes: int = 0
-    once_only: bool = False
-
-
-@dataclass(frozen=True)
 class Linearization:
     once: Program  # (data, arrays) -> [probe error], value, gradient, residuals
     each: Program  # (shared inputs, residuals, vector) -> product
     shared: tuple[int, ...]
+    varying: tuple[bool, ...]  # for each residual, whether it depends on the first argument
     is_half: bool
     plan: Plan
 
 
 def linearize(call: Call, options: Options) -> tuple[Linearization, list[Any]]:
     """The programs for a call, and the data that go before the call's arrays."""
-    return call.recall(options, lambda: _Planner(call, options).choose())
+    linearization, data = call.recall(options, lambda: _Planner(call, options).choose())
+    residency.refuse_callbacks(linearization.plan.callbacks)
+    return linearization, data
 
 
 @dataclass(frozen=True)
@@ -75,6 +68,8 @@ class _Candidate:
     whole: _Whole
     memory: Memory
     stages: Stages
+    varying: tuple[bool, ...]
+    residual_bytes: int
     building: int  # bytes at the peak
     multiplying: int
     per_vector: int
@@ -90,8 +85,7 @@ class _Planner:
         self._precision = None if call.space.dtype == "float64" else options.precision
         self._limit = (options.memory_limit or 0) * call.target.devices or call.target.memory
         self._vector_count = len(call.space.piece_shapes)
-        is_exact = options.precision is not None
-        self._objective = Objective(options.curvature, call, options.has_aux, is_exact)
+        self._objective = Objective(call, options)
         self._whole = functools.cache(self._trace)
 
     def choose(self) -> tuple[Linearization, list[Any]]:
@@ -111,9 +105,10 @@ class _Planner:
             tried = tried[: tried.index(candidate)]
         stages, whole = candidate.stages, candidate.whole
         linearization = Linearization(
-            Program(stages.once),
+            Program(stages.once, runs_once=True),
             Program(stages.each),
             stages.shared,
+            candidate.varying,
             whole.is_half,
             self._plan(candidate, tried),
         )
@@ -121,7 +116,7 @@ class _Planner:
 
     def _candidates(self) -> Iterator[_Candidate]:
         """From the fastest to the smallest."""
-        if not self._options.once_only:
+        if not self._options.batching.is_streamed and self._options.method == "autodiff":
             whole = self._whole(separated=True, keeps_checkpoints=False)
             if not has_mutable_state(whole.graph):
                 variants = [self._narrowed(whole), whole] if self._precision == "fast" else [whole]
@@ -155,16 +150,34 @@ class _Planner:
 
     def _measure(self, whole: _Whole, memory: Memory, ordered: bool = True) -> _Candidate:
         ordered = ordered and not has_mutable_state(whole.graph)
-        stages = cut(whole.graph, self._vector_count, memory, ordered, self._call.target)
+        batching, vector = self._options.batching, self._space.vector_bytes
+        stages = cut(
+            whole.graph,
+            self._vector_count,
+            memory,
+            self._call.target,
+            ordered,
+            batching.is_streamed,
+        )
+        inputs = stages.once.inputs
+        owners = zip(inputs[len(whole.data) :], self._call.owners, strict=True)
+        batch = [var for var, owner in owners if owner == 1]
+        of_batch = downstream(stages.once, batch)
+        varying = tuple(not of_batch.isdisjoint(variables([x])) for x in stages.residuals)
+
+        one_copy = sum(map(bytes_of, stages.residuals))
+        each_batch = sum(map(bytes_of, itertools.compress(stages.residuals, varying)))
+        residuals = one_copy + int(each_batch * (batching.copies - 1))
+        held = sum(map(bytes_of, inputs)) + residuals
+        if batching != Batching():
+            # A loop over batches also holds the sums, and a copy of the batch it is at.
+            held += int(sum(map(bytes_of, batch)) * (batching.copies + 1)) + each_batch + 2 * vector
         safety = _SAFETY_IN_ORDER if ordered else _SAFETY_IN_ANY_ORDER
-        vector, options = self._space.vector_bytes, self._options
-        given = sum(map(bytes_of, stages.once.inputs)) + options.other_bytes
-        residuals = stages.residual_bytes
-        building = int(safety * max(0, working_bytes(stages.once) - residuals))
+        building = int(safety * max(0, working_bytes(stages.once) - one_copy))
         per_vector = int(safety * working_bytes(stages.each)) + vector
-        held = given + residuals * (options.copies + (options.copies > 1))
+        multiplying = held + vector + per_vector
         return _Candidate(
-            whole, memory, stages, held + building, held + vector + per_vector, per_vector
+            whole, memory, stages, varying, residuals, held + building, multiplying, per_vector
         )
 
     def _plan(self, chosen: _Candidate, passed_over: list[_Candidate]) -> Plan:
@@ -177,9 +190,10 @@ class _Planner:
         notes = [
             f"'{c.memory}'{' in float16' * c.whole.is_half} would need {show_bytes(c.peak)}, and "
             f"a solver {show_bytes(_SOLVER_VECTORS * self._space.vector_bytes)} more"
-            for c in passed_over
+            for c in {(c.memory, c.whole.is_half): c for c in passed_over}.values()
+            if (c.memory, c.whole.is_half) != (chosen.memory, whole.is_half)
         ]
-        if whole.source.how.reverse_only:
+        if whole.source.how.mode is Mode.REVERSE:
             notes.append("a custom_vjp in the loss has no forward mode")
         if self._precision == "fast" and not whole.is_half:
             notes.append("float16 needs a kept linearization and float32 matmuls outside loops")
@@ -191,18 +205,19 @@ class _Planner:
             arithmetic = "float64"
         return Plan(
             device=target.platform,
-            mode=str(whole.source.how),
+            mode=whole.source.how.mode.value,
             precision=self._options.precision,
             arithmetic="scaled float16" if whole.is_half else arithmetic or "16 bits",
             eps=whole.noise,
             rewrites=whole.source.rewrites,
             memory=chosen.memory,
-            residual_bytes=chosen.stages.residual_bytes * self._options.copies,
+            residual_bytes=chosen.residual_bytes,
             peak_bytes=chosen.peak,
             spare_bytes=spare - (block_size - 1) * chosen.per_vector,
             memory_limit=self._limit,
             block_size=block_size,
             notes=tuple(notes),
+            callbacks=residency.callbacks_in(whole.graph),
         )
 
     def _refusal(self, least: _Candidate) -> str:

@@ -1,4 +1,4 @@
-"""Tracing the user's functions once, checking what they return, and differentiating them."""
+"""Tracing the user's functions once, and differentiating them."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -6,18 +6,25 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
+from hvp._compiler import returns
+from hvp._compiler.attention import AttentionReplacer
 from hvp._compiler.call import Call
-from hvp._compiler.curvature import Curvature, Differentiation, multiply
+from hvp._compiler.curvature import Curvature, Differentiation, Mode, multiply
 from hvp._compiler.graph import Graph, trace, types_of
-from hvp._compiler.interpreter import Value
+from hvp._compiler.interpreter import Interpreter, Value, arrays_of, mark
+from hvp._compiler.obstacles import find_obstacle, has_unlowerable_tangent
+from hvp._compiler.options import Options
 from hvp._compiler.program import flatten
 from hvp._compiler.rewrites import Rewriter
-from hvp._params.trees import is_array
+from hvp._compiler.widening import Widener, has_half_values, widen, widened_type
 
 Arrays = list[Any]
 Finish = Callable[[Any, Arrays, Arrays], Arrays]
+
+MOST_FORWARD_PARAMETERS = 10_000
+_EXACT_MODES = (Mode.FORWARD, Mode.REVERSE)
+_DIFFERENCE_MODES = (Mode.DIFFERENCES, Mode.FORWARD_DIFFERENCES)
 
 
 @dataclass(frozen=True)
@@ -33,40 +40,56 @@ class Product:
 class Objective:
     """The user's functions as graphs. Nothing after this calls the user's code again."""
 
-    def __init__(self, curvature: Curvature, call: Call, has_aux: bool, exact: bool) -> None:
-        self.curvature, self.call, self._exact = curvature, call, exact
+    def __init__(self, call: Call, options: Options) -> None:
+        curvature, has_aux = options.curvature, options.has_aux
+        self.curvature, self.call, self._method = curvature, call, options.method
+        self._exact = options.precision is not None
+        self._preparations: dict[Any, str] = {}
         (name, forward), *others = call.functions.items()
-        rebuild_outputs: list[Callable[[Sequence[Any]], Any]] = []
+        output_trees: list[Any] = []
 
         def run_forward(*arrays: Any) -> Arrays:
-            result = _drop_aux(forward(*call.rebuild(arrays)), has_aux, name)
+            result = returns.drop_aux(forward(*call.rebuild(arrays)), has_aux, name)
             if curvature is Curvature.HESSIAN:
-                return [_scalar(result, name)]
+                return [returns.scalar(result, name)]
             if curvature is Curvature.EMPIRICAL_FISHER:
-                return [_one_loss_an_example(result, name)]
-            outputs, rebuild = _floating_leaves(result, name)
-            rebuild_outputs.append(rebuild)
+                return [returns.one_loss_an_example(result, name)]
+            outputs, treedef = returns.floating_leaves(result, name)
+            output_trees.append(treedef)
             return outputs
 
-        with self._precision():
-            self._forward = flatten(*trace(run_forward, call.types))
+        flags = [position in call.counted for position in range(len(call.arrays))]
+        self._forward, output_types = self._prepare(run_forward, call.types, flags)
         self._criterion = None
         if others:
             ((criterion_name, criterion),) = others
             count = len(call.arrays)
 
             def run_criterion(*arrays: Any) -> Arrays:
-                outputs = rebuild_outputs[0](arrays[count:])
+                outputs = output_trees[0].unflatten(arrays[count:])
                 args = call.rebuild(arrays[:count])[1:]
-                return [_scalar(criterion(outputs, *args), criterion_name)]
+                return [returns.scalar(criterion(outputs, *args), criterion_name)]
 
-            with self._precision():
-                types = [*call.types, *types_of(self._forward[0].outputs)]
-                self._criterion = flatten(*trace(run_criterion, types))
+            flags = [False] * count + [True] * len(output_types)
+            self._criterion, _ = self._prepare(run_criterion, [*call.types, *output_types], flags)
 
-    @property
-    def has_checkpoints(self) -> bool:
-        return any(equation.primitive.name == "remat2" for equation in self._forward[0].walk())
+    def _prepare(
+        self, function: Callable[..., Arrays], types: Sequence[Any], flags: Sequence[bool]
+    ) -> tuple[tuple[Graph, Arrays], list[Any]]:
+        """A function's flat graph and data, and the types that it returns as it was written."""
+        with self._precision():
+            replacer = AttentionReplacer()
+            graph, data = flatten(*trace(function, types), replacer)
+            self._preparations |= replacer.replaced
+            output_types = types_of(graph.outputs)
+            if not (self._exact and has_half_values(graph)):
+                return (graph, data), output_types
+
+            def run_wide(*arrays: Any) -> Arrays:
+                return arrays_of(Widener().run(graph, [*map(Value, data), *mark(arrays, flags)]))
+
+            self._preparations["widened"] = "16-bit values widened to float32"
+            return trace(run_wide, [widened_type(kind) for kind in types]), output_types
 
     def product(
         self,
@@ -79,8 +102,9 @@ class Objective:
     ) -> Product:
         """Trace `finish(value, gradient, product)` for the vector with the leaves `to_leaves`."""
 
-        def attempt(how: Differentiation) -> Product:
-            rewriter = Rewriter(self.call.target, keeps_checkpoints)
+        def attempt(mode: Mode) -> Product:
+            how = Differentiation(mode, separated)
+            rewriter = Rewriter(self.call.target, keeps_checkpoints, self._preparations)
             count = len(self.call.arrays)
 
             def run(*arrays: Any) -> Arrays:
@@ -91,21 +115,60 @@ class Objective:
                 graph, data = trace(run, [*self.call.types, *vector_types])
             return Product(graph, data, how, rewriter.applied)
 
-        # A custom_vjp that survives the first derivative has no forward mode. Depending on where
-        # it stands, JAX says so at once, or leaves a `custom_lin` that fails only when lowered.
-        try:
-            product = attempt(Differentiation(False, separated))
-            if all(equation.primitive.name != "custom_lin" for equation in product.graph.walk()):
+        is_exact = self._method == "autodiff"
+        failures: list[Exception] = []
+        for mode in _EXACT_MODES if is_exact else _DIFFERENCE_MODES:
+            if mode is Mode.FORWARD_DIFFERENCES and self.call.space.size > MOST_FORWARD_PARAMETERS:
+                break
+            try:
+                product = attempt(mode)
+            except (TypeError, ValueError, NotImplementedError) as error:
+                failures.append(error)
+                continue
+            if not has_unlowerable_tangent(product.graph):
                 return product
-        except TypeError as error:
-            if "custom_vjp" not in str(error):
-                raise
-        return attempt(Differentiation(True, separated))
+        raise self._explain(failures) from next(iter(failures), None)
+
+    def _explain(self, failures: list[Exception]) -> Exception:
+        """Why no mode works, in terms of the user's own code."""
+        call, plain = self.call, Interpreter()
+        flags = [position in call.counted for position in range(len(call.arrays))]
+
+        def objective(arrays: Sequence[Any]) -> Arrays:
+            arrays = list(map(widen, arrays)) if self._exact else list(arrays)
+            outputs = plain(self._forward[0], [*self._forward[1], *arrays])
+            if self._criterion is None:
+                return outputs
+            return plain(self._criterion[0], [*self._criterion[1], *arrays, *outputs])
+
+        def gradient(*arrays: Any) -> Arrays:
+            def total(point: dict[int, Any]) -> Any:
+                return objective([point.get(*pair) for pair in enumerate(arrays)])[0].sum()
+
+            return list(jax.grad(total)({i: arrays[i] for i in call.counted}).values())
+
+        graph, data = trace(lambda *arrays: objective(arrays), call.types)
+        if culprit := find_obstacle(graph, [False] * len(data) + flags, in_gradient=False):
+            return TypeError(
+                f"The loss has no gradient in reverse mode, because of {culprit}. Give a loop a "
+                "fixed length with lax.scan, or the operation a custom_jvp. For at most "
+                f"{MOST_FORWARD_PARAMETERS:,} parameters, method='finite_difference' takes the "
+                "gradient in forward mode, where there is one."
+            )
+        graph, data = trace(gradient, call.types)
+        if culprit := find_obstacle(graph, [False] * len(data) + flags, in_gradient=True):
+            return TypeError(
+                f"The loss has a gradient but no second derivative, because of {culprit}. Give "
+                "that operation a custom_jvp, or pass method='finite_difference' to hvp or "
+                "Hessian, which is less accurate."
+            )
+        return TypeError(f"JAX cannot differentiate the loss twice: {next(iter(failures), '')}")
 
     def _multiply(
         self, how: Differentiation, rewriter: Rewriter, arrays: Sequence[Any], v: Arrays
     ) -> tuple[Any, Arrays, Arrays]:
         counted = self.call.counted
+        arrays = list(map(widen, arrays)) if self._exact else arrays
 
         def run(traced: tuple[Graph, Arrays], inputs: list[Value]) -> Arrays:
             graph, data = traced
@@ -129,58 +192,3 @@ class Objective:
     def _precision(self) -> contextlib.AbstractContextManager[Any]:
         # This reaches matmuls inside equations that the interpreter does not enter.
         return jax.default_matmul_precision("highest") if self._exact else contextlib.nullcontext()
-
-
-def _describe(result: Any) -> str:
-    if is_array(result):
-        return f"an array of {result.dtype} with shape {result.shape}"
-    return "None" if result is None else f"a {type(result).__name__}"
-
-
-def _is_floating(result: Any) -> bool:
-    return is_array(result) and bool(jnp.issubdtype(result.dtype, jnp.floating))
-
-
-def _drop_aux(result: Any, has_aux: bool, name: str) -> Any:
-    if not has_aux:
-        return result
-    if not isinstance(result, tuple | list) or len(result) != 2:
-        raise TypeError(
-            f"With has_aux=True, {name} must return a pair (result, aux), but it returned "
-            f"{_describe(result)}."
-        )
-    return result[0]
-
-
-def _scalar(result: Any, name: str) -> Any:
-    if isinstance(result, float) or (_is_floating(result) and result.shape == ()):
-        return jnp.asarray(result)
-    fix = ""
-    if isinstance(result, tuple | list):
-        fix = " If it returns (loss, aux), pass has_aux=True."
-    elif _is_floating(result):
-        fix = " Reduce it with .mean() or .sum()."
-    raise TypeError(
-        f"{name} must return a real floating-point scalar, but it returned "
-        f"{_describe(result)}.{fix}"
-    )
-
-
-def _one_loss_an_example(result: Any, name: str) -> Any:
-    if _is_floating(result) and result.ndim == 1 and result.size:
-        return result
-    raise TypeError(
-        f"{name} must return one floating-point loss an example, of shape (examples,), but it "
-        f"returned {_describe(result)}. Reduce over every axis but the examples'."
-    )
-
-
-def _floating_leaves(result: Any, name: str) -> tuple[Arrays, Callable[[Sequence[Any]], Any]]:
-    leaves, treedef = jax.tree.flatten(result)
-    if strangers := [leaf for leaf in leaves if not _is_floating(leaf)] or not leaves:
-        found = _describe(strangers[0] if leaves else result)  # type: ignore[index]
-        raise TypeError(
-            f"{name} must return floating-point arrays, or a tree of them, but it returned "
-            f"{found}. To return anything else beside them, pass has_aux=True."
-        )
-    return leaves, treedef.unflatten

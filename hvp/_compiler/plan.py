@@ -29,23 +29,16 @@ class Plan:
     memory_limit: int
     block_size: int
     notes: tuple[str, ...]
+    callbacks: tuple[str, ...] = ()  # the kinds of host callback in the loss
 
     def __repr__(self) -> str:
+        peak, limit = show_bytes(self.peak_bytes), show_bytes(self.memory_limit)
         rows = [
             ("mode", f"{self.mode} on the {self.device.upper()}"),
             ("precision", f"{self.precision!r}: products in {self.arithmetic}, eps {self.eps:.0e}"),
             ("memory", f"{self.memory}: {_MEANING[self.memory]}"),
-            ("", f"{show_bytes(self.residual_bytes)} of residuals"),
-            (
-                "",
-                f"about {show_bytes(self.peak_bytes)} at the peak, of {show_bytes(self.memory_limit)}",
-            ),
-            (
-                "blocks",
-                f"up to {self.block_size} vectors at a time"
-                if self.block_size > 1
-                else "one vector at a time",
-            ),
+            ("", f"{show_bytes(self.residual_bytes)} kept, about {peak} at the peak, of {limit}"),
+            ("blocks", f"{self.block_size} at a time"),
             *(("rewrite", text) for text in self.rewrites),
             *(("note", text) for text in self.notes),
         ]

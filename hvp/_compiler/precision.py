@@ -1,7 +1,7 @@
 """The precision of each matmul in a product, and the noise that follows from it."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,21 +9,14 @@ from jax import lax
 
 from hvp._compiler.graph import Equation, Graph, trace, types_of
 from hvp._compiler.interpreter import Interpreter, Value, arrays_of, bind
+from hvp._compiler.options import Precision
 from hvp._compiler.primitives import MATMULS
 from hvp._compiler.structure import without_repeats
 from hvp._compiler.target import Target
 
-Precision = Literal["highest", "mixed", "fast"] | None
-
 TF32_NOISE = 1e-3
 FLOAT16_NOISE = 2e-3
 BFLOAT16_NOISE = 1.5e-2
-
-
-def read_precision(precision: Any) -> Precision:
-    if precision is None or (type(precision) is str and precision in ("highest", "mixed", "fast")):
-        return precision  # type: ignore[return-value]
-    raise ValueError(f"precision must be 'highest', 'mixed', 'fast' or None, but is {precision!r}.")
 
 
 def rounding_noise(dtype: Any) -> float:

@@ -6,20 +6,23 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from hvp._caches import Recent
-from hvp._compiler.graph import Graph, trace, types_of
-from hvp._compiler.interpreter import Interpreter
-from hvp._compiler.structure import structure_of
+from hvp._compiler import residency
+from hvp._compiler.graph import Equation, Graph, trace, types_of
+from hvp._compiler.interpreter import Interpreter, bind
+from hvp._compiler.structure import content_of, structure_of
+from hvp._xla import ONCE, REPEATED, Jitted
 
 
 class _Executable:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, runs_once: bool) -> None:
         def program(*arrays: Any) -> list[Any]:
             return Interpreter()(graph, arrays)
 
-        self.run = jax.jit(program)
+        self.run = Jitted(program, ONCE if runs_once else REPEATED)
 
 
 _living: weakref.WeakValueDictionary[Hashable, _Executable] = weakref.WeakValueDictionary()
@@ -30,12 +33,15 @@ _lock = threading.Lock()
 class Program:
     """Programs compare equal when their graphs have the same structure."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
-        structure = structure_of(graph)
+    def __init__(self, graph: Graph, *, runs_once: bool = False) -> None:
+        self.graph, self.callbacks = graph, residency.callbacks_in(graph)
+        key = structure_of(graph), runs_once
         with _lock:
-            self._executable = _living.setdefault(structure, _Executable(graph))
+            self._executable = _living.setdefault(key, _Executable(graph, runs_once))
         _recent.put(self._executable, self._executable)
+        # A `jit` that takes a program as static keeps its rules, and the data that they hold.
+        calls = (step for step in graph.walk() if step.primitive.name == "custom_jvp_call")
+        self._rule_data = [content_of(x) for call in calls for x in _closed_over_by_rule(call)]
 
     @staticmethod
     def trace(
@@ -49,9 +55,14 @@ class Program:
         return id(self._executable)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Program) and other._executable is self._executable
+        return (
+            isinstance(other, Program)
+            and other._executable is self._executable
+            and other._rule_data == self._rule_data
+        )
 
     def __call__(self, *arrays: Any) -> list[Any]:
+        residency.refuse_callbacks(self.callbacks)
         if self.graph.has_custom_rules and any(isinstance(a, jax.core.Tracer) for a in arrays):
             return self._call_with_own_rules(*arrays)
         return self._executable.run(*arrays)
@@ -59,7 +70,7 @@ class Program:
     def _call_with_own_rules(self, *arrays: Any) -> list[Any]:
         # The shared executable may stem from a graph with other derivative rules, so a caller
         # who differentiates this call gets the rules of this very graph.
-        shared = jax.custom_jvp(lambda *arrays: self._executable.run(*arrays))
+        shared = jax.custom_jvp(self._executable.run.__call__)
 
         def rule(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
             moving = [
@@ -76,6 +87,27 @@ class Program:
 
         shared.defjvp(rule, symbolic_zeros=True)
         return shared(*arrays)
+
+
+def _closed_over_by_rule(equation: Equation) -> list[Any]:
+    skipped = equation.params["num_consts"]
+
+    def slopes(*arrays: Any) -> list[Any]:
+        moving = {
+            i: x
+            for i, x in enumerate(arrays)
+            if i >= skipped and jnp.issubdtype(x.dtype, jnp.floating)
+        }
+
+        def call(changed: dict[int, Any]) -> list[Any]:
+            return bind(equation, [changed.get(i, array) for i, array in enumerate(arrays)])
+
+        return jax.jvp(call, (moving,), (moving,))[1]
+
+    try:
+        return flatten(*trace(slopes, types_of(equation.invars)))[1]
+    except (TypeError, ValueError, NotImplementedError):
+        return []  # then nobody can use the rule
 
 
 def flatten(

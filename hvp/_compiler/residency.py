@@ -40,7 +40,7 @@ def callbacks_in(graph: Graph) -> tuple[str, ...]:
 
 
 def refuse_callbacks(callbacks: Sequence[str]) -> None:
-    if callbacks:
+    if callbacks and demand.is_active:
         raise RuntimeError(
             f"gpu_only: the function makes a host callback ({', '.join(callbacks)}), which stops "
             "the GPU to run Python. Remove it, or write it with jax.numpy. hvp.check gives its line."

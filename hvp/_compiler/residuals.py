@@ -23,7 +23,7 @@ def fastest(graph: Graph, tangents: set[Atom], target: Target) -> list[Atom]:
         cheap -= TRANSCENDENTALS
     producers = graph.producers()
 
-    pinned = set()
+    pinned: set[Atom] = set()
     for equation in _linear_part(graph, tangents):
         if not consists_of(equation, FUSIBLE | REDUCTIONS):
             operands = (var for var in variables(equation.invars) if var not in tangents)

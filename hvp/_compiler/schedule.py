@@ -55,7 +55,9 @@ class OrderedRun:
         for var in recipe.inputs:
             self._unread.pop(var, None)
         for equation in recipe.equations:
-            operands = [x.val if isinstance(x, Literal) else self._known[x] for x in equation.invars]
+            operands = [
+                x.val if isinstance(x, Literal) else self._known[x] for x in equation.invars
+            ]
             self._known.update(zip(equation.outvars, evaluate(equation, operands), strict=True))
         return self._known[atom]
 
@@ -84,7 +86,9 @@ class OrderedRun:
         self._known.update(zip(waiting, tied[len(sources) :], strict=True))
         self._unread.clear()
         given = dict(zip(sources, tied, strict=False))
-        return [Interpreter()(recipe, [given[var] for var in recipe.inputs])[0] for recipe in recipes]
+        return [
+            Interpreter()(recipe, [given[var] for var in recipe.inputs])[0] for recipe in recipes
+        ]
 
     def _after_the_barrier(self, operand: Atom) -> Graph:
         if self._recomputes and operand not in self._tangents:

@@ -5,16 +5,14 @@ from typing import Any
 import jax
 
 from hvp._compiler.call import Call
-from hvp._compiler.curvature import Curvature
 from hvp._compiler.objective import Objective
-from hvp._compiler.precision import Precision, set_precision
+from hvp._compiler.options import Options
+from hvp._compiler.precision import set_precision
 from hvp._compiler.program import Program, to_device
 from hvp._params.forms import Form
 
 
-def single_product(
-    call: Call, vector: list[Any], form: Form, precision: Precision, has_aux: bool
-) -> list[Any]:
+def single_product(call: Call, vector: list[Any], form: Form, options: Options) -> list[Any]:
     """The arrays of the Hessian's product with a vector, both in the caller's form."""
     space, vector_types = call.space, tuple(map(jax.typeof, vector))
 
@@ -26,7 +24,7 @@ def single_product(
             is_array[:] = [leaf is not None for leaf in leaves]
             return [leaf for leaf in leaves if leaf is not None]
 
-        objective = Objective(Curvature.HESSIAN, call, has_aux, exact=precision is not None)
+        objective = Objective(call, options)
         product = objective.product(
             vector_types,
             lambda arrays: space.enter_to_leaves(form, arrays),
@@ -35,10 +33,10 @@ def single_product(
             keeps_checkpoints=True,
         )
         graph, data, _ = set_precision(
-            product.graph, product.data, len(vector), precision, call.target
+            product.graph, product.data, len(vector), options.precision, call.target
         )
         return (Program(graph), is_array), [to_device(item) for item in data]
 
-    (program, is_array), data = call.recall((form, vector_types, precision, has_aux), build)
+    (program, is_array), data = call.recall((form, vector_types, options), build)
     results = iter(program(*data, *call.arrays, *vector))
     return [next(results) if flag else None for flag in is_array]

@@ -25,13 +25,20 @@ class Stages:
     once: Graph  # inputs -> the outputs that need no vector, then the computed residuals
     each: Graph  # shared inputs, computed residuals, vector -> product
     shared: tuple[int, ...]  # the inputs that `each` reads without a copy
-    residual_bytes: int
+    residuals: tuple[Atom, ...]  # the last outputs of `once`
 
 
-def cut(graph: Graph, vector_count: int, memory: Memory, ordered: bool, target: Target) -> Stages:
-    """The graph's last inputs are the vector, and its last outputs the product."""
+def cut(
+    graph: Graph, vector_count: int, memory: Memory, target: Target, ordered: bool, with_value: bool
+) -> Stages:
+    """The graph's last inputs are the vector, and its last outputs the product.
+
+    `ordered` holds both stages to the graph's order. `with_value` has `each` give the graph's
+    first output too, before the product.
+    """
     inputs, vector = graph.inputs[:-vector_count], graph.inputs[-vector_count:]
-    summary, product = graph.outputs[:-vector_count], graph.outputs[-vector_count:]
+    summary = graph.outputs[:-vector_count]
+    product = (*summary[:with_value], *graph.outputs[-vector_count:])
     needs_effects = memory == "recompute" and has_mutable_state(graph)
     needed = graph.between(graph.inputs, product, effects=needs_effects)
     tangents = downstream(needed, vector)
@@ -77,7 +84,7 @@ def cut(graph: Graph, vector_count: int, memory: Memory, ordered: bool, target: 
 
     stored = first.outputs[len(summary) :]
     second = _trace_closed(run_each, types_of([*shared, *stored, *vector]))
-    return Stages(first, second, tuple(places[var] for var in shared), sum(map(bytes_of, stored)))
+    return Stages(first, second, tuple(places[var] for var in shared), stored)
 
 
 def has_mutable_state(graph: Graph) -> bool:
@@ -139,5 +146,3 @@ def _split(buffer: Any, pack: Sequence[Atom]) -> list[Any]:
         lax.slice(buffer, (stop - size_of(var),), (stop,)).reshape(var.aval.shape)
         for var, stop in zip(pack, stops, strict=True)
     ]
-
-

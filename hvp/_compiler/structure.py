@@ -55,7 +55,7 @@ def without_repeats(graph: Graph) -> Graph:
 
 
 def _literal(atom: Any) -> Hashable:
-    return atom.aval, _content(atom.val)
+    return atom.aval, content_of(atom.val)
 
 
 def _settings(equation: Equation) -> Hashable:
@@ -71,11 +71,11 @@ def _settings(equation: Equation) -> Hashable:
 def _setting(value: Any) -> Hashable:
     if is_jaxpr(value):
         body, data = from_jaxpr(value)
-        return structure_of(body), tuple(map(_content, data))
+        return structure_of(body), tuple(map(content_of, data))
     if isinstance(value, tuple | list):
         return tuple(map(_setting, value))
     if isinstance(value, float | np.ndarray | np.generic):
-        return _content(value)
+        return content_of(value)
     try:
         hash(value)
     except TypeError:
@@ -83,7 +83,7 @@ def _setting(value: Any) -> Hashable:
     return value
 
 
-def _content(value: Any) -> Hashable:
+def content_of(value: Any) -> Hashable:
     if isinstance(value, jax.Array):
         return _Identity(value)  # immutable, and reading it would wait for the device
     array = np.asarray(value)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from hvp._caches import jit
+from hvp._compiler import residency
 from hvp._compiler.precision import rounding_noise
 from hvp._operators import exports
 from hvp._params.forms import ArrayForm, Form, Template
@@ -28,6 +29,7 @@ class Operator(abc.ABC):
     _static: ClassVar[tuple[str, ...]] = ()
 
     _space: Space
+    _name = "Operator"
 
     __array_ufunc__ = None  # makes NumPy scalars and arrays defer to the reflected methods
 
@@ -35,6 +37,8 @@ class Operator(abc.ABC):
         jax.tree_util.register_pytree_node(cls, cls._take_apart, cls._put_together)
 
     def _take_apart(self) -> tuple[list[Any], tuple[Any, ...]]:
+        if residency.demand.is_active:  # every jit that takes an operator passes here, even cached
+            residency.refuse_host_operator(self)
         fields = self.__dict__
         return [fields[name] for name in self._dynamic], tuple([fields[n] for n in self._static])
 
@@ -95,6 +99,8 @@ class Operator(abc.ABC):
                 "The product of two symmetric operators is not symmetric in general. "
                 "Apply them in turn: A @ (B @ v)."
             )
+        if residency.demand.is_active:
+            residency.refuse_host_operator(self)
         arrays, form = self._space.accept(v, "v", block=True)
         multiply = _multiply_compiled if self.traceable else _multiply
         return rebuild(form, multiply(self, form, arrays))
@@ -163,8 +169,7 @@ class Operator(abc.ABC):
         return exports.to_lineax(self)
 
     def __repr__(self) -> str:
-        name = "Operator" if type(self).__name__.startswith("_") else type(self).__name__
-        return f"{name}(n={self._space.size:,}, dtype={self.dtype}, eps={self.eps:.0e})"
+        return f"{self._name}(n={self._space.size:,}, dtype={self.dtype}, eps={self.eps:.0e})"
 
 
 def _multiply(operator: Operator, form: Form, arrays: list[jax.Array]) -> list[Any]:

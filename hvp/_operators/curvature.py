@@ -1,38 +1,50 @@
 """The Hessian, the Gauss-Newton matrix and the empirical Fisher matrix as operators."""
 
-from collections.abc import Callable
-from typing import Any
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any, Literal
 
+import jax
 import numpy as np
 
 from hvp._compiler.call import Call
 from hvp._compiler.curvature import Curvature
-from hvp._compiler.linearization import Options, linearize
-from hvp._compiler.memory import read_bytes
-from hvp._compiler.precision import Precision, read_precision
+from hvp._compiler.linearization import linearize
+from hvp._compiler.options import Method, Options, Precision
+from hvp._operators.batches import BatchProblem, no_batches_error
 from hvp._operators.linearized import require_float16_range, run_each, run_once
+from hvp._operators.options import read_options
 from hvp._operators.planned import Planned
+from hvp._operators.resident import Resident
+from hvp._operators.streamed import Streamed
 from hvp._params.space import Vector
 
-
-def read_flag(flag: Any, name: str) -> bool:
-    if not isinstance(flag, bool | np.bool_):
-        raise TypeError(f"{name} must be True or False, but is {flag!r}.")
-    return bool(flag)
+Reduction = Literal["mean", "sum"]
 
 
-def _options(curvature: Curvature, precision: Any, memory_limit: Any, has_aux: Any) -> Options:
-    return Options(
-        curvature,
-        read_precision(precision),
-        read_bytes(memory_limit),
-        read_flag(has_aux, "has_aux"),
-    )
+def _over_batches(
+    problem: BatchProblem, curvature: Curvature, precision: Any, memory_limit: Any, has_aux: Any
+) -> Planned:
+    def options(default: Precision) -> Options:
+        is_auto = isinstance(precision, str) and precision == "auto"
+        return read_options(curvature, default if is_auto else precision, memory_limit, has_aux)
+
+    if not isinstance(problem.batches, list | tuple):
+        return Streamed(problem, options(None))
+    resident, batches = options("mixed"), list(problem.read())
+    if not batches:
+        raise no_batches_error()
+    try:
+        return Resident(problem, batches, resident)
+    except MemoryError:
+        problem.batches = list(problem.batches)
+        return Streamed(problem, options(None), ", because they do not fit on the device")
 
 
 class _OneBatch(Planned):
     _dynamic = ("_residuals", "_value", "_gradient")
-    _static = ("_program", "_is_half", "_space", "_plan")
+    _static = ("_name", "_program", "_is_half", "_space", "_plan")
 
     def _linearize(self, call: Call, options: Options) -> None:
         linearization, data = linearize(call, options)
@@ -40,10 +52,15 @@ class _OneBatch(Planned):
         error, self._value, self._gradient, computed = run_once(
             linearization, inputs, len(call.space.piece_shapes)
         )
-        require_float16_range(error)
+        if linearization.is_half:
+            require_float16_range(error)
         self._residuals = [inputs[position] for position in linearization.shared] + computed
         self._program, self._is_half = linearization.each, linearization.is_half
-        self._space, self._plan = call.space, linearization.plan
+        self._name, self._space, self._plan = (
+            options.curvature.value,
+            call.space,
+            linearization.plan,
+        )
 
     def _apply(self, vector: Vector) -> Vector:
         return run_each(self._program, self._is_half, self._residuals, vector)
@@ -56,7 +73,7 @@ class Hessian(_OneBatch):
     operator is a snapshot of the parameters and data, and can be built and used inside `jit`.
 
     Args:
-        loss, params, *args, wrt, has_aux: As for `hvp`.
+        loss, params, *args, wrt, has_aux, method: As for `hvp`.
         precision: "highest" is true float32 throughout. "mixed" linearizes in true float32 and
             runs products on TF32 tensor cores. "fast" runs them in scaled float16. None follows
             JAX's setting. float64 parameters ignore this.
@@ -78,9 +95,57 @@ class Hessian(_OneBatch):
         precision: Precision = "mixed",
         memory_limit: int | str | None = None,
         has_aux: bool = False,
+        method: Method = "autodiff",
     ) -> None:
-        options = _options(Curvature.HESSIAN, precision, memory_limit, has_aux)
+        options = read_options(Curvature.HESSIAN, precision, memory_limit, has_aux, method)
         self._linearize(Call({"loss": loss}, params, args, wrt), options)
+        if method == "finite_difference":
+            self._plan = replace(self._plan, eps=self._measure_noise())
+
+    def _measure_noise(self) -> float:
+        """Rounding, truncation and crossed kinks all show as a failure to be linear."""
+        if isinstance(self._value, jax.core.Tracer):
+            raise TypeError(
+                "With method='finite_difference', .eps is measured, which cannot be done under "
+                "jit or grad. Build the operator outside, and pass it in."
+            )
+        u, w = np.random.default_rng(0).standard_normal((2, self._space.size), self.dtype)
+        hu, hw, both = (jax.device_get(self @ v) for v in (u, w, u + w))
+        size = np.hypot(np.linalg.norm(hu), np.linalg.norm(hw))
+        noise = 3 * float(np.linalg.norm(both - hu - hw) / size) if size > 0 else 0.0
+        least = 10 * float(np.finfo(self.dtype).eps) ** (2 / 3)
+        # In half decades, so that operators at nearby points share their compiled solvers.
+        return min(1.0, 10 ** (math.ceil(2 * math.log10(max(least, noise))) / 2))
+
+    @staticmethod
+    def from_batches(
+        loss: Callable[..., Any],
+        params: Any,
+        batches: Iterable[Any],
+        *,
+        args: Sequence[Any] = (),
+        reduction: Reduction = "mean",
+        weight: Callable[[Any], Any] | None = None,
+        wrt: Any = None,
+        precision: Precision | Literal["auto"] = "auto",
+        memory_limit: int | str | None = None,
+        has_aux: bool = False,
+    ) -> Planned:
+        """Σ wᵢ·Hᵢ / Σ wᵢ, where Hᵢ is the Hessian of `loss(params, batchᵢ, *args)`.
+
+        Args:
+            batches: A list that fits in memory stays on the device. Anything else that can be
+                iterated again and again (a PyTorch `DataLoader`) is streamed for each product, and
+                must give the same examples each time; the operator is then not `.traceable`.
+            args: Further arguments, the same for all batches.
+            reduction: "mean" is right for a loss that averages over its batch, and "sum" (Σ Hᵢ)
+                for one that sums.
+            weight: Gives wᵢ from a batch. By default it is the leading size of the batch's arrays.
+            precision: "auto" is "mixed" on the device, and None when streamed.
+        """
+        functions = {"loss": loss}
+        problem = BatchProblem(functions, params, batches, args, wrt, reduction, weight)
+        return _over_batches(problem, Curvature.HESSIAN, precision, memory_limit, has_aux)
 
 
 class GaussNewton(_OneBatch):
@@ -102,9 +167,29 @@ class GaussNewton(_OneBatch):
         memory_limit: int | str | None = None,
         has_aux: bool = False,
     ) -> None:
-        options = _options(Curvature.GAUSS_NEWTON, precision, memory_limit, has_aux)
+        options = read_options(Curvature.GAUSS_NEWTON, precision, memory_limit, has_aux)
         functions = {"forward": forward, "criterion": criterion}
         self._linearize(Call(functions, params, args, wrt), options)
+
+    @staticmethod
+    def from_batches(
+        forward: Callable[..., Any],
+        criterion: Callable[..., Any],
+        params: Any,
+        batches: Iterable[Any],
+        *,
+        args: Sequence[Any] = (),
+        reduction: Reduction = "mean",
+        weight: Callable[[Any], Any] | None = None,
+        wrt: Any = None,
+        precision: Precision | Literal["auto"] = "auto",
+        memory_limit: int | str | None = None,
+        has_aux: bool = False,
+    ) -> Planned:
+        """As `Hessian.from_batches`. Both functions take the batch as their second argument."""
+        functions = {"forward": forward, "criterion": criterion}
+        problem = BatchProblem(functions, params, batches, args, wrt, reduction, weight)
+        return _over_batches(problem, Curvature.GAUSS_NEWTON, precision, memory_limit, has_aux)
 
 
 class EmpiricalFisher(_OneBatch):
@@ -124,5 +209,24 @@ class EmpiricalFisher(_OneBatch):
         memory_limit: int | str | None = None,
         has_aux: bool = False,
     ) -> None:
-        options = _options(Curvature.EMPIRICAL_FISHER, precision, memory_limit, has_aux)
+        options = read_options(Curvature.EMPIRICAL_FISHER, precision, memory_limit, has_aux)
         self._linearize(Call({"losses": losses}, params, args, wrt), options)
+
+    @staticmethod
+    def from_batches(
+        losses: Callable[..., Any],
+        params: Any,
+        batches: Iterable[Any],
+        *,
+        args: Sequence[Any] = (),
+        reduction: Reduction = "mean",
+        weight: Callable[[Any], Any] | None = None,
+        wrt: Any = None,
+        precision: Precision | Literal["auto"] = "auto",
+        memory_limit: int | str | None = None,
+        has_aux: bool = False,
+    ) -> Planned:
+        """As `Hessian.from_batches`, for `losses(params, batch, *args)`."""
+        functions = {"losses": losses}
+        problem = BatchProblem(functions, params, batches, args, wrt, reduction, weight)
+        return _over_batches(problem, Curvature.EMPIRICAL_FISHER, precision, memory_limit, has_aux)

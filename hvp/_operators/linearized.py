@@ -19,7 +19,8 @@ def run_once(
     """The float16 probe's error (or 0), the value, the gradient and the computed residuals."""
     program = linearization.once
     outputs = (_undifferentiable(program) if linearization.is_half else program)(*inputs)
-    error, value, *rest = outputs if linearization.is_half else [np.float32(0), *outputs]
+    error = outputs.pop(0) if linearization.is_half else np.float32(0)
+    value, *rest = outputs
     return error, value, tuple(rest[:pieces]), rest[pieces:]
 
 
@@ -54,6 +55,12 @@ def in_blocks(apply: Callable[[Vector], Vector], block: Vector, block_size: int)
 
     products = jax.lax.map(jax.vmap(apply), tuple(map(fold, block)))
     return tuple(piece.reshape(rounds * width, *piece.shape[2:])[:count] for piece in products)
+
+
+def quadratics(block: Vector, products: Vector) -> jax.Array:
+    """zᵀ·(A·z) for each vector z of a block."""
+    pairs = zip(block, products, strict=True)
+    return jnp.stack([jnp.sum(z * az, axis=tuple(range(1, z.ndim))) for z, az in pairs]).sum(0)
 
 
 def _undifferentiable(program: Program) -> Callable[..., list[Any]]:

@@ -1,5 +1,7 @@
 """What the curvature operators have in common, whether over one batch or many."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -36,6 +38,18 @@ class Planned(Operator):
     @property
     def eps(self) -> float:
         return self._plan.eps
+
+    @staticmethod
+    def _joint_plan(plans: Sequence[Plan], note: str) -> Plan:
+        """The plan of an operator that runs one program for each shape of batch."""
+        largest = max(plans, key=lambda plan: plan.peak_bytes)
+        return replace(
+            largest,
+            eps=max(plan.eps for plan in plans),
+            block_size=min(plan.block_size for plan in plans),
+            spare_bytes=min(plan.spare_bytes for plan in plans),
+            notes=(*largest.notes, note),
+        )
 
     def _apply_block(self, block: Vector) -> Vector:
         return in_blocks(self._apply, block, self._plan.block_size)

@@ -4,9 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 from hvp._compiler.call import Call
-from hvp._compiler.precision import Precision, read_precision
+from hvp._compiler.curvature import Curvature
+from hvp._compiler.options import Method, Precision
 from hvp._compiler.single import single_product
-from hvp._operators.curvature import Hessian, read_flag
+from hvp._operators.curvature import Hessian
+from hvp._operators.options import read_options
 from hvp._params.space import rebuild
 
 
@@ -18,6 +20,7 @@ def hvp(
     wrt: Any = None,
     precision: Precision = None,
     has_aux: bool = False,
+    method: Method = "autodiff",
 ) -> Any:
     """H·v, where H is the Hessian of `loss(params, *args)` in `params`.
 
@@ -35,6 +38,8 @@ def hvp(
             `params` of bools and boolean arrays.
         precision: None follows JAX's setting. For "highest", "mixed" and "fast", see `Hessian`.
         has_aux: Whether `loss` returns `(scalar, aux)`. The aux is discarded.
+        method: "finite_difference" differences the gradient, for a loss that JAX cannot
+            differentiate twice. It is far less accurate; `Hessian` measures by how much.
 
     Returns:
         The product, in the form of `v`. In a tree, entries that do not count are zero.
@@ -44,10 +49,10 @@ def hvp(
         >>> hvp(lambda w: jnp.sum(w**3), jnp.array([1.0, 2.0]), jnp.ones(2))
         Array([ 6., 12.], dtype=float32)
     """
-    precision, has_aux = read_precision(precision), read_flag(has_aux, "has_aux")
+    options = read_options(Curvature.HESSIAN, precision, None, has_aux, method)
     call = Call({"loss": loss}, params, args, wrt)
     vector, form = call.space.accept(v, "v")
-    if precision == "fast":
+    if options.precision == "fast":
         # The scales of float16 come from a linearization.
         return Hessian(loss, params, *args, wrt=wrt, precision=precision, has_aux=has_aux) @ v
-    return rebuild(form, single_product(call, vector, form, precision, has_aux))
+    return rebuild(form, single_product(call, vector, form, options))

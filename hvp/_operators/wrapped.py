@@ -56,7 +56,7 @@ def as_operator(
             raise ValueError(f"a must be a square matrix, but has shape {a.shape}.")
         if n is not None and n != a.shape[0]:
             raise ValueError(f"n is {n}, but the matrix has shape {a.shape}.")
-        is_double = a.dtype == np.float64 and jax.config.jax_enable_x64
+        is_double = jax.dtypes.canonicalize_dtype(a.dtype) == np.float64
         space = _space(a.shape[0], like, np.float64 if dtype is None and is_double else dtype)
         return _Dense(a, space, float(eps or rounding_noise(space.dtype)))
     if not callable(a):
@@ -79,7 +79,7 @@ def _space(n: int | None, like: Any, dtype: Any) -> Space:
         dtype = np.dtype(dtype)
         if dtype not in (np.float32, np.float64):
             raise ValueError(f"dtype must be float32 or float64, but is {dtype}.")
-        if dtype == np.float64 and not jax.config.jax_enable_x64:
+        if dtype != jax.dtypes.canonicalize_dtype(dtype):
             raise ValueError("dtype=float64 needs jax.config.update('jax_enable_x64', True).")
     if like is None:
         assert n is not None

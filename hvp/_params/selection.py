@@ -1,6 +1,6 @@
 """Reading `wrt`: which leaves, and which of their entries, the derivative is taken in."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
@@ -43,7 +43,7 @@ def _spread(leaf: Any) -> Any:
     return None
 
 
-def _read_wrt(wrt: Any) -> Hashable:
+def _read_wrt(wrt: Any) -> _Globs | _Masks | None:
     if wrt is None:
         return None
     if isinstance(wrt, str):

@@ -10,12 +10,12 @@ from typing import Any
 
 import jax
 
-from hvp._compiler.graph import Equation, Graph, trace, types_of
-from hvp._compiler.interpreter import Interpreter, Value, arrays_of
+from hvp._compiler.graph import Atom, Equation, Graph, trace, types_of
+from hvp._compiler.interpreter import Value, arrays_of
 from hvp._compiler.rewrites.alignment import align_matmul
 from hvp._compiler.rewrites.channel_scale import ChannelScaleMover
+from hvp._compiler.rewrites.common import CountingInterpreter, Outcome, is_channel_vector
 from hvp._compiler.rewrites.convolution import reshape_convolution
-from hvp._compiler.rewrites.outcome import Outcome, is_channel_vector
 from hvp._compiler.rewrites.pooling import pool_by_winner
 from hvp._compiler.target import Target
 
@@ -30,13 +30,14 @@ RULES: dict[str, Rule] = {
 }
 
 
-class Rewriter(Interpreter):
+class Rewriter(CountingInterpreter):
     """Marked values are those that depend on the parameters that count."""
 
-    def __init__(self, target: Target, keeps_checkpoints: bool) -> None:
+    def __init__(self, target: Target, keeps_checkpoints: bool, earlier: dict[Any, str]) -> None:
+        super().__init__()
         self.target, self.keeps_checkpoints = target, keeps_checkpoints
-        self._applied: dict[Any, str] = {}  # by equation, since JAX may trace a body twice
-        self._biasable: dict[int, tuple[Outcome, Equation]] = {}  # by the id of the result
+        self._applied = dict(earlier)  # by equation, since JAX may trace a body twice
+        self._biasable: dict[Atom, tuple[Callable[[Any], Any], Equation]] = {}
 
     @property
     def applied(self) -> tuple[str, ...]:
@@ -55,16 +56,18 @@ class Rewriter(Interpreter):
     def apply(self, equation: Equation, operands: list[Value]) -> list[Any]:
         name = equation.primitive.name
         if name == "add":
-            for side, operand in enumerate(operands):
-                outcome, source = self._biasable.get(id(operand.array), (None, None))
-                if outcome and outcome.plus_bias and is_channel_vector(equation.invars[1 - side], source):
-                    return [outcome.plus_bias(operands[1 - side].array)]
+            for side, atom in enumerate(equation.invars):
+                if self.has_one_reader(atom) and atom in self._biasable:
+                    plus_bias, convolution = self._biasable[atom]
+                    if is_channel_vector(equation.invars[1 - side], convolution):
+                        return [plus_bias(operands[1 - side].array)]
         if name in RULES and any(operand.marked for operand in operands):
             try:
                 if outcome := RULES[name](equation, operands, self.target):
                     _require_same_type(outcome.result, equation)
                     self._applied[equation.outvars[0]] = outcome.description
-                    self._biasable[id(outcome.result)] = outcome, equation
+                    if outcome.plus_bias:
+                        self._biasable[equation.outvars[0]] = outcome.plus_bias, equation
                     return [outcome.result]
             except Exception as error:  # noqa: BLE001
                 self._applied[equation.outvars[0]] = (

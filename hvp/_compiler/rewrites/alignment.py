@@ -11,7 +11,7 @@ from jax import lax
 
 from hvp._compiler.graph import Equation
 from hvp._compiler.interpreter import Value, bind
-from hvp._compiler.rewrites.outcome import Outcome
+from hvp._compiler.rewrites.common import Outcome
 from hvp._compiler.target import Target
 
 SHORTEST_ROW = 256
@@ -19,9 +19,7 @@ FEWEST_MULTIPLICATIONS = 2**30
 _MULTIPLE = 32
 
 
-def align_matmul(
-    equation: Equation, operands: list[Value], target: Target
-) -> Outcome | None:
+def align_matmul(equation: Equation, operands: list[Value], target: Target) -> Outcome | None:
     arrays, out = [operand.array for operand in operands], equation.outvars[0].aval
     contracted, batched = equation.params["dimension_numbers"]
     work = out.size * math.prod(arrays[0].shape[axis] for axis in contracted[0])

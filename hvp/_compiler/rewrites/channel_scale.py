@@ -4,15 +4,13 @@
 convolution's output is neither kept nor read again.
 """
 
-import collections
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jax import lax
 
-from hvp._compiler.graph import Atom, Equation, Graph, variables
-from hvp._compiler.interpreter import Interpreter, Value, arrays_of, bind
-from hvp._compiler.rewrites.outcome import is_channel_vector
+from hvp._compiler.graph import Atom, Equation, variables
+from hvp._compiler.interpreter import Value, arrays_of, bind
+from hvp._compiler.rewrites.common import CountingInterpreter, is_channel_vector
 
 
 class _Shifted(NamedTuple):
@@ -24,22 +22,13 @@ class _Shifted(NamedTuple):
     offset: Any = None
 
 
-class ChannelScaleMover(Interpreter):
+class ChannelScaleMover(CountingInterpreter):
     """The original convolution is left behind as dead code."""
 
     def __init__(self, applied: dict[Any, str], keeps_checkpoints: bool) -> None:
+        super().__init__()
         self._applied, self.keeps_checkpoints = applied, keeps_checkpoints
-        self._readers: collections.Counter[Atom] = collections.Counter()
         self._shifted: dict[Atom, _Shifted] = {}
-
-    def run(self, graph: Graph, inputs: Sequence[Value]) -> list[Value]:
-        outer = self._readers, self._shifted
-        read = [atom for equation in graph.equations for atom in equation.invars]
-        self._readers, self._shifted = collections.Counter(variables([*read, *graph.outputs])), {}
-        try:
-            return super().run(graph, inputs)
-        finally:
-            self._readers, self._shifted = outer
 
     def apply(self, equation: Equation, operands: list[Value]) -> list[Any]:
         name, arrays = equation.primitive.name, arrays_of(operands)
@@ -58,7 +47,7 @@ class ChannelScaleMover(Interpreter):
 
     def _note(self, equation: Equation, value: _Shifted) -> None:
         # With a second reader (BatchNorm in training) the convolution would run twice.
-        if self._readers[equation.outvars[0]] == 1:
+        if self.has_one_reader(equation.outvars[0]):
             self._shifted[equation.outvars[0]] = value
 
     def _with_channel_vector(self, equation: Equation) -> tuple[int, _Shifted] | None:

@@ -1,8 +1,8 @@
 """Narrow convolutions, reshaped to fill the tensor cores.
 
-*Folding* treats neighbouring positions as more channels, under a banded kernel: more arithmetic, but
-at the width where cuDNN is fast. *Patches* turn a convolution of plain data into one matmul with
-its windows, which are cut out once.
+*Folding* treats neighbouring positions as more channels, under a banded kernel: more arithmetic,
+but at the width where cuDNN is fast. *Patches* turn a convolution of plain data into one matmul
+with its windows, which are cut out once.
 """
 
 import itertools
@@ -17,7 +17,7 @@ from jax import lax
 
 from hvp._compiler.graph import Equation
 from hvp._compiler.interpreter import Value
-from hvp._compiler.rewrites.outcome import Outcome
+from hvp._compiler.rewrites.common import Outcome
 from hvp._compiler.target import Target
 
 FULL_WIDTH = 64  # channels
@@ -207,7 +207,9 @@ def _convolve(conv: _Convolution, bias: Any, arithmetic: dict[str, Any]) -> Any:
 def _patches_are_small(conv: _Convolution, factors: Sequence[int]) -> bool:
     taps, inputs, _ = _folded_sizes(conv, factors)
     most = min(_MOST_PATCH_ENTRIES, 2.5 * conv.kernel.shape[-1] * math.prod(factors))
-    return math.prod(conv.kernel.shape[:-2]) > 1 and taps <= _MOST_PATCH_TAPS and taps * inputs <= most
+    return (
+        math.prod(conv.kernel.shape[:-2]) > 1 and taps <= _MOST_PATCH_TAPS and taps * inputs <= most
+    )
 
 
 def _multiply_patches(conv: _Convolution, bias: Any, arithmetic: dict[str, Any]) -> Any:

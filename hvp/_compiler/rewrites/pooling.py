@@ -15,15 +15,13 @@ from jax import lax
 
 from hvp._compiler.graph import Equation
 from hvp._compiler.interpreter import Value, bind
-from hvp._compiler.rewrites.outcome import Outcome
+from hvp._compiler.rewrites.common import Outcome
 from hvp._compiler.target import Target
 
 _MOST_OVERLAPPING_TAPS = 27
 
 
-def pool_by_winner(
-    equation: Equation, operands: list[Value], target: Target
-) -> Outcome | None:
+def pool_by_winner(equation: Equation, operands: list[Value], target: Target) -> Outcome | None:
     params, image, out = equation.params, operands[0].array, equation.outvars[0].aval
     window, strides = params["window_dimensions"], params["window_strides"]
     dilation = params["window_dilation"]

@@ -1,0 +1,27 @@
+"""What a caller asks of the compiler."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from hvp._compiler.curvature import Curvature
+
+Precision = Literal["highest", "mixed", "fast"] | None
+Method = Literal["autodiff", "finite_difference"]
+
+
+@dataclass(frozen=True)
+class Batching:
+    """For an operator over batches, whose first argument is the batch."""
+
+    copies: float = 1  # of this batch, and of its residuals, that all the batches amount to
+    is_streamed: bool = False  # nothing is kept, and each product gives the value again
+
+
+@dataclass(frozen=True)
+class Options:
+    curvature: Curvature
+    precision: Precision
+    memory_limit: int | None
+    has_aux: bool
+    method: Method = "autodiff"
+    batching: Batching = Batching()

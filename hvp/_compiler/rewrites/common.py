@@ -1,0 +1,41 @@
+"""What the rewrites share."""
+
+import collections
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from hvp._compiler.graph import Atom, Equation, Graph, variables
+from hvp._compiler.interpreter import Interpreter, Value
+
+
+class CountingInterpreter(Interpreter):
+    """For rewrites that redo an earlier equation, which is free only if nothing else reads it."""
+
+    def __init__(self) -> None:
+        self._readers = collections.Counter[Atom]()
+
+    def run(self, graph: Graph, inputs: Sequence[Value]) -> list[Value]:
+        outer = self._readers
+        read = [atom for equation in graph.equations for atom in equation.invars]
+        self._readers = collections.Counter(variables([*read, *graph.outputs]))
+        try:
+            return super().run(graph, inputs)
+        finally:
+            self._readers = outer
+
+    def has_one_reader(self, atom: Atom) -> bool:
+        return any(self._readers[var] == 1 for var in variables([atom]))
+
+
+class Outcome(NamedTuple):
+    result: Any
+    description: str
+    plus_bias: Callable[[Any], Any] | None = None  # a better way to add a bias to a convolution
+
+
+def is_channel_vector(atom: Atom, convolution: Equation) -> bool:
+    """Whether `atom` has one entry for each of a convolution's output channels."""
+    out, channel = convolution.outvars[0].aval, convolution.params["dimension_numbers"].out_spec[1]
+    shape = tuple(extent if axis == channel else 1 for axis, extent in enumerate(out.shape))
+    is_plain = not out.sharding.mesh.explicit_axes
+    return is_plain and (atom.aval.shape, atom.aval.dtype) == (shape, out.dtype)

@@ -1,0 +1,29 @@
+"""Checking the keyword options of products and curvature operators."""
+
+from typing import Any
+
+import numpy as np
+
+from hvp._compiler.curvature import Curvature
+from hvp._compiler.memory import read_bytes
+from hvp._compiler.options import Options
+
+
+def read_options(
+    curvature: Curvature, precision: Any, memory_limit: Any, has_aux: Any, method: Any = "autodiff"
+) -> Options:
+    if precision is not None:
+        require_choice(precision, "precision", ("highest", "mixed", "fast"), " or None")
+    require_choice(method, "method", ("autodiff", "finite_difference"))
+    if not isinstance(has_aux, bool | np.bool_):
+        raise TypeError(f"has_aux must be True or False, but is {has_aux!r}.")
+    if method == "finite_difference":
+        precision = "highest"  # a difference magnifies rounding a hundredfold
+    return Options(curvature, precision, read_bytes(memory_limit), bool(has_aux), method)
+
+
+def require_choice(value: Any, name: str, choices: tuple[str, ...], also: str = "") -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(
+            f"{name} must be one of {', '.join(map(repr, choices))}{also}, but is {value!r}."
+        )

@@ -1,0 +1,259 @@
+"""A curvature matrix over batches that a loader delivers again for every product."""
+
+import collections
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from hvp._caches import jit
+from hvp._compiler.linearization import Linearization
+from hvp._compiler.options import Batching, Options
+from hvp._compiler.program import to_device
+from hvp._operators.batches import BatchProblem, Prepared, no_batches_error
+from hvp._operators.linearized import in_blocks, quadratics, run_once
+from hvp._operators.planned import Planned
+from hvp._params.space import Space, Vector
+from hvp._xla import ONCE
+
+_IN_FLIGHT = 2  # batches; the next one is loaded and sent while the device works on these
+_MOST_SIGNATURES = 256
+
+
+class _Receipt(NamedTuple):
+    """What shows that a batch is the one seen before."""
+
+    value: Any
+    checksum: Any
+
+
+@dataclass(frozen=True)
+class _Tally:
+    weight: float
+    checksum: int
+    value: float
+    magnitude: float
+
+
+class _Stream:
+    """The loader, with the programs for the batches it has given and a record of its first pass."""
+
+    def __init__(self, problem: BatchProblem, options: Options) -> None:
+        self.problem, self._options = problem, options
+        self.prepared: dict[Any, Prepared] = {}
+        self.first: _Tally | None = None
+        self.count = 0
+
+    @property
+    def divisor(self) -> float:
+        assert self.first is not None
+        return self.first.weight if self.problem.is_mean else 1.0
+
+    def run(self, work: Callable[[Linearization, list[Any], range, Any], _Receipt]) -> None:
+        """Call `work(programs, inputs, where the batch is among them, weight)` for one pass."""
+        weights: list[float] = []
+        receipts: list[_Receipt] = []
+        running: collections.deque[_Receipt] = collections.deque()
+        for prepared, arrays, weight in self._sent():
+            span = range(len(prepared.before), len(prepared.before) + len(arrays))
+            inputs = [*prepared.before, *arrays, *prepared.after]
+            share = to_device(np.array(weight, self.problem.space.dtype))
+            running.append(work(prepared.linearization, inputs, span, share))
+            weights.append(weight)
+            if len(running) > _IN_FLIGHT:  # or the whole dataset would queue up on the device
+                receipts.append(jax.device_get(running.popleft()))
+        receipts += jax.device_get(list(running))
+        terms = [w * float(receipt.value) for w, receipt in zip(weights, receipts, strict=True)]
+        checksum = sum(int(receipt.checksum) for receipt in receipts) % 2**32
+        self._compare(_Tally(math.fsum(weights), checksum, sum(terms), sum(map(abs, terms))))
+        self.count = len(weights)
+
+    def _sent(self) -> Iterator[tuple[Prepared, list[Any], float]]:
+        for batch in self.problem.read():
+            prepared = self.prepared.get(batch.signature)
+            if prepared is None:
+                prepared = self.problem.prepare(batch, self._options, Batching(is_streamed=True))
+                if len(self.prepared) < _MOST_SIGNATURES:
+                    self.prepared[batch.signature] = prepared
+            yield prepared, [to_device(array) for array in batch.arrays], batch.weight
+
+    def _compare(self, now: _Tally) -> None:
+        first = self.first
+        if first is None:
+            if not now.weight:
+                raise no_batches_error()
+            self.first = now
+            return
+        fix = (
+            "Every product must see the same data, in any order: turn off augmentation, sampling "
+            "and drop_last with shuffling, or pass list(batches)."
+        )
+        if not now.weight:
+            raise ValueError(
+                "batches gave nothing on a later pass, so it is spent after one. Pass "
+                "list(batches), or an object whose __iter__ starts anew."
+            )
+        if not math.isclose(now.weight, first.weight, rel_tol=1e-6):
+            raise ValueError(
+                f"The data of batches changed between passes: their total weight was "
+                f"{first.weight:g} and is now {now.weight:g}. {fix}"
+            )
+        if now.checksum != first.checksum:
+            raise ValueError(f"The data of batches changed between passes. {fix}")
+        noise = max(1e-5, *(known.linearization.plan.eps for known in self.prepared.values()))
+        if abs(now.value - first.value) > noise * first.magnitude + 1e-7 * first.weight:
+            raise ValueError(
+                f"The loss changed between passes over batches, from {first.value / self.divisor:g}"
+                f" to {now.value / self.divisor:g}. It depends on how examples are grouped, as "
+                "with BatchNorm in training or dropout: turn off shuffling, or pass list(batches)."
+            )
+
+
+class Streamed(Planned):
+    _dynamic = ("_value", "_gradient")
+    _static = ("_name", "_stream", "_space", "_plan")
+
+    def __init__(self, problem: BatchProblem, options: Options, why: str = "") -> None:
+        self._name, self._space = options.curvature.value, problem.space
+        self._stream = stream = _Stream(problem, options)
+        total = _zero_summary(self._space)
+
+        def add(linearization: Linearization, inputs: list[Any], span: range, weight: Any) -> Any:
+            nonlocal total
+            _require_concrete(inputs)
+            total, receipt = _add_gradient(linearization, span, inputs, weight, total)
+            return receipt
+
+        stream.run(add)
+        self._value, self._gradient = self._divided(total)
+        plans = [known.linearization.plan for known in stream.prepared.values()]
+        note = f"{stream.count} batches are streamed from the host for each product{why}"
+        self._plan = self._joint_plan(plans, note)
+
+    @property
+    def traceable(self) -> bool:
+        return False
+
+    def _apply(self, vector: Vector) -> Vector:
+        return self._multiply(vector, None)
+
+    def _apply_block(self, block: Vector) -> Vector:
+        return self._multiply(block, self._plan.block_size)
+
+    def _multiply(self, vectors: Vector, block_size: int | None) -> Vector:
+        _require_concrete(vectors)
+        total = _zeros_like(vectors)
+        if not vectors[0].size:
+            return total
+
+        def add(linearization: Linearization, inputs: list[Any], span: range, weight: Any) -> Any:
+            nonlocal total
+            total, receipt = _add_product(
+                linearization, span, block_size, inputs, vectors, weight, total
+            )
+            return receipt
+
+        self._stream.run(add)
+        return self._divided(total)
+
+    def _batch_quadratics(self, block: Vector) -> tuple[jax.Array, jax.Array]:
+        """zᵀ·H_b·z for each batch b and vector z, and the weights with which H = Σ w_b·H_b."""
+        rows, weights = [], []
+
+        def add(linearization: Linearization, inputs: list[Any], span: range, weight: Any) -> Any:
+            row, receipt = _quadratics(linearization, span, self._plan.block_size, inputs, block)
+            rows.append(row)
+            weights.append(weight)
+            return receipt
+
+        self._stream.run(add)
+        values, shares = (to_device(np.stack(x)) for x in jax.device_get((rows, weights)))
+        return values, self._divided(shares)
+
+    def _divided(self, tree: Any) -> Any:
+        return _divide(tree, to_device(np.array(self._stream.divisor, self.dtype)))
+
+
+def _require_concrete(arrays: Any) -> None:
+    if any(isinstance(array, jax.core.Tracer) for array in arrays):
+        raise TypeError(
+            "A streamed operator reads its batches on the host (A.traceable is False), so it "
+            "cannot be built or used under jit, vmap or grad. Pass a list of batches that fits."
+        )
+
+
+def _checksum(inputs: list[Any], span: range) -> jax.Array:
+    """A sum of hashes of entries and their places in an example, so the same in any order."""
+    total = jnp.uint32(0)
+    for position in span:
+        array = inputs[position]
+        if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+            array = jax.random.key_data(array)
+        if jnp.issubdtype(array.dtype, jnp.inexact):
+            array = jax.lax.bitcast_convert_type(jnp.real(array).astype(np.float32), np.uint32)
+        bits = array.astype(np.uint32)
+        # Each axis has its own multiplier, so that padding with zeros changes nothing.
+        place = jnp.uint32(2 * (position - span.start) + 1)
+        for axis in range(1, bits.ndim):
+            index = jax.lax.broadcasted_iota(np.uint32, bits.shape, axis)
+            place = place * np.uint32(0x9E3779B1) + 2 * index
+        mixed = (bits ^ (bits >> 16)) * place * np.uint32(0x85EBCA6B)
+        total += jnp.sum(mixed ^ (mixed >> 13), dtype=np.uint32)
+    return total
+
+
+def _accumulate(total: Any, weight: Any, term: Any) -> Any:
+    return jax.tree.map(lambda t, x: t + weight * x.astype(t.dtype), total, term)
+
+
+def _gradient_step(
+    linearization: Linearization, span: range, inputs: list[Any], weight: Any, total: Any
+) -> tuple[Any, _Receipt]:
+    _, value, gradient, _ = run_once(linearization, inputs, len(total[1]))
+    return _accumulate(total, weight, (value, gradient)), _Receipt(value, _checksum(inputs, span))
+
+
+def _product(
+    linearization: Linearization, span: range, block_size: int | None, inputs: list[Any], v: Vector
+) -> tuple[Vector, _Receipt]:
+    def multiply(vector: Vector) -> Vector:
+        return tuple(linearization.each(*(inputs[i] for i in linearization.shared), *vector))
+
+    value, *product = multiply(v) if block_size is None else in_blocks(multiply, v, block_size)
+    return tuple(product), _Receipt(value.ravel()[0], _checksum(inputs, span))
+
+
+def _product_step(
+    linearization: Linearization,
+    span: range,
+    block_size: int | None,
+    inputs: list[Any],
+    v: Vector,
+    weight: Any,
+    total: Vector,
+) -> tuple[Vector, _Receipt]:
+    product, receipt = _product(linearization, span, block_size, inputs, v)
+    return _accumulate(total, weight, product), receipt
+
+
+def _quadratics_step(
+    linearization: Linearization, span: range, block_size: int, inputs: list[Any], block: Vector
+) -> tuple[jax.Array, _Receipt]:
+    products, receipt = _product(linearization, span, block_size, inputs, block)
+    return quadratics(block, products), receipt
+
+
+def _summary_of_nothing(space: Space) -> tuple[jax.Array, Vector]:
+    return jnp.zeros((), space.dtype), space.zeros()
+
+
+_add_gradient = jit(_gradient_step, xla_options=ONCE, static_argnums=(0, 1), donate_argnums=4)
+_add_product = jit(_product_step, static_argnums=(0, 1, 2), donate_argnums=6)
+_quadratics = jit(_quadratics_step, static_argnums=(0, 1, 2))
+_zero_summary = jit(_summary_of_nothing, static_argnums=0)
+_zeros_like = jit(lambda vector: tuple(map(jnp.zeros_like, vector)))
+_divide = jit(lambda tree, divisor: jax.tree.map(lambda x: x / divisor, tree))

@@ -1,0 +1,162 @@
+"""Losses for which forward-over-reverse, or any second derivative, does not exist."""
+
+import inspect
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.linalg
+from jax.experimental.ode import odeint
+
+import hvp
+from tests.oracles import dense_hessian, error, normal, small_network, squared_loss
+
+W, V = np.array([0.3, -0.8, 1.1], np.float32), normal(0, 3)
+
+
+def with_rule(forward_calls_itself, backward):
+    @jax.custom_vjp
+    def sine(x):
+        return jnp.sin(x)
+
+    sine.defvjp(lambda x: ((sine if forward_calls_itself else jnp.sin)(x), x), backward)
+    return lambda w: jnp.sum(sine(w) ** 2)
+
+
+def loop_backward(x, g):
+    return (jax.lax.while_loop(lambda s: s[0] < 1, lambda s: (1, s[1] * jnp.cos(x)), (0, g))[1],)
+
+
+def host_cosine(x):
+    return jax.pure_callback(
+        np.cos, jax.ShapeDtypeStruct(x.shape, x.dtype), x, vmap_method="sequential"
+    )
+
+
+@pytest.mark.parametrize(
+    ("loss", "mode"),
+    [
+        (with_rule(False, loop_backward), "forward-over-reverse"),
+        (with_rule(True, lambda x, g: (g * jnp.cos(x),)), "reverse-over-reverse"),
+    ],
+)
+def test_the_mode_that_works_is_used(loss, mode):
+    H = hvp.Hessian(loss, W)
+    assert H.plan.mode == mode
+    assert error(H @ V, 2 * np.cos(2 * W) * V) < 1e-6
+    assert error(hvp.hvp(loss, W, V), 2 * np.cos(2 * W) * V) < 1e-6
+
+
+def test_reverse_over_reverse_is_linearized_once():
+    H = hvp.Hessian(with_rule(True, lambda x, g: (g * jnp.cos(x),)), W)
+    assert "dot_general" not in (text := jax.jit(lambda H: H @ V).lower(H).as_text())
+    assert H.plan.memory == "keep"
+    assert H.plan.residual_bytes > 0
+    assert "custom_call" not in text
+
+
+def test_gauss_newton_through_a_custom_vjp():
+    @jax.custom_vjp
+    def sine(x):
+        return jnp.sin(x)
+
+    sine.defvjp(lambda x: (sine(x), x), lambda x, g: (g * jnp.cos(x),))
+    G = hvp.GaussNewton(sine, lambda z: jnp.sum(z**2), W)
+    assert error(G @ V, 2 * np.cos(W) ** 2 * V) < 1e-6
+
+
+@pytest.mark.slow
+def test_odeint():
+    start, a = np.array([1.0, -0.5], np.float32), 0.5 * normal(0, 2, 2)
+
+    def loss(a):
+        times = jnp.array([0.0, 1.0])
+        return jnp.sum(
+            odeint(lambda y, t, a: a @ y, start, times, a, rtol=1e-6, atol=1e-6)[-1] ** 2
+        )
+
+    def closed_form(a):
+        return jnp.sum((jax.scipy.linalg.expm(a) @ start) ** 2)
+
+    assert error(closed_form(a), np.sum((scipy.linalg.expm(a) @ start) ** 2)) < 1e-2
+    H = hvp.Hessian(loss, a, precision="highest")
+    assert H.plan.mode == "reverse-over-reverse"
+    assert error(H @ np.ones(4), dense_hessian(closed_form, a).sum(1)) < 1e-4
+
+
+def test_a_custom_jvp_keeps_its_rule():
+    assert hvp.hvp(lambda w: jnp.sum(jax.nn.relu(w) ** 2), np.zeros(1), np.ones(1))[0] == 0
+
+
+def line_of(function, text):
+    lines, first = inspect.getsourcelines(function)
+    return f"test_custom_derivatives.py:{first + next(i for i, x in enumerate(lines) if text in x)}"
+
+
+def test_a_callback_in_a_backward_rule():
+    loss = with_rule(False, lambda x, g: (g * host_cosine(x),))
+    with pytest.raises(TypeError, match="pure_callback at.*method='finite_difference'") as refusal:
+        hvp.Hessian(loss, W)
+    assert line_of(host_cosine, "pure_callback") in str(refusal.value)
+
+    H = hvp.Hessian(loss, W, method="finite_difference")
+    assert "finite differences" in H.plan.mode
+    assert error(H.to_dense(), np.diag(2 * np.cos(2 * W))) < H.eps <= 1e-3
+    assert error(hvp.hvp(loss, W, V, method="finite_difference"), 2 * np.cos(2 * W) * V) < H.eps
+
+
+def test_a_while_loop_of_unknown_length():
+    def loss(w):
+        return jax.lax.while_loop(lambda x: x.sum() < 20, lambda x: 2 * x, w**4).sum()
+
+    with pytest.raises(TypeError, match="while_loop.*method='finite_difference'") as refusal:
+        hvp.hvp(loss, W, V)
+    assert line_of(loss, "while_loop") in str(refusal.value)
+    H = hvp.Hessian(loss, W, method="finite_difference")
+    assert error(H @ V, 16 * 12 * W**2 * V) < H.eps <= 1e-3
+    with pytest.raises(TypeError, match="at most 10,000 parameters"):
+        hvp.Hessian(loss, np.ones(10_001), method="finite_difference")
+
+
+def test_the_eps_of_finite_differences_shows_kinks():
+    params, x, y = small_network(2000)
+
+    def kinked(p, x, y):
+        return jnp.mean((jax.nn.relu(x @ p["w1"] + p["b1"]) @ p["w2"] - y) ** 2)
+
+    found = []
+    for loss in (squared_loss, kinked):
+        H = hvp.Hessian(loss, params, x, y, method="finite_difference")
+        found.append(H.eps)
+        assert error(H.to_dense(), dense_hessian(loss, params, x, y)) < 2 * H.eps
+    assert found[0] <= 1e-3 < 1e-2 <= found[1]
+    with pytest.raises(TypeError, match="Build the operator outside"):
+        jax.jit(lambda p: hvp.Hessian(kinked, p, x, y, method="finite_difference").value)(params)
+
+
+def test_a_non_finite_product_is_traced_to_its_leaf():
+    params = {"kernel": jnp.ones(3), "bias": jnp.zeros(2)}
+
+    def loss(p):
+        return sum(jnp.linalg.norm(leaf) for leaf in p.values())
+
+    with pytest.warns(hvp.ConvergenceWarning, match="not finite in 'bias'.*norm"):
+        assert not hvp.eigsh(hvp.Hessian(loss, params), 1).ok
+    H = hvp.Hessian(lambda p: sum(jnp.sum(leaf**1.5) for leaf in p.values()), params)
+    with pytest.warns(hvp.ConvergenceWarning, match="second derivatives are not finite in 'bias'"):
+        hvp.cg(H, np.ones(5))
+
+
+def test_mutable_references_and_prints_in_the_loss(capsys):
+    def loss(w):
+        total = jax.new_ref(jnp.zeros(3))
+        total[...] += w**2
+        total[...] *= w
+        jax.debug.print("evaluated")
+        return total[...].sum()
+
+    assert error(hvp.Hessian(loss, W) @ V, 6 * W * V) < 1e-6
+    assert error(hvp.hvp(loss, W, V), 6 * W * V) < 1e-6
+    jax.effects_barrier()
+    assert "evaluated" in capsys.readouterr().out

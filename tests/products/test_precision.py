@@ -1,0 +1,164 @@
+"""Each precision runs the arithmetic that it names, and `.eps` is the truth about it."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import hvp
+from models import bigconv, gpt, lenet, resnet
+from tests.oracles import (
+    dense_hessian,
+    error,
+    exact_product,
+    normal,
+    random_like,
+    small_network,
+    squared_loss,
+    weights,
+)
+
+PARAMS, X, Y = small_network()
+
+
+def matmuls(function, *args):
+    """For each matmul in the lowered program: its first operand's type, and whether it is exact."""
+    lines = jax.jit(function).lower(*args).as_text().splitlines()
+    return [
+        (re.search(r": \(tensor<[\dx]*(\w+)>", line)[1], "HIGHEST" in line)
+        for line in lines
+        if "dot_general" in line and "stablehlo" in line
+    ]
+
+
+@pytest.mark.usefixtures("gpu_rewrites")
+@pytest.mark.parametrize(
+    ("precision", "product", "eps"),
+    [
+        ("highest", ("f32", True), 1e-6),
+        ("mixed", ("f32", False), 1e-3),
+        ("fast", ("f16", False), 2e-3),
+    ],
+)
+def test_the_arithmetic_of_products(precision, product, eps):
+    H = hvp.Hessian(squared_loss, PARAMS, X, Y, precision=precision)
+    assert set(matmuls(lambda H, v: H @ v, H, np.ones(24, np.float32))) == {product}
+    assert H.eps == eps
+
+
+@pytest.mark.usefixtures("gpu_rewrites")
+def test_mixed_keeps_all_values_exact_even_when_they_are_recomputed_in_a_loop():
+    def loss(w):
+        step = jax.checkpoint(lambda h, _: (jnp.tanh(h @ w), None))
+        return jnp.sum(jax.lax.scan(step, X, length=3)[0] ** 2)
+
+    w = normal(0, 3, 3)
+    with jax.default_matmul_precision("bfloat16"):
+        linearizing = matmuls(lambda w: hvp.Hessian(loss, w).gradient, w)
+        exact = [
+            flag for _, flag in matmuls(lambda w, v: hvp.hvp(loss, w, v, precision="mixed"), w, w)
+        ]
+    assert set(linearizing) == {("f32", True)}
+    # Forward, recomputed and two backward; each has two tangent products.
+    assert (exact.count(True), exact.count(False)) == (3, 8)
+
+
+MODELS = {
+    "lenet": lambda: lenet.problem(batch=16, hidden=(24, 16)),
+    "bigconv": lambda: bigconv.problem(size=76, layers=2),
+    "resnet": lambda: resnet.problem(batch=2, size=6, width=4, blocks=(1,)),
+    "gpt": lambda: gpt.problem(batch=2, length=6, vocabulary=20, width=8, layers=1, heads=2),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("gpu_rewrites")
+@pytest.mark.parametrize("name", MODELS)
+def test_fast_stays_within_its_eps(name):
+    loss, params, *args = MODELS[name]()
+    exact = hvp.Hessian(loss, params, *args, precision="highest")
+    fast = hvp.Hessian(loss, params, *args, precision="fast")
+    assert fast.plan.arithmetic == "scaled float16"
+    v = random_like(params)
+    # Repeated products lead to the top eigenvector, whose tangents are the largest there are.
+    for _ in range(8):
+        expected = np.asarray(exact @ v)
+        assert 1e-6 < error(fast @ v, expected) < fast.eps
+        v = expected / np.linalg.norm(expected)
+
+
+def test_fast_is_right_at_any_scale():
+    def loss(params, scale):
+        return scale * squared_loss(params, X, Y)
+
+    dense = dense_hessian(squared_loss, PARAMS, X, Y)
+    for loss_scale, v_scale in [
+        (1, 1),
+        (1e-25, 1),
+        (1e25, 1),
+        (1, 1e-30),
+        (1, 1e30),
+        (1e20, 1e-20),
+    ]:
+        H = hvp.Hessian(loss, PARAMS, float(loss_scale), precision="fast")
+        v = normal(0, 24) * np.float32(v_scale)
+        assert error(H @ v, loss_scale * (dense @ v)) < H.eps
+    assert error(H.to_dense(), 1e20 * dense) < H.eps
+    assert not (H @ np.zeros(24)).any()
+    assert np.isnan(H @ np.full(24, np.nan)).all()
+    assert error(hvp.hvp(loss, PARAMS, v, 1.0, precision="fast"), dense @ v) < H.eps
+
+
+def test_fast_refuses_a_loss_whose_range_is_too_wide():
+    uneven = np.array([1e-8, 1, 1e8], np.float32)
+
+    def loss(p):
+        return jnp.sum(jnp.sin(((X @ p["a"]) * uneven) @ (p["b"] / uneven[:, None])))
+
+    params = weights(0, a=(3, 3), b=(3, 2))
+    with pytest.raises(FloatingPointError, match="precision='mixed'"):
+        hvp.Hessian(loss, params, precision="fast")
+    under_jit = jax.jit(lambda p: hvp.Hessian(loss, p, precision="fast") @ np.ones(15))
+    assert np.isnan(under_jit(params)).all()
+
+
+def test_fast_cannot_be_differentiated():
+    def sharpness(params):
+        return (hvp.Hessian(squared_loss, params, X, Y, precision="fast") @ np.ones(24)).sum()
+
+    with pytest.raises(TypeError, match="precision='mixed'"):
+        jax.grad(sharpness)(PARAMS)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_half_precision_parameters(dtype):
+    params = jax.tree.map(lambda w: jnp.asarray(w, dtype), weights(0, a=(3, 3), b=(3,)))
+    x, v = X.astype(dtype), normal(1, 12)
+
+    def loss(p, x):
+        def step(h, _):
+            return jax.nn.softplus(jax.nn.relu(h) @ p["a"] + p["b"]), None
+
+        assert p["a"].dtype == x.dtype
+        return jnp.mean(jax.lax.scan(step, x, length=2)[0] ** 2)
+
+    expected = exact_product(loss, params, v, x)
+    as_written = hvp.Hessian(loss, params, x, precision=None)
+    assert as_written.dtype == (as_written @ v).dtype == np.float32
+    assert 1e-5 < error(as_written @ v, expected) < as_written.eps
+
+    widened = hvp.Hessian(loss, params, x, precision="highest")
+    assert widened.eps == 1e-6
+    assert error(widened @ v, expected) < 1e-5
+
+
+@pytest.mark.gpu
+def test_mixed_is_within_its_eps_on_tensor_cores():
+    loss, params, *args = lenet.problem()
+    v = random_like(params)
+    expected = hvp.Hessian(loss, params, *args, precision="highest") @ v
+    H = hvp.Hessian(loss, params, *args)
+    assert H.plan.arithmetic == "TF32"
+    assert 1e-5 < error(H @ v, expected) < H.eps

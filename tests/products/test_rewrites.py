@@ -1,0 +1,163 @@
+"""Each rewrite fires, and leaves derivatives as stock autodiff has them."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import hvp
+from hvp._compiler import rewrites
+from hvp._compiler.rewrites import alignment
+from tests.oracles import error, exact_product, flat, in_float64, normal, to_float64, weights
+
+pytestmark = pytest.mark.usefixtures("gpu_rewrites")
+
+NHWC = ("NHWC", "HWIO", "NHWC")
+
+
+def checked_plan(loss, params, *args):
+    """The rewrites of a float64 Hessian whose product is stock autodiff's."""
+    v = normal(9, flat(params).size)
+    with jax.enable_x64():
+        H = hvp.Hessian(loss, *to_float64((params, *args)))
+        found = np.asarray(H @ v)
+    assert error(found, exact_product(loss, params, v, *args)) < 1e-11
+    assert not any("left to JAX" in text for text in H.plan.rewrites)
+    return "; ".join(H.plan.rewrites)
+
+
+def pool(x, window=(1, 2, 2, 1), strides=None, padding="VALID", dilation=None, sign=1):
+    reducer = lax.max if sign > 0 else lax.min
+    return lax.reduce_window(
+        x, -sign * np.inf, reducer, window, strides or window, padding, window_dilation=dilation
+    )
+
+
+def conv(x, w, padding="SAME"):
+    return lax.conv_general_dilated(x, w, (1, 1), padding, dimension_numbers=NHWC)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_convolutions(seed):
+    rng = np.random.default_rng(seed)
+    space = "HW"[rng.integers(2) * (seed % 3 == 0) :]
+    layouts = ["".join(rng.permutation(list(axes + space))) for axes in ("NC", "IO", "NC")]
+    sizes = {"N": 2, "C": rng.choice([1, 3, 5, 16]), "O": rng.choice([2, 3, 8, 16])}
+    extents = dict(zip(space, rng.choice([9, 14, 37, 70], len(space)), strict=True))
+    taps = dict(zip(space, rng.integers(2, 5, len(space)), strict=True))
+    options = {
+        "window_strides": rng.choice([1, 1, 2, 3], len(space)).tolist(),
+        "padding": rng.integers(-1, 4, (len(space), 2)).tolist(),
+        "rhs_dilation": rng.choice([1, 1, 2], len(space)).tolist(),
+        "dimension_numbers": tuple(layouts),
+    }
+    x = normal(seed, *((sizes | extents)[axis] for axis in layouts[0]))
+    shape = [(sizes | taps | {"I": sizes["C"]})[axis] for axis in layouts[1]]
+    bias = [sizes["O"] if axis == "C" else 1 for axis in layouts[2]]
+    params = {"w": 0.3 * normal(1, *shape), "b": normal(2, *bias), "gain": np.float32(0.7)}
+
+    def loss(p, x):
+        image = jnp.sin(p["gain"] * x) if seed % 2 else x  # with and without a derivative
+        y = lax.conv_general_dilated(image, p["w"], **options)
+        y = y + p["b"] if seed % 4 < 2 else y
+        return jnp.sum(jnp.sin(y) * jnp.cos(jnp.arange(y.size).reshape(y.shape)))
+
+    assert "conv" in checked_plan(loss, params, x)
+
+
+@pytest.mark.parametrize("seed", range(14))
+def test_random_pooling_with_ties(seed):
+    rng = np.random.default_rng(seed)
+    window = (1, *rng.integers(2, 4, 2).tolist(), 1)
+    strides = window if seed % 2 else (1, *rng.integers(1, 4, 2).tolist(), 1)
+    padding = ((0, 0), *map(tuple, rng.integers(0, 2, (2, 2)).tolist()), (0, 0))
+    # Few distinct values, so that most windows have a tie, and each entry is a parameter.
+    image = rng.integers(3, size=(2, *rng.integers(5, 9, 2), 2)).astype(np.float32)
+
+    def loss(image):
+        pooled = pool(image, window, strides, padding, sign=1 if seed % 3 else -1)
+        return jnp.sum(jnp.sin(pooled + jnp.arange(pooled.size).reshape(pooled.shape)))
+
+    assert "pool" in checked_plan(loss, image)
+    assert (
+        error(hvp.Hessian(loss, image).gradient.ravel(), in_float64(jax.grad, loss, image)) < 1e-5
+    )
+
+
+def test_pooling_passes_nan_on():
+    image = np.array([1, np.nan, 3, 2], np.float32).reshape(1, 2, 2, 1)
+    for strides in ((1, 2, 2, 1), (1, 1, 1, 1)):
+        H = hvp.Hessian(lambda x, s=strides: jnp.sum(pool(x, strides=s) ** 3), image)
+        assert np.isnan(H.value)
+
+
+def test_a_wide_image_is_folded_both_ways_and_data_becomes_patches():
+    params = weights(0, first=(5, 5, 1, 16), second=(5, 5, 16, 16))
+
+    def loss(p, x):
+        return jnp.mean(jnp.sin(conv(jnp.tanh(conv(x, p["first"])), p["second"], "VALID")))
+
+    assert checked_plan(loss, params, normal(1, 1, 43, 45, 1)) == (
+        "conv 5×5 1→16 folded by 1×4, as patches; conv 5×5 16→16 folded by 2×4"
+    )
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_batch_norm_moves_into_the_kernel_only_in_evaluation(training):
+    params = weights(0, w=(2, 2, 3, 4), scale=(1, 1, 1, 4), bias=(1, 1, 1, 4))
+
+    def loss(p, x):
+        y = conv(x, p["w"])
+        mean = y.mean((0, 1, 2), keepdims=True) if training else p["bias"] ** 2
+        return jnp.mean(jnp.sin((y + p["bias"] - mean) * p["scale"] + p["bias"]))
+
+    assert ("channel scale" in checked_plan(loss, params, normal(1, 2, 5, 5, 3))) != training
+
+
+@pytest.mark.parametrize("equation", ["bi,ij->bj", "ib,ji->bj", "bij,bkj->bik"])
+def test_odd_rows_of_large_matmuls_are_aligned(equation, monkeypatch):
+    monkeypatch.setattr(alignment, "SHORTEST_ROW", 5)
+    monkeypatch.setattr(alignment, "FEWEST_MULTIPLICATIONS", 1)
+    sizes = {"b": 6, "i": 7, "j": 9, "k": 5}
+    left, right = ([sizes[axis] for axis in axes] for axes in equation.split("->")[0].split(","))
+    params = weights(0, left=left, right=right)
+
+    def loss(p):
+        return jax.nn.logsumexp(jnp.einsum(equation, p["left"], p["right"]))
+
+    assert "aligned" in checked_plan(loss, params)
+
+
+BODIES = {
+    "jit": lambda f, x: jax.jit(f)(x),
+    "scan": lambda f, x: lax.scan(lambda c, _: (f(c), None), x, length=2)[0],
+    "cond": lambda f, x: lax.cond(x.sum() > -1e9, f, jnp.sin, x),
+    "checkpoint": lambda f, x: jax.checkpoint(f)(x),
+}
+
+
+@pytest.mark.parametrize("wrap", BODIES.values(), ids=BODIES)
+def test_rewrites_reach_into_bodies(wrap):
+    def loss(w, x):
+        def layer(h):
+            return pool(jnp.tanh(conv(h, w)), strides=(1, 1, 1, 1), padding="SAME")
+
+        return jnp.mean(wrap(layer, x * w.sum()) ** 2)
+
+    found = checked_plan(loss, 0.4 * normal(0, 3, 3, 2, 2), normal(1, 1, 6, 6, 2))
+    assert found == "conv 3×3 2→2 folded by 1×6; max-pool 2×2 by winner index"
+
+
+def test_a_rewrite_that_fails_leaves_the_work_to_jax(monkeypatch):
+    def broken(*_):
+        raise KeyError("a parameter that a new JAX has renamed")
+
+    def loss(x):
+        return jnp.sum(pool(x) ** 3)
+
+    monkeypatch.setitem(rewrites.RULES, "reduce_window_max", broken)
+    x, v = normal(0, 1, 4, 4, 1), normal(1, 16)
+    H = hvp.Hessian(loss, x)
+    assert "reduce_window_max left to JAX" in repr(H.plan)
+    assert error(H @ v, exact_product(loss, x, v)) < 1e-6
