@@ -270,7 +270,7 @@ def prepare(
     A: Operator, name: str, detail: Detail, budget: int, rtol: Any, atol: Any, key: Any
 ) -> tuple[Solver, Inputs]:
     """The method that suits the budget and the memory, and its inputs."""
-    sums = 6 if detail == "entry" else 2  # vectors beside the blocks and the basis
+    sums = 8 if detail == "entry" else 4  # vectors beside the blocks and the basis
     space, room = A._space, arguments.affordable_vectors(A) - sums
     inputs = Inputs(rtol, atol, np.array(A.eps, A.dtype), np.int32(budget), arguments.seed(key))
     if space.size <= min(budget, _LARGEST_EXACT, room // 4):

@@ -19,10 +19,10 @@ from hvp._results.display import Table
 from hvp._results.status import Status, warn
 from hvp._solvers import arguments, derivatives, packing, vectors
 from hvp._solvers.driver import progress_bar, run
-from hvp._solvers.recurrence import WORK_VECTORS
 from hvp._solvers.ritz import WHICH
 from hvp._solvers.thick_restart import Inputs, Outcome, ThickRestart, rows_kept
 
+_WORK_VECTORS = 9  # the chain's two, a product, a random start, and XLA's temporaries
 _SMALL_VECTOR = 2**22  # bytes; up to here a pass over the basis costs less than a launch or two
 
 
@@ -143,7 +143,7 @@ def _capacity(A: Operator, wanted: int, which: str, basis_size: Any) -> int:
     least = min(wanted + 4, size)
 
     def held(capacity: int) -> int:
-        return capacity + rows_kept(wanted, capacity, size) + WORK_VECTORS
+        return capacity + rows_kept(wanted, capacity, size) + _WORK_VECTORS
 
     if basis_size is None:
         # A Hessian's low end converges slowly, and twice as fast with room for the top outliers.

@@ -30,11 +30,16 @@ def ritz_pairs(
     bound = jnp.max(jnp.sum(jnp.abs(block), axis=1))
     # Shapes are fixed, so the other rows get values that sort them before and after the block.
     padding = jnp.where(is_locked, -1.5, jnp.where(in_use, 0, 1.5)).astype(block.dtype)
-    padded = block / jnp.where(bound > 0, bound, 1) + jnp.diag(padding)
+    scaled = block / jnp.where(bound > 0, bound, 1)
     identity = jnp.eye(len(block), dtype=block.dtype)
-    rotation = jnp.where(in_block, jnp.linalg.eigh(padded)[1], identity)
-    # One Newton-Schulz step, or the basis would lose a little orthogonality at every restart.
-    rotation -= matmul(rotation, matmul(rotation.T, rotation) - identity) / 2
+    values, rotation = jnp.linalg.eigh(scaled + jnp.diag(padding))
+    rotation = jnp.where(in_block, rotation, identity)
+
+    # `eigh` is off by several roundings, which is the size of the residuals that we certify, and
+    # would cost the basis some orthogonality at every restart. Ogita and Aishima's step mends both.
+    defect, gaps = identity - matmul(rotation.T, rotation), values - values[:, None]
+    turn = (matmul(rotation.T, scaled, rotation) + values * defect) / gaps
+    rotation += matmul(rotation, jnp.where(jnp.abs(gaps) > 1e-2, turn, defect / 2))
     return jnp.sum(rotation * matmul(block, rotation), axis=0), rotation
 
 

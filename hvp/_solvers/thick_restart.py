@@ -201,12 +201,19 @@ class ThickRestart(Solver):
         state = state._replace(check=vectors.select(locks, fresh, state.check))
         state = when(state.chain.needs_repair & ~is_over, lambda s: self._repair(inputs, s), state)
 
-        # A residual seldom falls faster than threefold a step, so no sooner review could succeed.
-        steps = jnp.nan_to_num(jnp.log(unsettled / allowed) / math.log(3))
-        steps = jnp.where(has_newcomer & ~locks, jnp.clip(steps, 1, self.capacity), self.capacity)
-        steps = jnp.maximum(jnp.ceil(steps).astype(jnp.int32), state.products // 16)
-        steps = jnp.minimum(steps, self.capacity - state.size)
+        steps = self._steps_to_next_review(state, unsettled / allowed, has_newcomer & ~locks)
         return state._replace(next_review=jnp.minimum(state.products + steps, inputs.max_products))
+
+    def _steps_to_next_review(
+        self, state: State, excess: jax.Array, is_converging: jax.Array
+    ) -> jax.Array:
+        """A review costs as much as several cheap products, and a late one wastes dear ones."""
+        room = self.capacity - state.size
+        # A residual seldom falls faster than this a step, so an earlier review would be in vain.
+        steps = jnp.clip(jnp.nan_to_num(jnp.log(excess) / math.log(2.5)), 1, self.capacity)
+        steps = jnp.maximum(jnp.ceil(steps).astype(jnp.int32), state.products // 16)
+        # A full basis needs a review anyway.
+        return jnp.where(is_converging & (steps + 2 < room), steps, room)
 
     def _residuals(
         self, state: State, rotation: jax.Array, links: jax.Array, floor: jax.Array
@@ -217,7 +224,7 @@ class ThickRestart(Solver):
         coupling = lengths((jnp.where(is_locked, drift, 0),))
         asymmetry = lengths((jnp.where(is_locked, 0, drift),))
         # Drift at the level of the declared noise is accounted for by the floor.
-        coupling = jnp.where(coupling > 4 * floor, coupling, 0)
+        coupling = jnp.where(coupling > floor, coupling, 0)
         asymmetry = jnp.where(asymmetry > 4 * floor, asymmetry, 0)
         return jnp.hypot(links, jnp.hypot(coupling, asymmetry))
 

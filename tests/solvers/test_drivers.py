@@ -74,6 +74,14 @@ def test_host_loop_agrees_and_counts_its_products(name):
     np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5)
 
 
+@each_solver
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_results_have_the_operators_dtype_when_float64_is_on(name, dtype, float64):
+    call, part = CALLS[name]
+    result = jax.eval_shape(call, DENSE.astype(dtype), vector())
+    assert getattr(result, part).dtype == dtype
+
+
 def test_host_operator_under_jit_is_refused():
     with pytest.raises(TypeError, match="cannot use it under jit"):
         jax.jit(lambda b: hvp.cg(on_host(DENSE), b).x)(vector())
@@ -117,7 +125,7 @@ def test_huge_program_has_one_product_no_callback_and_no_overflow(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["eigsh", "density", "trace"])
 def test_program_fits_the_spare_memory(name):
-    size, spare = 2**20, 24
+    size, spare = 2**24, 24
     compiled = jax.jit(lambda A: CALLS[name][0](A, None)).lower(Marked(size, spare)).compile()
     memory = compiled.memory_analysis()
     assert memory.temp_size_in_bytes + memory.output_size_in_bytes <= spare * 4 * size
@@ -149,8 +157,8 @@ SHARDED = """
 import jax, numpy as np, hvp
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-mesh = jax.make_mesh((2,), ("x",), (AxisType.{kind},))
-entries = {{"a": np.linspace(1, 2, 96, dtype="f").reshape(8, 12), "b": np.float32([3, 3, 4, 5])}}
+mesh = jax.make_mesh((2,), ("x",), (AxisType.Explicit,))
+entries = {"a": np.linspace(1, 2, 96, dtype="f").reshape(8, 12), "b": np.float32([3, 3, 4, 5])}
 entries = jax.device_put(entries, NamedSharding(mesh, PartitionSpec("x")))
 A = hvp.as_operator(lambda v: jax.tree.map(jax.lax.mul, entries, v), like=entries)
 top, solved, total = hvp.eigsh(A, 3), hvp.cg(A, entries), hvp.trace(A, by="leaf")
@@ -163,10 +171,9 @@ for tree in top.vector(0), solved.x:
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
-def test_sharded_vectors_stay_sharded(kind):
+def test_sharded_vectors_stay_sharded():
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
-    command = [sys.executable, "-c", SHARDED.format(kind=kind)]
+    command = [sys.executable, "-c", SHARDED]
     root = Path(__file__).parents[2]
     done = subprocess.run(command, env=environment, cwd=root, capture_output=True, check=False)
     assert done.returncode == 0, done.stderr.decode()

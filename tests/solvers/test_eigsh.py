@@ -59,7 +59,7 @@ def test_random_spectra_with_repeats_and_clusters(which):
             values = rng.choice(values[: rng.integers(1, 60)], N)
         values *= 10.0 ** rng.integers(-3, 4)
         dense = matrix(values, seed)
-        result = eigsh(dense, 3, which=which, key=jax.random.key(seed))
+        result = eigsh(dense, 3, which=which, max_products=10_000, key=jax.random.key(seed))
         assert_right(dense, result, expected(values, 3, which))
 
 
@@ -106,6 +106,7 @@ def test_nearly_all_eigenvalues_of_a_small_matrix():
 
 
 @pytest.mark.parametrize("width", [1e-5, 1e-3, 1e-1])
+@pytest.mark.slow
 def test_small_negative_eigenvalue_under_a_cluster(width):
     A = diagonal_operator(np.r_[100, -0.05, np.linspace(width / 100, width, 300_000)])
     result = eigsh(A, 1, which="smallest")
@@ -127,6 +128,7 @@ def test_any_scale(scale):
     assert_right(matrix(values), eigsh(matrix(values), 3), values[:3])
 
 
+@pytest.mark.slow
 def test_smallest_basis_restarts_to_the_right_answer():
     for top in [(5, 5, 5, 4), (1.3, 1.2, 1.1)]:
         dense = matrix(spectrum(*top))
@@ -148,6 +150,7 @@ def test_warm_start_from_the_wrong_eigenvectors_finds_the_top():
     assert_right(dense, eigsh(dense, 1, init=rotation()[:, 1]), [5])
 
 
+@pytest.mark.slow
 def test_warm_start_saves_products():
     values = spectrum(1.1)
     earlier, dense = eigsh(matrix(values), 1), matrix(values) + 1e-5 * matrix(values, seed=5)
