@@ -15,6 +15,8 @@ from hvp._solvers.eigsh import eigsh
 from hvp._solvers.lanczos import lanczos
 from hvp._solvers.minres import minres
 from hvp._solvers.nystrom import nystrom
+from hvp._workflows.check import check
+from hvp._workflows.gpu_only import gpu_only
 
 __all__ = [
     "ConvergenceWarning",
@@ -25,10 +27,12 @@ __all__ = [
     "Status",
     "as_operator",
     "cg",
+    "check",
     "clear_caches",
     "density",
     "diagonal",
     "eigsh",
+    "gpu_only",
     "hvp",
     "lanczos",
     "load",

@@ -1,4 +1,4 @@
-"""`hvp spectrum`, in this process where that is enough and as a real process where it is not."""
+"""The commands, in this process where that is enough and as a real process where it is not."""
 
 import io
 import json
@@ -17,8 +17,9 @@ import numpy as np
 import pytest
 
 import hvp
-from hvp._cli import command, compilation_cache, device, figure, spectrum
+from hvp._cli import command, compilation_cache, figure, spectrum
 from hvp._cli.problem_file import ProblemFile
+from hvp._workflows import device
 
 ROOT = Path(__file__).parents[1]
 
@@ -75,9 +76,9 @@ def earlier():
 
 @pytest.fixture
 def run(capsys):
-    def run(*argv):
+    def run(*argv, name="spectrum"):
         stdout = io.StringIO()
-        status = command.run(command.parse(["spectrum", *argv]), stdout)
+        status = command.run(command.parse([name, *argv]), stdout)
         return SimpleNamespace(status=status, out=stdout.getvalue(), err=capsys.readouterr().err)
 
     return run
@@ -273,6 +274,36 @@ def test_an_unused_nvidia_driver_is_pointed_out(run, monkeypatch):
     assert result.out.startswith("device: cpu\n")
     assert "an NVIDIA driver is present, but JAX is on the CPU" in result.err
     assert device.unused_gpu_notice([SimpleNamespace(platform="gpu")]) is None
+
+
+def test_check_prints_the_report_and_gives_status_1_for_a_fault(run):
+    write("mine.py", QUADRATIC, "def loss(p, a, b): return jnp.sum(a * p['a'] ** 2)")
+    result = run("mine.py", name="check")
+    assert result.status == 1
+    assert result.out.startswith("check: 1 fault")
+    assert "leaves  'b'" in result.out
+    report = json.loads(run("mine.py", "--json", name="check").out)
+    assert (report["ok"], report["findings"][0]["leaves"]) == (False, ["b"])
+
+    result = run("mine.py", "--wrt", "a", name="check")
+    assert result.status == 0
+    assert result.out.startswith("check: ok")
+
+
+@pytest.mark.parametrize(
+    ("source", "argv", "phrases"),
+    [
+        ("", ["gone.py"], ["gone.py does not exist"]),
+        ("", ["mine.py", "--wrt", "nothing"], ["matches no leaf"]),
+        ("def loss(p, a, b): return p['c']", ["mine.py"], ["KeyError: 'c'", "mine.py:15:"]),
+        ("import hvp\ndef problem(): return hvp.as_operator(np.eye(2))", ["mine.py"], ["the loss"]),
+    ],
+)
+def test_check_refuses_bad_input(source, argv, phrases, run):
+    write("mine.py", QUADRATIC, source)
+    result = run(*argv, name="check")
+    assert_refused(result, *phrases)
+    assert result.out == ""
 
 
 @pytest.fixture

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any, NoReturn, TextIO
 
 from hvp import ConvergenceWarning
-from hvp._cli import compilation_cache, interrupt, spectrum
+from hvp._cli import compilation_cache, diagnosis, interrupt, spectrum
 from hvp._cli.errors import InputError
 
-DONE, NOT_CONVERGED, BAD_INPUT, INTERNAL_ERROR = range(4)
+DONE, NOT_OK, BAD_INPUT, INTERNAL_ERROR = range(4)
 
 
 def main() -> NoReturn:
@@ -32,7 +32,7 @@ def run(options: argparse.Namespace, stdout: TextIO) -> int:
     try:
         with warnings.catch_warnings():
             _shorten_convergence_warnings()
-            return DONE if spectrum.run(options, stdout) else NOT_CONVERGED
+            return DONE if options.run(options, stdout) else NOT_OK
     except InputError as error:
         print(f"hvp: error: {error}", file=sys.stderr)
         return BAD_INPUT
@@ -49,19 +49,22 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         prog="hvp", description="Hessian spectra of JAX models.", allow_abbrev=False
     )
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    add = commands.add_parser(
+    _add_spectrum(commands)
+    _add_check(commands)
+    return parser.parse_args(argv)
+
+
+def _add_spectrum(commands: Any) -> None:
+    parser = commands.add_parser(
         "spectrum",
         help="eigenvalues, trace and spectral density of a Hessian",
         description="Prints the top and lowest eigenvalues and the trace of a Hessian.",
         epilog="Exit status: 0 done, 1 not converged, 2 bad input, 3 a fault in hvp, 130 Ctrl-C.",
         allow_abbrev=False,
-    ).add_argument
-    add(
-        "target",
-        metavar="FILE.py[:FUNCTION]",
-        help="a function of no arguments, problem by default, that returns "
-        "(loss, params, *args) or an hvp.Operator",
     )
+    parser.set_defaults(run=spectrum.run)
+    _add_common(parser, "(loss, params, *args) or an hvp.Operator")
+    add = parser.add_argument
     add(
         "--top",
         type=_count,
@@ -74,6 +77,33 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         metavar="DIR",
         help="also estimate the spectral density, and write the results and a plot here",
     )
+    add("--precision", choices=["highest", "mixed", "fast"], help="default: mixed")
+    add("--memory-limit", metavar="SIZE", help="device memory to stay within, as in 6GiB")
+    add("--tol", type=_fraction, help="the residual to reach, relative to each eigenvalue")
+    add(
+        "--max-products", type=_count, metavar="N", help="a limit for each eigensolve and the trace"
+    )
+
+
+def _add_check(commands: Any) -> None:
+    parser = commands.add_parser(
+        "check",
+        help="reasons why a Hessian might be wrong or slow",
+        description="Examines a loss, and says for each finding what is wrong, where, and the fix.",
+        epilog="Exit status: 0 ok, 1 a fault found, 2 bad input, 3 a fault in hvp, 130 Ctrl-C.",
+        allow_abbrev=False,
+    )
+    parser.set_defaults(run=diagnosis.run)
+    _add_common(parser, "(loss, params, *args)")
+
+
+def _add_common(parser: argparse.ArgumentParser, returned: str) -> None:
+    add = parser.add_argument
+    add(
+        "target",
+        metavar="FILE.py[:FUNCTION]",
+        help=f"a function of no arguments, problem by default, that returns {returned}",
+    )
     add("--json", action="store_true", help="print the report as one JSON object")
     add(
         "--wrt",
@@ -81,15 +111,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         metavar="GLOB",
         help="count only the parameters whose path matches, as in 'Dense_0/*'; may be repeated",
     )
-    add("--precision", choices=["highest", "mixed", "fast"], help="default: mixed")
-    add("--memory-limit", metavar="SIZE", help="device memory to stay within, as in 6GiB")
-    add("--tol", type=_fraction, help="the residual to reach, relative to each eigenvalue")
-    add(
-        "--max-products", type=_count, metavar="N", help="a limit for each eigensolve and the trace"
-    )
     add("--require-gpu", action="store_true", help="stop if the work would not run on a GPU")
     add("--no-cache", action="store_true", help="do not use JAX's persistent compilation cache")
-    return parser.parse_args(argv)
 
 
 def _count(text: str) -> int:

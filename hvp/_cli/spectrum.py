@@ -6,14 +6,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TextIO
 
-import jax
-
 from hvp import Hessian, Operator, density, eigsh, trace
-from hvp._cli import device, figure, interrupt, out_folder
+from hvp._cli import figure, interrupt, out_folder
 from hvp._cli.errors import InputError, blaming_input
+from hvp._cli.loading import load
 from hvp._cli.problem_file import ProblemFile
 from hvp._cli.report import Report
 from hvp._cli.stopwatch import timed
+from hvp._workflows import device
 
 DEFAULT_TOP = 10
 PLOT, SUMMARY = "spectrum.png", "summary.json"
@@ -40,11 +40,7 @@ def run(options: argparse.Namespace, stdout: TextIO) -> bool:
 
 
 def _build_operator(source: ProblemFile, options: argparse.Namespace, report: Report) -> Operator:
-    # No backend starts before the file has run, since it may set XLA_FLAGS and the like.
-    function = source.load()
-    _find_devices((), options)
-    problem = source.call(function)
-    devices = _find_devices(problem, options)
+    problem, devices = load(source, options.require_gpu)
     report.device(device.describe(devices))
     if notice := device.unused_gpu_notice(devices):
         print(f"hvp: warning: {notice}", file=sys.stderr)
@@ -63,17 +59,6 @@ def _build_operator(source: ProblemFile, options: argparse.Namespace, report: Re
         operator, duration = timed(lambda: Hessian(*problem, **given))
     report.operator(operator, duration)
     return operator
-
-
-def _find_devices(problem: Any, options: argparse.Namespace) -> list[Any]:
-    try:
-        jax.devices()
-    except Exception as error:
-        raise InputError(f"JAX could not start a device: {error!r}") from error
-    devices = device.devices_of(problem)
-    if options.require_gpu:
-        device.require_gpu(devices)
-    return devices
 
 
 def _solve(operator: Operator, options: argparse.Namespace, report: Report) -> dict[str, Any]:

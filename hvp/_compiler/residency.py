@@ -43,7 +43,7 @@ def refuse_callbacks(callbacks: Sequence[str]) -> None:
     if callbacks and demand.is_active:
         raise RuntimeError(
             f"gpu_only: the function makes a host callback ({', '.join(callbacks)}), which stops "
-            "the GPU to run Python. Remove it, or write it with jax.numpy. hvp.check gives its line."
+            "the GPU to run Python. Remove it, or write it with jax.numpy. hvp.check has its line."
         )
 
 
@@ -74,4 +74,5 @@ def platform_of(leaf: Any) -> Any:
     """Where an array lives. None for a traced one, and for what is no JAX array."""
     if not isinstance(leaf, jax.Array) or isinstance(leaf, jax.core.Tracer):
         return None
-    return next(iter(leaf.sharding.device_set)).platform
+    device: Any = next(iter(leaf.sharding.device_set))
+    return device.platform

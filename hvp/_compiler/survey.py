@@ -20,6 +20,7 @@ from hvp._compiler.primitives import CUSTOM_CALLS, PLAIN_CALLS
 from hvp._compiler.program import Program, flatten
 from hvp._compiler.promotion import Evaluator
 from hvp._compiler.residency import is_callback
+from hvp._compiler.stages import has_mutable_state
 
 # Where an operation, or one of its first two derivatives, is not finite.
 _SINGULAR: dict[str, tuple[str, Callable[..., Any]]] = {
@@ -63,6 +64,9 @@ class Survey:
 
     def used_leaves(self) -> list[bool]:
         """For each leaf that counts, whether the loss's value can depend on it."""
+        if has_mutable_state(self._flat):  # dependence cannot be followed through references
+            read = self._flat.used()
+            return [self._flat.inputs[len(self.data) + i] in read for i in self._call.counted]
         graph = self._flat.between(self._flat.inputs, self._flat.outputs)
         inputs = graph.inputs[len(self.data) :]
         return [

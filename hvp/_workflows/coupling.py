@@ -35,7 +35,8 @@ def find_batch(call: Call, args: Sequence[Any]) -> list[int]:
             if not jax.dtypes.issubdtype(call.arrays[position].dtype, jax.dtypes.prng_key):
                 groups.setdefault(len(call.arrays[position]), []).append(position)
     size = max(groups, key=lambda n: max(call.arrays[i].size for i in groups[n]), default=0)
-    return groups[size] if size > 1 else []
+    # Vectors alone are more often settings, such as a grid of times, than examples.
+    return groups[size] if size > 1 and any(call.arrays[i].ndim > 1 for i in groups[size]) else []
 
 
 def examine(

@@ -50,12 +50,8 @@ def examine_products(probes: Probes, survey: Survey, noise: np.ndarray) -> Itera
     # agree with. A faulty rule is still faulty a little way off.
     nearby = shifted(trial.point, _JITTER, probes.direction())
     verdicts = [first, _compare(probes, nearby, probes.direction(), noise)]
-    if probes.own_scales != probes.scales and not verdicts[1].agrees.all():
-        finer = _compare(probes, trial.point, probes.direction(probes.own_scales), 0 * noise)
-        if finer.agrees.all() and not (first.is_wrong & verdicts[1].is_wrong).any():
-            return
     is_open = ~first.agrees & ~verdicts[1].agrees
-    if not is_open.any():
+    if not is_open.any() or _agrees_in_small_units(probes):
         return
 
     is_wrong = first.is_wrong & verdicts[1].is_wrong
@@ -66,7 +62,8 @@ def examine_products(probes: Probes, survey: Survey, noise: np.ndarray) -> Itera
             TOPIC,
             True,
             "The Hessian's product disagrees with finite differences of the gradient, by "
-            f"{norm(first.error) / norm(first.size):.1%} overall and {worst:.1%} in the worst leaf.",
+            f"{norm(first.error) / norm(first.size):.1%} overall and {worst:.1%} in the worst "
+            "leaf.",
             "Look for a custom_vjp or custom_jvp whose rule is right to first order only: "
             "residuals saved under stop_gradient, or computed where JAX cannot differentiate "
             "them. If a stop_gradient is meant, as for a target network, pass the stopped values "
@@ -85,9 +82,20 @@ def examine_products(probes: Probes, survey: Survey, noise: np.ndarray) -> Itera
             f" The closest they come in the worst leaf is {closest:.1%}."
             * np.isfinite(closest).item()
         ),
-        "Nothing is known to be wrong. To settle it, check a small batch with float64 parameters "
-        "and jax_enable_x64.",
+        "Nothing is known to be wrong. To settle it, check "
+        + ("a version of the loss without that." if doubt else "in float64, with jax_enable_x64."),
         probes.paths(is_open),
+    )
+
+
+def _agrees_in_small_units(probes: Probes) -> bool:
+    """A tiny leaf may be a quantity in small units, for which the usual steps are all too long."""
+    own = np.array(probes.own_scales)
+    is_tiny = own < probes.scales
+    # Moved one group at a time, or the large leaves would hide the tiny ones.
+    directions = (probes.direction((own * group).tolist()) for group in (is_tiny, ~is_tiny))
+    return is_tiny.any().item() and all(
+        _compare(probes, probes.trial.point, v, 0 * own).agrees.all() for v in directions
     )
 
 
@@ -123,7 +131,11 @@ def _compare(probes: Probes, centre: Leaves, v: Leaves, noise: np.ndarray) -> _V
         error = np.fmin(error, probes.gaps(current, here.product))
         if previous is not None:
             rounding = probes.eps * probes.sizes(here.gradient) / step
-            spreads.append(probes.gaps(current, previous) + rounding)
+            spread = probes.gaps(current, previous)
+            # Steps that leap over the loss's features give quotients that are all small, and so
+            # close to each other, but have not settled.
+            has_settled = spread <= probes.sizes(current) / _MARGIN + 10 * rounding
+            spreads.append(np.where(has_settled, spread + rounding, np.inf))
         if step == usual:
             largest = np.fmax(size, probes.sizes(current))
         previous = current
@@ -161,8 +173,8 @@ def examine_gradient(probes: Probes, survey: Survey, here: Outcome) -> Iterator[
             True,
             "The gradient disagrees with finite differences of the loss, which changes along it "
             f"at {ratio:.3g} times the rate that it claims. The Hessian is then not this loss's.",
-            "Mend the custom rule. If it is meant, as in gradient reversal, clipping or a "
-            "straight-through estimator, leave it out of the loss whose curvature you want.",
+            "Mend the custom rule or stop_gradient. If it is meant, as in gradient reversal or "
+            "clipping, leave it out of the loss whose curvature you want.",
             sites=tuple(map(str, sites)),
         )
 
@@ -192,6 +204,7 @@ def _wrong_slope(probes: Probes, centre: Leaves, here: Outcome) -> float | None:
     found = np.where(np.equal(ratios, 0), np.nan, ratios)
     spreads = abs(np.diff(found)) + probes.eps * abs(here.value) / (claimed * np.array(steps[1:]))
     uncertainty = np.nan_to_num(np.maximum(spreads[1:], spreads[:-1]), nan=np.inf)
+    uncertainty[~(_MARGIN * uncertainty < abs(found[1:-1]))] = np.inf
     best = 1 + int(uncertainty.argmin())
     # Stricter than for products, because single numbers agree by chance more often than vectors.
     if not np.fmin.reduce(abs(found - 1)) > 4 * _MARGIN * uncertainty.min():

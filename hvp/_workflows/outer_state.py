@@ -36,7 +36,8 @@ class OuterState:
         numpy_state = functools.partial(np.random.get_state, legacy=False)
         self._watch(_Place("numpy.random", numpy_state, np.random.set_state))
 
-        pending, seen = collections.deque(roots.items()), {}
+        pending = collections.deque(roots.items())
+        seen: dict[int, Any] = {}  # holds the objects, so that their ids stay their own
         while pending and len(seen) < _MOST_OBJECTS:
             name, item = pending.popleft()
             if id(item) in seen:

@@ -67,7 +67,8 @@ class Products:
             "usual size. The gradient is then no function's gradient, and the solvers' answers "
             "mean nothing.",
             "Remove the stop_gradient or custom rule that treats the two directions differently, "
-            "pass the stopped values as an argument, or use GaussNewton.",
+            "pass the stopped values as an argument, or use GaussNewton. If you wrote neither, the "
+            "cause is rounding, as in a softmax that is saturated on every example: use float64.",
             probes.paths(abs(shares) > TOLERANCE * abs(shares).max()),
             tuple(map(str, survey.custom_derivatives())),
         )

@@ -1,0 +1,31 @@
+"""`hvp check`: the report of `check` on a problem file."""
+
+import argparse
+import contextlib
+import dataclasses
+import json
+from typing import TextIO
+
+from hvp import Operator, check
+from hvp._cli import interrupt
+from hvp._cli.errors import InputError, blaming_input
+from hvp._cli.loading import load
+from hvp._cli.problem_file import ProblemFile
+
+
+def run(options: argparse.Namespace, stdout: TextIO) -> bool:
+    """Returns whether no fault was found."""
+    source = ProblemFile.find(options.target)
+    with interrupt.exiting_at_once():
+        problem, _ = load(source, options.require_gpu)
+        if isinstance(problem, Operator):
+            raise InputError(
+                f"{source} returned an Operator, but check needs the loss itself. Name a function "
+                "that returns (loss, params, *args), for one batch"
+            )
+        with blaming_input(f"checking {source}"):
+            report = check(*problem, wrt=options.wrt)
+    text = json.dumps({"ok": report.ok} | dataclasses.asdict(report)) if options.json else report
+    with contextlib.suppress(BrokenPipeError):
+        print(text, file=stdout, flush=True)
+    return report.ok

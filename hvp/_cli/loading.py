@@ -1,0 +1,29 @@
+"""Running a problem file, and finding the devices that its work will use."""
+
+from typing import Any
+
+import jax
+
+from hvp import Operator
+from hvp._cli.errors import InputError
+from hvp._cli.problem_file import ProblemFile
+from hvp._workflows import device
+
+
+def load(source: ProblemFile, require_gpu: bool) -> tuple[Operator | tuple[Any, ...], list[Any]]:
+    # No backend starts before the file has run, since it may set XLA_FLAGS and the like.
+    function = source.load()
+    _find_devices((), require_gpu)
+    problem = source.call(function)
+    return problem, _find_devices(problem, require_gpu)
+
+
+def _find_devices(problem: Any, require_gpu: bool) -> list[Any]:
+    try:
+        jax.devices()
+    except Exception as error:
+        raise InputError(f"JAX could not start a device: {error!r}") from error
+    devices = device.devices_of(problem)
+    if require_gpu and (reason := device.why_not_gpu(devices)):
+        raise InputError(f"--require-gpu: {reason}")
+    return devices
