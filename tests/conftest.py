@@ -1,10 +1,15 @@
 import os
+import shutil
 
 # Test processes share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 import pytest
+
+# The tests' programs are tiny, and most of their time would go into optimizing them.
+if os.environ.get("JAX_PLATFORMS") == "cpu" or not shutil.which("nvidia-smi"):
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 
 def pytest_runtest_setup(item):

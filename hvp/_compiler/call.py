@@ -43,7 +43,7 @@ class Call:
         self._leaves: list[list[Any]] = []  # with a _Slot in place of each array
         for owner, (leaves, _) in enumerate(taken):
             self._leaves.append([self._file(leaf, owner) for leaf in leaves])
-        self.counted = [self._leaves[0][i].index for i in self.space.template.positions]
+        self.counted = [self._leaves[0][i].index for i in self.space.positions]
         self.types = tuple(map(jax.typeof, self.arrays))
         self.target = Target.of(self.arrays[self.counted[0]])
 

@@ -15,9 +15,9 @@ from hvp._compiler.graph import Graph, trace, types_of
 from hvp._compiler.interpreter import Interpreter, Value, arrays_of, mark
 from hvp._compiler.obstacles import find_obstacle, has_unlowerable_tangent
 from hvp._compiler.options import Options
-from hvp._compiler.program import flatten
+from hvp._compiler.program import flatten, to_device
 from hvp._compiler.rewrites import Rewriter
-from hvp._compiler.widening import Widener, has_half_values, widen, widened_type
+from hvp._compiler.widening import Widener, has_narrower, widen, widened_type
 
 Arrays = list[Any]
 Finish = Callable[[Any, Arrays, Arrays], Arrays]
@@ -80,9 +80,11 @@ class Objective:
         with self._precision():
             replacer = AttentionReplacer()
             graph, data = flatten(*trace(function, types), replacer)
+            # A custom_vjp's backward rule may index these, which NumPy cannot do with a tracer.
+            data = [to_device(item) for item in data]
             self._preparations |= replacer.replaced
             output_types = types_of(graph.outputs)
-            if not (self._exact and has_half_values(graph)):
+            if not (self._exact and has_narrower(graph)):
                 return (graph, data), output_types
 
             def run_wide(*arrays: Any) -> Arrays:
@@ -155,7 +157,7 @@ class Objective:
                 f"{MOST_FORWARD_PARAMETERS:,} parameters, method='finite_difference' takes the "
                 "gradient in forward mode, where there is one."
             )
-        graph, data = trace(gradient, call.types)
+        graph, data = trace(gradient, call.types)  # a fault in a rule of the user's raises here
         if culprit := find_obstacle(graph, [False] * len(data) + flags, in_gradient=True):
             return TypeError(
                 f"The loss has a gradient but no second derivative, because of {culprit}. Give "

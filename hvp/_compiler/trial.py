@@ -14,9 +14,10 @@ from hvp._compiler.interpreter import Value, arrays_of
 from hvp._compiler.objective import Objective
 from hvp._compiler.precision import set_precision
 from hvp._compiler.program import Program, to_device
-from hvp._compiler.promotion import Evaluator, Promoter, has_narrower
+from hvp._compiler.promotion import Evaluator, Promoter
 from hvp._compiler.residency import callbacks_in
 from hvp._compiler.stages import has_mutable_state
+from hvp._compiler.widening import has_narrower
 
 Leaves = list[np.ndarray]
 """The leaves that count, on the host, in their full shapes and the vectors' dtype."""

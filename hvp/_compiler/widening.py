@@ -1,45 +1,110 @@
-"""Computing a 16-bit function in float32, before it is differentiated."""
+"""Running a half-precision loss in float32, so that its Hessian is not mostly rounding.
 
-# STAND-IN, NOT THE ORIGINAL. The uncommitted widening.py was overwritten by accident at 04:28:45,
-# by a file of the same name written for hvp.check (now promotion.py). This was rebuilt from the
-# way objective.py uses it, only so that the package imports. Write the original over it.
+The loss is traced in the dtypes it was written for. Here every 16-bit value is then carried as
+float32. What depends only on the data is still rounded as written, so masks stay the same.
+"""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 
-from hvp._compiler.graph import Equation, Graph
-from hvp._compiler.interpreter import Interpreter, Value
-from hvp._compiler.primitives import CUSTOM_CALLS
-from hvp._compiler.promotion import Promoter, has_narrower, is_narrower
+from hvp._compiler.graph import Equation, Graph, bodies, trace, types_of
+from hvp._compiler.interpreter import Interpreter, Value, arrays_of, bind, mark
+from hvp._compiler.residency import is_callback
 
-_WIDE = np.dtype(np.float32)
+FLOAT32 = np.dtype(np.float32)
+
+_FIXED_TYPES = ("bitcast_convert_type", "ffi_call", "dot_product_attention")
 
 
-def has_half_values(graph: Graph) -> bool:
-    return has_narrower(graph, _WIDE) or any(
-        is_narrower(getattr(var.aval, "dtype", bool), _WIDE) for var in graph.inputs
-    )
+def is_narrower(dtype: Any, wide: np.dtype = FLOAT32) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.floating)) and np.dtype(dtype).itemsize < wide.itemsize
+
+
+def has_narrower(graph: Graph, wide: np.dtype = FLOAT32) -> bool:
+    atoms = [*graph.inputs, *(var for equation in graph.walk() for var in equation.outvars)]
+    return any(is_narrower(getattr(atom.aval, "dtype", bool), wide) for atom in atoms)
+
+
+def widen(array: Any, wide: np.dtype = FLOAT32) -> Any:
+    is_narrow = is_narrower(getattr(array, "dtype", bool), wide)
+    return lax.convert_element_type(array, wide) if is_narrow else array
 
 
 def widened_type(kind: Any) -> Any:
-    return kind.update(dtype=_WIDE) if is_narrower(kind.dtype, _WIDE) else kind
+    return kind.update(dtype=FLOAT32) if is_narrower(kind.dtype) else kind
 
 
-def widen(array: Any) -> Any:
-    is_half = is_narrower(jax.typeof(array).dtype, _WIDE)
-    return lax.convert_element_type(array, _WIDE) if is_half else array
+class Widener(Interpreter):
+    """Marked values, those that depend on the parameters, are computed in the wide type."""
 
+    def __init__(self, wide: np.dtype = FLOAT32) -> None:
+        self._wide = wide
+        self.left_narrow: set[str] = set()  # the operations whose types are fixed
 
-class Widener(Promoter):
-    """Functions with custom derivatives keep their rules, and so their types."""
-
-    def __init__(self) -> None:
-        super().__init__(_WIDE)
+    def run(self, graph: Graph, inputs: Sequence[Value]) -> list[Value]:
+        return self._widen(super().run(graph, self._widen(inputs)))
 
     def step(self, equation: Equation, operands: list[Value]) -> list[Value]:
-        if equation.primitive.name in CUSTOM_CALLS or equation.effects:
-            return Interpreter.step(self, equation, self._widen(operands))
-        return super().step(equation, operands)
+        return super().step(equation, self._widen(operands))
+
+    def apply(self, equation: Equation, operands: list[Value]) -> list[Any]:
+        declared = [getattr(atom.aval, "dtype", bool) for atom in equation.invars]
+        if any(operand.marked for operand in operands):
+            if (results := self._in_wide_type(equation, operands)) is not None:
+                return results
+            if any(is_narrower(dtype, self._wide) for dtype in declared):
+                self.left_narrow.add(equation.primitive.name)
+        narrow = [
+            lax.convert_element_type(array, dtype) if is_narrower(dtype, self._wide) else array
+            for array, dtype in zip(arrays_of(operands), declared, strict=True)
+        ]
+        return [widen(result, self._wide) for result in bind(equation, narrow)]
+
+    def _widen(self, values: Sequence[Value]) -> list[Value]:
+        return [Value(widen(value.array, self._wide), value.marked) for value in values]
+
+    def _in_wide_type(self, equation: Equation, operands: list[Value]) -> list[Any] | None:
+        name, params, arrays = equation.primitive.name, equation.params, arrays_of(operands)
+        if name == "reduce_precision":
+            return arrays
+        if name == "scatter-add":
+            names = ("dimension_numbers", "indices_are_sorted", "unique_indices", "mode")
+            return [lax.scatter_add(*arrays, **{key: params[key] for key in names})]
+        is_floating = (jnp.issubdtype(var.aval.dtype, jnp.floating) for var in equation.outvars)
+        if name == "custom_jvp_call" and all(is_floating):
+            return self._custom_jvp(equation, operands)
+        if name.startswith(_FIXED_TYPES) or is_callback(equation) or any(bodies(equation)):
+            return None
+        types = {key: value for key, value in params.items() if isinstance(value, np.dtype)}
+        wider = {key: self._wide for key, dtype in types.items() if is_narrower(dtype, self._wide)}
+        return bind(equation, arrays, **wider)
+
+    def _custom_jvp(self, equation: Equation, operands: list[Value]) -> list[Any]:
+        """The function and its own rule, both widened. Inlining it would lose the rule."""
+        flags, types = [operand.marked for operand in operands], types_of(equation.invars)
+        function = jax.custom_jvp(self._body_function(equation.params["call_jaxpr"], flags))
+
+        def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+            moving = [i for i, tangent in enumerate(tangents) if type(tangent) is not SymbolicZero]
+
+            def original(*arrays: Any) -> list[Any]:
+                def of_moving(changed: dict[int, Any]) -> list[Any]:
+                    return bind(equation, [changed.get(i, arrays[i]) for i in range(len(types))])
+
+                along = dict(zip(moving, arrays[len(types) :], strict=True))
+                values, slopes = jax.jvp(of_moving, ({i: arrays[i] for i in moving},), (along,))
+                return [*values, *slopes]
+
+            graph, data = trace(original, [*types, *(types[i] for i in moving)])
+            along = [Value(tangents[i], marked=True) for i in moving]
+            results = arrays_of(self.run(graph, [*map(Value, data), *mark(primals, flags), *along]))
+            return results[: len(equation.outvars)], results[len(equation.outvars) :]
+
+        function.defjvp(rule, symbolic_zeros=True)
+        return function(*arrays_of(operands))

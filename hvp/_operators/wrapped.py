@@ -2,6 +2,7 @@
 
 import numbers
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -87,7 +88,7 @@ def _space(n: int | None, like: Any, dtype: Any) -> Space:
     space = space_of(*take_apart(like), wrt=None, name="like")
     if n is not None and n != space.size:
         raise ValueError(f"like has {space.size} floating-point entries, but the size is {n}.")
-    return Space(dtype or space.dtype, space.segments, space.template, space.shardings)
+    return replace(space, dtype=dtype or space.dtype)
 
 
 class _Wrapped(Operator):

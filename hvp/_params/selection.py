@@ -13,7 +13,7 @@ from hvp._caches import memoize
 from hvp._params.forms import LeafType, Template
 from hvp._params.segments import Mask, Segment
 from hvp._params.space import Space
-from hvp._params.trees import Structure, is_array, list_paths, show_path, take_apart
+from hvp._params.trees import Structure, is_array, list_paths, nnx_params, show_path, take_apart
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,9 @@ def space_of(leaves: Sequence[Any], structure: Structure, wrt: Any, name: str = 
     """The vector space of the entries of a container that count."""
     types = tuple(LeafType.of(leaf) for leaf in leaves)
     shardings = tuple(_spread(leaf) for leaf in leaves)
-    return _space_of(structure.treedef, types, shardings, _read_wrt(wrt), name)
+    return _space_of(
+        structure.treedef, structure.graphdef is not None, types, shardings, _read_wrt(wrt), name
+    )
 
 
 def _spread(leaf: Any) -> Any:
@@ -68,6 +70,7 @@ def _read_mask(leaf: Any) -> Mask | None:
 @memoize
 def _space_of(
     treedef: Any,
+    is_nnx: bool,
     types: tuple[LeafType | None, ...],
     shardings: tuple[Any, ...],
     wrt: _Globs | _Masks | None,
@@ -103,12 +106,22 @@ def _space_of(
                 "leaves, or leave this one out with wrt."
             )
     spread = tuple(shardings[position] for position in chosen)
+    everything = Template(structure, types, tuple(chosen))
+    has_state = is_nnx and not all(structure.trainable)
     return Space(
         np.dtype(np.float64 if np.dtype(np.float64) in dtypes.values() else np.float32),
         tuple(chosen.values()),
-        Template(structure, types, tuple(chosen)),
+        _without_state(everything) if has_state else everything,
         spread if any(sharding is not None for sharding in spread) else None,
+        everything if has_state else None,
     )
+
+
+def _without_state(whole: Template) -> Template:
+    """The form that `nnx.grad` gives. Zeros for the state would do harm in `nnx.update`."""
+    kept, structure = nnx_params(whole.structure)
+    types = tuple(whole.types[position] for position in kept)
+    return Template(structure, types, tuple(map(kept.index, whole.positions)))
 
 
 def _offer(whole: dict[int, Segment]) -> str:

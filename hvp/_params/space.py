@@ -24,8 +24,9 @@ are sharded. A block of vectors has one more axis, in front, on every piece."""
 class Space:
     dtype: np.dtype
     segments: tuple[Segment, ...]
-    template: Template  # the tree form of the parameters
+    template: Template  # the tree form of the parameters; for NNX, of their `Param`s
     shardings: tuple[Any, ...] | None = None  # one for each segment; None on a single device
+    whole: Template | None = None  # all of an NNX object, if it has other variables
 
     @classmethod
     def flat(cls, size: int, dtype: Any) -> "Space":
@@ -44,6 +45,11 @@ class Space:
     @cached_property
     def size(self) -> int:
         return sum(segment.size for segment in self.segments)
+
+    @property
+    def positions(self) -> tuple[int, ...]:
+        """Where each segment's leaf is among all the leaves of the parameters."""
+        return (self.whole or self.template).positions
 
     @property
     def vector_bytes(self) -> int:
@@ -106,7 +112,7 @@ class Space:
                     f"{name} must be an array of shape ({self.size},) or a tree of arrays like "
                     f"params, but is a {type(given).__name__}."
                 )
-            tree = match_tree(self.template, self.segments, structure, types, name)
+            tree = match_tree(self.whole or self.template, self.segments, structure, types, name)
             return [self._on_device(leaves[position]) for position in tree.positions], tree
 
         if given.dtype != self.dtype:

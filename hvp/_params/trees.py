@@ -49,6 +49,13 @@ def take_apart(container: Any) -> tuple[list[Any], Structure]:
     return leaves, Structure(treedef)
 
 
+def nnx_params(state: Structure) -> tuple[list[int], Structure]:
+    """Where the `Param`s are among the leaves of an NNX state, and their own structure."""
+    nnx, count = _nnx(), state.treedef.num_leaves
+    positions, treedef = jax.tree.flatten(nnx.filter_state(state.build(range(count)), nnx.Param))
+    return positions, Structure(treedef)
+
+
 def is_array(leaf: Any) -> bool:
     return isinstance(leaf, ARRAY_TYPES)
 

@@ -49,11 +49,14 @@ def test_the_mode_that_works_is_used(loss, mode):
 
 
 def test_reverse_over_reverse_is_linearized_once():
-    H = hvp.Hessian(with_rule(True, lambda x, g: (g * jnp.cos(x),)), W)
-    assert "dot_general" not in (text := jax.jit(lambda H: H @ V).lower(H).as_text())
-    assert H.plan.memory == "keep"
-    assert H.plan.residual_bytes > 0
-    assert "custom_call" not in text
+    @jax.custom_vjp
+    def square(w):
+        return w @ w
+
+    square.defvjp(lambda w: (square(w), w), lambda w, g: (2 * g * w,))
+    H = hvp.Hessian(lambda w: jnp.exp(square(w)), W)
+    assert (H.plan.mode, H.plan.memory) == ("reverse-over-reverse", "keep")
+    assert "exponential" not in jax.jit(lambda H: H @ V).lower(H).as_text()
 
 
 def test_gauss_newton_through_a_custom_vjp():
@@ -96,9 +99,9 @@ def line_of(function, text):
 
 def test_a_callback_in_a_backward_rule():
     loss = with_rule(False, lambda x, g: (g * host_cosine(x),))
-    with pytest.raises(TypeError, match="pure_callback at.*method='finite_difference'") as refusal:
+    with pytest.raises(TypeError, match=r"pure_callback at.*method='finite_difference'") as refusal:
         hvp.Hessian(loss, W)
-    assert line_of(host_cosine, "pure_callback") in str(refusal.value)
+    assert line_of(with_rule, "sine(w)") in str(refusal.value)
 
     H = hvp.Hessian(loss, W, method="finite_difference")
     assert "finite differences" in H.plan.mode
@@ -110,7 +113,7 @@ def test_a_while_loop_of_unknown_length():
     def loss(w):
         return jax.lax.while_loop(lambda x: x.sum() < 20, lambda x: 2 * x, w**4).sum()
 
-    with pytest.raises(TypeError, match="while_loop.*method='finite_difference'") as refusal:
+    with pytest.raises(TypeError, match=r"while_loop.*method='finite_difference'") as refusal:
         hvp.hvp(loss, W, V)
     assert line_of(loss, "while_loop") in str(refusal.value)
     H = hvp.Hessian(loss, W, method="finite_difference")
@@ -141,7 +144,7 @@ def test_a_non_finite_product_is_traced_to_its_leaf():
     def loss(p):
         return sum(jnp.linalg.norm(leaf) for leaf in p.values())
 
-    with pytest.warns(hvp.ConvergenceWarning, match="not finite in 'bias'.*norm"):
+    with pytest.warns(hvp.ConvergenceWarning, match=r"not finite in 'bias'.*norm"):
         assert not hvp.eigsh(hvp.Hessian(loss, params), 1).ok
     H = hvp.Hessian(lambda p: sum(jnp.sum(leaf**1.5) for leaf in p.values()), params)
     with pytest.warns(hvp.ConvergenceWarning, match="second derivatives are not finite in 'bias'"):

@@ -75,14 +75,33 @@ def test_random_pooling_with_ties(seed):
     # Few distinct values, so that most windows have a tie, and each entry is a parameter.
     image = rng.integers(3, size=(2, *rng.integers(5, 9, 2), 2)).astype(np.float32)
 
-    def loss(image):
-        pooled = pool(image, window, strides, padding, sign=1 if seed % 3 else -1)
-        return jnp.sum(jnp.sin(pooled + jnp.arange(pooled.size).reshape(pooled.shape)))
+    def pooled(image):
+        return pool(image, window, strides, padding, sign=1 if seed % 3 else -1).ravel()
 
-    assert "pool" in checked_plan(loss, image)
-    assert (
-        error(hvp.Hessian(loss, image).gradient.ravel(), in_float64(jax.grad, loss, image)) < 1e-5
+    def loss(image):
+        return jnp.sum(jnp.sin(pooled(image) + jnp.arange(len(pooled(image)))))
+
+    # The winners are those of JAX's gradient. Its forward mode can break a tie the other way,
+    # so that stock jvp(grad) is not even symmetric here.
+    winners = in_float64(jax.jacrev, pooled, image)
+    angles = winners @ image.ravel() + np.arange(len(winners))
+    H = hvp.Hessian(loss, image)
+    assert "by winner index" in H.plan.rewrites[0]
+    assert error(H.gradient.ravel(), winners.T @ np.cos(angles)) < 1e-5
+    assert error(H.to_dense(), -winners.T @ (np.sin(angles)[:, None] * winners)) < 1e-5
+
+
+@pytest.mark.parametrize("dilation", [None, (1, 2, 1, 1)])
+def test_pooling_without_ties(dilation):
+    def loss(image):
+        return jnp.sum(jnp.sin(pool(image, (1, 3, 2, 1), (1, 2, 2, 1), "SAME", dilation)))
+
+    image = normal(0, 2, 7, 6, 2)
+    winners = in_float64(
+        jax.jacfwd, lambda x: pool(x, (1, 3, 2, 1), (1, 2, 2, 1), "SAME", dilation).ravel(), image
     )
+    expected = -winners.T @ (np.sin(winners @ image.ravel())[:, None] * winners)
+    assert error(hvp.Hessian(loss, image).to_dense(), expected) < 1e-5
 
 
 def test_pooling_passes_nan_on():
@@ -98,7 +117,7 @@ def test_a_wide_image_is_folded_both_ways_and_data_becomes_patches():
     def loss(p, x):
         return jnp.mean(jnp.sin(conv(jnp.tanh(conv(x, p["first"])), p["second"], "VALID")))
 
-    assert checked_plan(loss, params, normal(1, 1, 43, 45, 1)) == (
+    assert checked_plan(loss, params, normal(1, 1, 43, 44, 1)) == (
         "conv 5×5 1→16 folded by 1×4, as patches; conv 5×5 16→16 folded by 2×4"
     )
 
