@@ -39,7 +39,9 @@ def ritz_pairs(
     # would cost the basis some orthogonality at every restart. Ogita and Aishima's step mends both.
     defect, gaps = identity - matmul(rotation.T, rotation), values - values[:, None]
     turn = (matmul(rotation.T, scaled, rotation) + values * defect) / gaps
-    rotation += matmul(rotation, jnp.where(jnp.abs(gaps) > 1e-2, turn, defect / 2))
+    # Only an exactly antisymmetric turn keeps the columns orthogonal.
+    turn = jnp.where(jnp.abs(gaps) > 1e-2, turn - turn.T, 0)
+    rotation += matmul(rotation, defect + turn) / 2
     return jnp.sum(rotation * matmul(block, rotation), axis=0), rotation
 
 
