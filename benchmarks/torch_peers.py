@@ -10,18 +10,15 @@ Needs torch, and curvlinops-for-pytorch 3.0.1 for that peer.
 """
 
 import argparse
-import contextlib
-import fcntl
 import gc
 import json
 import statistics
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -31,19 +28,10 @@ import torch
 from torch import Tensor, nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from models import bigconv, gpt, lenet, resnet, vgg
+from benchmarks.workloads import GPT_HEADS, NAMES, problem
 
 Figures = dict[str, Any]
 Timer = Callable[[], Figures]
-
-GPT_HEADS = 12
-TINY: dict[str, dict[str, Any]] = {
-    "lenet": {"batch": 4, "hidden": (6, 5)},
-    "vgg": {"batch": 2, "size": 8, "channels": (3, 4)},
-    "resnet18": {"batch": 2, "size": 4, "width": 2, "blocks": (1, 1)},
-    "bigconv": {"size": 14, "channels": 2, "layers": 3},
-    "gpt": {"batch": 2, "length": 4, "vocabulary": 7, "width": 2 * GPT_HEADS, "layers": 1},
-}
 
 
 @dataclass
@@ -219,13 +207,13 @@ def _gpt(params: Any, tokens: Any) -> Workload:
     return Workload(Transformer(params), nn.CrossEntropyLoss(), inputs, targets)
 
 
-# For each workload, the Flax problem and what turns its parameters and data into PyTorch's.
-WORKLOADS: dict[str, tuple[Callable[..., Any], Callable[..., Workload]]] = {
-    "lenet": (lenet.problem, _lenet),
-    "vgg": (vgg.problem, _vgg),
-    "resnet18": (resnet.problem, _resnet),
-    "bigconv": (bigconv.problem, _bigconv),
-    "gpt": (partial(gpt.problem, heads=GPT_HEADS), _gpt),
+# What turns each workload's parameters and data into PyTorch's.
+TRANSLATIONS: dict[str, Callable[..., Workload]] = {
+    "lenet": _lenet,
+    "vgg": _vgg,
+    "resnet18": _resnet,
+    "bigconv": _bigconv,
+    "gpt": _gpt,
 }
 
 
@@ -244,7 +232,7 @@ def _time_product(product: Callable[[], object]) -> Figures:
             product()
         return (_clock() - start) / calls
 
-    product()  # Refills the allocator's cache, which is emptied for the other processes.
+    product()
     calls = max(1, min(200, int(0.2 / seconds_each(1))))
     return {"ms": 1e3 * statistics.median(seconds_each(calls) for _ in range(3))}
 
@@ -260,13 +248,9 @@ def prepare_double_backward(workload: Workload) -> Timer:
     params = list(workload.model.parameters())
     _, vector = workload.params_and_vector()
 
-    # Built twice, so that the graph holds no memory while other processes are timed.
-    def keep_graph() -> Callable[[], object]:
-        gradient = torch.autograd.grad(workload.loss(), params, create_graph=True)
-        return partial(torch.autograd.grad, gradient, params, vector, retain_graph=True)
-
-    keep_graph()()
-    return lambda: _time_product(keep_graph())
+    gradient = torch.autograd.grad(workload.loss(), params, create_graph=True)
+    product = partial(torch.autograd.grad, gradient, params, vector, retain_graph=True)
+    return partial(_time_product, product)
 
 
 def prepare_compiled(workload: Workload) -> Timer:
@@ -322,14 +306,6 @@ def prepare_curvlinops(workload: Workload, max_seconds: float) -> Timer:
     return solve
 
 
-@contextlib.contextmanager
-def _locked(path: Path | None, mode: int) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        if path is not None:
-            fcntl.flock(stack.enter_context(path.open("a")), mode)
-        yield
-
-
 def _release_memory() -> None:
     gc.collect()
     torch.cuda.empty_cache()
@@ -347,20 +323,13 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     peers = ["eager", "compile", "curvlinops"]
-    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("workload", choices=NAMES)
     parser.add_argument("--peers", nargs="+", choices=peers, default=peers)
     parser.add_argument("--tiny", action="store_true", help="shrink the workload, to try it out")
     parser.add_argument(
-        "--lock",
-        type=Path,
-        metavar="PATH",
-        help="a file to lock, exclusively while timing and shared while warming up, so that"
-        " several processes can compile side by side on one GPU",
-    )
-    parser.add_argument(
         "--max-seconds",
         type=float,
-        default=60.0,
+        default=20.0,
         help="when to give up on curvlinops' solve (default: %(default)s)",
     )
     return parser.parse_args(argv)
@@ -387,26 +356,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(json.dumps(row | {"torch": torch.__version__} | figures), flush=True)
         failures.append("failed" in figures)
 
-    problem, translate = WORKLOADS[options.workload]
-    workload = translate(*problem(**(TINY[options.workload] if options.tiny else {}))[1:])
-
-    # Everything is prepared before anything is timed. Otherwise a process would wait for the
-    # exclusive lock, and so for the others to finish compiling, before starting to compile.
-    timers = {}
-    with _locked(options.lock, fcntl.LOCK_SH):
-        workload = workload.to("cuda" if on_gpu else "cpu")
-        for (peer, method), prepare in methods.items():
-            if peer in options.peers:
-                try:
-                    timers[peer, method] = prepare(workload)
-                except Exception as error:  # noqa: BLE001 (a peer can fail in any way)
-                    report(peer, method, _failure(error))
-                _release_memory()
-    for (peer, method), timer in timers.items():
-        with _locked(options.lock, fcntl.LOCK_EX):
+    workload = TRANSLATIONS[options.workload](*problem(options.workload, options.tiny)[1:])
+    workload = workload.to("cuda" if on_gpu else "cpu")
+    for (peer, method), prepare in methods.items():
+        if peer in options.peers:
             try:
-                report(peer, method, timer())
-            except Exception as error:  # noqa: BLE001
+                report(peer, method, prepare(workload)())
+            except Exception as error:  # noqa: BLE001 (a peer can fail in any way)
                 report(peer, method, _failure(error))
             _release_memory()
     return int(any(failures))

@@ -1,6 +1,5 @@
 """The PyTorch side of the benchmark works on the same Hessians, and reports what happened."""
 
-import fcntl
 import importlib
 import json
 import sys
@@ -10,6 +9,7 @@ import numpy as np
 import pytest
 
 import hvp
+from benchmarks.workloads import problem
 
 
 @pytest.fixture
@@ -23,8 +23,8 @@ def printed_rows(capsys):
 
 @pytest.mark.parametrize("name", ["lenet", "vgg", "resnet18", "bigconv", "gpt"])
 def test_pytorch_in_float64_gives_our_product(name, peers, torch):
-    problem, translate = peers.WORKLOADS[name]
-    loss, params, *args = problem(**peers.TINY[name])
+    translate = peers.TRANSLATIONS[name]
+    loss, params, *args = problem(name, tiny=True)
     rng = np.random.default_rng(0)
     vector = jax.tree.map(lambda leaf: rng.standard_normal(leaf.shape, np.float32), params)
     ours = hvp.hvp(loss, params, vector, *args, precision="highest")
@@ -53,28 +53,3 @@ def test_a_failing_peer_is_reported_and_the_others_go_on(peers, monkeypatch, cap
     assert failed["failed"].startswith("ModuleNotFoundError")
     assert [row["method"] for row in timed] == ["jvp(grad)", "double backward"]
     assert all(row["ms"] > 0 for row in timed)
-
-
-def test_the_lock_is_shared_while_warming_up_and_exclusive_while_timing(
-    peers, monkeypatch, capsys, tmp_path
-):
-    def could_take(mode):
-        with (tmp_path / "lock").open() as file:
-            try:
-                fcntl.flock(file, mode | fcntl.LOCK_NB)
-            except BlockingIOError:
-                return False
-            return True
-
-    def open_to_others():
-        return [could_take(fcntl.LOCK_SH), could_take(fcntl.LOCK_EX)]
-
-    def prepare(workload):
-        warming = open_to_others()
-        return lambda: {"warming": warming, "timing": open_to_others()}
-
-    monkeypatch.setattr(peers, "prepare_func", prepare)
-    assert peers.main(["bigconv", "--tiny", "--peers", "eager", f"--lock={tmp_path}/lock"]) == 0
-    (row,) = printed_rows(capsys)
-    assert (row["warming"], row["timing"]) == ([True, False], [False, False])
-    assert open_to_others() == [True, True]

@@ -19,11 +19,13 @@ from hvp._compiler.residency import is_callback
 
 FLOAT32 = np.dtype(np.float32)
 
+_BFLOAT16_MANTISSA = 7
 _FIXED_TYPES = ("bitcast_convert_type", "ffi_call", "dot_product_attention")
 
 
 def is_narrower(dtype: Any, wide: np.dtype = FLOAT32) -> bool:
-    return bool(jnp.issubdtype(dtype, jnp.floating)) and np.dtype(dtype).itemsize < wide.itemsize
+    """Types below 16 bits do not count: rounding to them is part of the model."""
+    return bool(jnp.issubdtype(dtype, jnp.floating)) and 1 < dtype.itemsize < wide.itemsize
 
 
 def has_narrower(graph: Graph, wide: np.dtype = FLOAT32) -> bool:
@@ -71,7 +73,7 @@ class Widener(Interpreter):
 
     def _in_wide_type(self, equation: Equation, operands: list[Value]) -> list[Any] | None:
         name, params, arrays = equation.primitive.name, equation.params, arrays_of(operands)
-        if name == "reduce_precision":
+        if name == "reduce_precision" and params["mantissa_bits"] >= _BFLOAT16_MANTISSA:
             return arrays
         if name == "scatter-add":
             names = ("dimension_numbers", "indices_are_sorted", "unique_indices", "mode")

@@ -1,0 +1,176 @@
+"""Measurements as the Markdown tables of docs/performance.md. What is missing shows as a dash."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from benchmarks.workloads import NAMES
+
+Row = dict[str, Any]
+Cell = Callable[[str], str]
+
+
+class Tables:
+    def __init__(self, rows: Iterable[Row]) -> None:
+        self._rows = {
+            (row["workload"], " ".join(filter(None, (row.get("peer"), row["method"])))): row
+            for row in rows
+        }
+
+    def __str__(self) -> str:
+        rows = self._rows.values()
+        devices = sorted({row["device"] for row in rows})
+        versions = sorted(
+            {f"{key} {row[key]}" for row in rows for key in ("jax", "torch") if key in row}
+        )
+        sections = {
+            "Time for one product, and speed-up over stock": self._by_workload(
+                {
+                    "stock `jit(jvp(grad))`": self._time("stock"),
+                    '`H @ v`, `"mixed"`': self._speed("mixed"),
+                    '`H @ v`, `"fast"`': self._speed("fast"),
+                    '`"mixed"`, a Lanczos step': self._speed("in Lanczos"),
+                    '`"mixed"`, in a block of 32': self._speed("in a block"),
+                    "`hvp()`": self._speed("hvp()"),
+                    "PyTorch `jvp(grad)`": self._speed("eager jvp(grad)"),
+                    "PyTorch double backward": self._speed("eager double backward"),
+                    "`torch.compile`": self._speed("compile jvp(grad)"),
+                    "stock gradient": self._time("gradient"),
+                }
+            ),
+            "Time in stock gradients": self._by_method(self._in_gradients),
+            'Relative error against `"highest"`': self._by_method(
+                lambda method: self._field(method, "error", "{:.1e}"), "hvp()"
+            ),
+            "Memory of one product": self._by_method(
+                lambda method: lambda name: _gib(self._rows[name, method]["gib"])
+            ),
+            "Start-up": self._by_workload(self._start_up()),
+            "Top ten eigenvalues": self._by_workload(
+                {
+                    "`eigsh(Hessian(...), 10)`": self._solve("top ten"),
+                    "SciPy over stock": self._solve("SciPy"),
+                    "curvlinops": self._solve("curvlinops top ten"),
+                }
+            ),
+            "At ten times the batch": self._by_workload(
+                {"time": self._growth("ms"), "memory": self._growth("gib")}
+            ),
+            "Tight memory": self._tight_memory(),
+        }
+        shown = [f"### {title}\n\n{table}" for title, table in sections.items() if table]
+        return "\n\n".join(
+            [f"Measured on {', '.join(devices)} with {', '.join(versions)}.", *shown]
+        )
+
+    def _by_workload(self, cells: dict[str, Cell]) -> str:
+        names = [name for name in NAMES if any(key[0] == name for key in self._rows)]
+        return _table(
+            ["", *names],
+            [[label, *(_try(cell, n) for n in names)] for label, cell in cells.items()],
+        )
+
+    def _by_method(self, cell: Callable[[str], Cell], *more: str) -> str:
+        return self._by_workload({name: cell(name) for name in ("stock", "mixed", "fast", *more)})
+
+    def _field(self, method: str, field: str, form: str) -> Cell:
+        return lambda name: form.format(self._rows[name, method][field])
+
+    def _ms(self, name: str, method: str) -> float:
+        return float(self._rows[name, method]["ms"])
+
+    def _time(self, method: str) -> Cell:
+        return lambda name: _duration(self._ms(name, method))
+
+    def _speed(self, method: str) -> Cell:
+        def cell(name: str) -> str:
+            if "failed" in self._rows[name, method]:
+                return "failed"
+            ms = self._ms(name, method)
+            return f"{_duration(ms)}, {self._ms(name, 'stock') / ms:.2f}×"
+
+        return cell
+
+    def _in_gradients(self, method: str) -> Cell:
+        return lambda name: f"{self._ms(name, method) / self._ms(name, 'gradient'):.2f}"
+
+    def _start_up(self) -> dict[str, Cell]:
+        def compiling(name: str, method: str) -> str:
+            row = self._rows[name, method]
+            return f"{row['first_build_seconds']:.0f} s + {row['first_product_seconds']:.0f} s"
+
+        def linearizing(name: str, method: str) -> str:
+            cost = self._rows[name, method]["build_ms"]
+            gain = self._ms(name, "stock") - self._ms(name, method)
+            return f"{_duration(cost)}, {math.ceil(cost / gain) if gain > 0 else 'never'}"
+
+        cells = {"stock: compiling": self._field("stock", "first_product_seconds", "{:.0f} s")}
+        for label, cell in (
+            ("compiling", compiling),
+            ("linearizing, products to repay it", linearizing),
+        ):
+            for method in ("mixed", "fast"):
+                cells[f"{method}: {label}"] = lambda name, c=cell, m=method: c(name, m)  # type: ignore[misc]
+        cells["`torch.compile`: compiling"] = self._field(
+            "compile jvp(grad)", "compile_seconds", "{:.0f} s"
+        )
+        return cells
+
+    def _solve(self, method: str) -> Cell:
+        def cell(name: str) -> str:
+            row = self._rows[name, method]
+            if "failed" in row:
+                return str(row["failed"]).removeprefix("TimeoutError: ")[:60]
+            ms = row["ms"] if "ms" in row else 1e3 * row["seconds"]
+            doubt = "" if row.get("converged", True) else ", not converged"
+            return f"{_duration(ms)}, {row['products']} products{doubt}"
+
+        return cell
+
+    def _growth(self, field: str) -> Cell:
+        return lambda n: f"{self._rows[n, 'tenfold'][field] / self._rows[n, 'mixed'][field]:.1f}×"
+
+    def _tight_memory(self) -> str:
+        cases = {
+            ("small-card", "top one"): "bigconv's top eigenvalue, allocator capped at 7 GiB",
+            ("memory-limit", "top one"): 'the same with `memory_limit="4.5GiB"`',
+            (
+                "long-attention",
+                "hvp()",
+            ): "one `hvp()` of gpt with cuDNN attention, 1 × 8,192 tokens",
+        }
+        lines = [
+            [
+                label,
+                row.get("plan", "–"),
+                _gib(row.get("estimate_gib")),
+                _gib(row["gib"]),
+                _duration(row["ms"]),
+            ]
+            for key, label in cases.items()
+            if (row := self._rows.get(key))
+        ]
+        return _table(["", "plan", "estimated peak", "measured peak", "a product"], lines)
+
+
+def _try(cell: Cell, name: str) -> str:
+    try:
+        return cell(name)
+    except KeyError:
+        return "–"
+
+
+def _gib(amount: float | None) -> str:
+    if amount is None:
+        return "–"
+    return f"{amount:.2f} GiB" if amount >= 0.1 else f"{1024 * amount:.0f} MiB"
+
+
+def _duration(ms: float) -> str:
+    return f"{ms:.3g} ms" if ms < 999 else f"{ms / 1e3:.3g} s"
+
+
+def _table(header: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
+    lines = [line for line in lines if set(line[1:]) - {"–"}]
+    rows = [header, ["---"] * len(header), *lines] if lines else []
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)

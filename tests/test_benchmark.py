@@ -1,0 +1,38 @@
+"""The benchmark's arithmetic, and that it runs. Nothing here depends on how long anything takes."""
+
+import pytest
+
+from benchmarks import measure
+from benchmarks.tables import Tables
+
+
+def test_the_tables_derive_their_figures_from_the_rows():
+    common = {"workload": "vgg", "device": "a GPU", "jax": "1"}
+    start = {"first_build_seconds": 3.2, "first_product_seconds": 9.9}
+    rows = [
+        {"method": "stock", "ms": 4.0, "error": 0.012},
+        {"method": "gradient", "ms": 2.0},
+        {"method": "mixed", "ms": 2.5, "gib": 0.5, "build_ms": 10.0, **start},
+        {"method": "tenfold", "ms": 20.0, "gib": 4.5},
+        {"peer": "compile", "method": "jvp(grad)", "failed": "RuntimeError", "torch": "2"},
+    ]
+    text = str(Tables(common | row for row in rows))
+    for expected in (
+        "Measured on a GPU with jax 1, torch 2.",
+        '| `H @ v`, `"mixed"` | 2.5 ms, 1.60× |',
+        "| mixed | 1.25 |",
+        "| mixed: compiling | 3 s + 10 s |",
+        "| 10 ms, 7 |",
+        "| time | 8.0× |\n| memory | 9.0× |",
+        "| `torch.compile` | failed |",
+    ):
+        assert expected in text
+    assert "fast" not in text
+
+
+@pytest.mark.slow
+def test_every_method_of_the_benchmark_computes_the_same_thing(monkeypatch):
+    monkeypatch.setattr(measure, "milliseconds", lambda function: function() is not None)
+    rows = {row["method"]: row for row in measure.products("lenet", tiny=True)}
+    assert max(rows[method]["error"] for method in ("mixed", "fast", "stock", "hvp()")) < 1e-2
+    assert rows["top ten"]["eigenvalues"] == pytest.approx(rows["SciPy"]["eigenvalues"], rel=5e-3)
