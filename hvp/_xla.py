@@ -10,7 +10,8 @@ from jax.extend.core import find_top_trace
 
 # XLA compiles dozens of Triton kernels for each matmul in order to time them against cuBLAS. A
 # product has six matmuls a layer, so that search takes most of its compile time.
-REPEATED = (("xla_gpu_enable_triton_gemm", False),)
+# Left to read a slice in place, cuBLAS can be handed a misaligned address, and then fails.
+REPEATED = (("xla_gpu_enable_triton_gemm", False), ("xla_gpu_enable_dynamic_slice_fusion", False))
 # A program that runs once cannot repay any search for the best kernels.
 ONCE = (*REPEATED, ("xla_gpu_autotune_level", 0))
 
