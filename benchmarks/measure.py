@@ -19,7 +19,7 @@ import hvp
 from benchmarks.timing import first_call, milliseconds, peak_gib, program_gib, relative_error
 from benchmarks.workloads import NAMES, problem
 from hvp._operators.base import _multiply
-from hvp._xla import ONCE, REPEATED
+from hvp._xla import OPTIONS
 
 Rows = Iterator[dict[str, Any]]
 
@@ -36,9 +36,9 @@ def _size(params: Any) -> int:
     return sum(leaf.size for leaf in jax.tree.leaves(params))
 
 
-def _compiled_product(H: hvp.Operator, v: jax.Array, options: Any) -> Any:
+def _compiled_product(H: hvp.Operator, v: jax.Array) -> Any:
     """The program that `H @ v` runs, which the compilation cache then already holds."""
-    product = jax.jit(_multiply, static_argnums=1, compiler_options=dict(options))
+    product = jax.jit(_multiply, static_argnums=1, compiler_options=OPTIONS)
     return product.lower(H, H._space.accept(v, "v")[1], [v]).compile()
 
 
@@ -62,7 +62,7 @@ def products(name: str, tiny: bool) -> Rows:
     @functools.cache
     def expected() -> np.ndarray:
         exact = hvp.Hessian(loss, params, *args, precision="highest")
-        return np.asarray(_compiled_product(exact, v, ONCE)(exact, [v])[0])
+        return np.asarray(exact @ v)
 
     for precision in ("mixed", "fast"):
         build = partial(hvp.Hessian, loss, params, *args, precision=precision)
@@ -72,7 +72,7 @@ def products(name: str, tiny: bool) -> Rows:
             "method": precision,
             "ms": milliseconds(partial(H.__matmul__, v)),
             "error": relative_error(product, expected()),
-            "gib": program_gib(_compiled_product(H, v, REPEATED)),
+            "gib": program_gib(_compiled_product(H, v)),
             "first_build_seconds": building,
             "first_product_seconds": multiplying,
             "build_ms": milliseconds(build),
@@ -146,7 +146,7 @@ def growth(tiny: bool) -> Rows:
     for name, batch in (("lenet", 5000), ("vgg", 5120)):
         loss, params, *args = problem(name, tiny, batch=40 if tiny else batch)
         H, v = hvp.Hessian(loss, params, *args), _random(_size(params))
-        compiled = _compiled_product(H, v, REPEATED)
+        compiled = _compiled_product(H, v)
         ms = milliseconds(partial(compiled, H, [v]))
         yield {"workload": name, "method": "tenfold", "ms": ms, "gib": program_gib(compiled)}
 

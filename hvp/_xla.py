@@ -8,38 +8,40 @@ import jax
 import numpy as np
 from jax.extend.core import find_top_trace
 
-# XLA compiles dozens of Triton kernels for each matmul in order to time them against cuBLAS. A
-# product has six matmuls a layer, so that search takes most of its compile time.
-# Left to read a slice in place, cuBLAS can be handed a misaligned address, and then fails.
-REPEATED = (("xla_gpu_enable_triton_gemm", False), ("xla_gpu_enable_dynamic_slice_fusion", False))
-# A program that runs once cannot repay any search for the best kernels.
-ONCE = (*REPEATED, ("xla_gpu_autotune_level", 0))
+OPTIONS: dict[str, Any] = {
+    # XLA compiles dozens of Triton kernels for each matmul, to time them against cuBLAS. A product
+    # has six matmuls a layer, so that search would take most of its compile time.
+    "xla_gpu_enable_triton_gemm": False,
+    # Left to read a slice in place, cuBLAS can be handed a misaligned address, and then fails.
+    "xla_gpu_enable_dynamic_slice_fusion": False,
+}
 
 
 class Jitted:
     """JAX takes options only at the top level. Inside a caller's `jit`, the caller's apply."""
 
-    def __init__(
-        self, function: Callable[..., Any], xla_options: Any = REPEATED, **jit_options: Any
-    ) -> None:
-        self._xla_options = xla_options
+    def __init__(self, function: Callable[..., Any], **jit_options: Any) -> None:
         self._nested: Any = jax.jit(function, **jit_options)
-        self._top: Any = jax.jit(function, compiler_options=dict(xla_options), **jit_options)
+        self._top: Any = jax.jit(function, compiler_options=OPTIONS, **jit_options)
 
     def __call__(self, *arguments: Any) -> Any:
-        is_top = type(find_top_trace(())).__name__ == "EvalTrace"
-        return (self._top if is_top and _are_known(self._xla_options) else self._nested)(*arguments)
+        return (self._top if is_top_level() and _are_known() else self._nested)(*arguments)
 
     def clear_cache(self) -> None:
         self._nested.clear_cache()
         self._top.clear_cache()
 
 
+def is_top_level() -> bool:
+    """Whether no `jit`, `vmap` or `grad` is tracing."""
+    return type(find_top_trace(())).__name__ == "EvalTrace"
+
+
 @functools.cache
-def _are_known(xla_options: Any) -> bool:
+def _are_known() -> bool:
     """XLA refuses options that it does not know, and any release may drop one."""
     try:
-        jax.jit(lambda x: x).lower(np.float32(0)).compile(dict(xla_options))
+        jax.jit(lambda x: x).lower(np.float32(0)).compile(OPTIONS)
     except jax.errors.JaxRuntimeError:
         return False
     return True

@@ -16,6 +16,7 @@ from hvp._compiler.program import to_device
 from hvp._compiler.target import Target
 from hvp._params.selection import space_of
 from hvp._params.trees import is_array, take_apart
+from hvp._xla import is_top_level
 
 Built = TypeVar("Built")
 
@@ -49,6 +50,8 @@ class Call:
 
     @staticmethod
     def is_traced_argument(leaf: Any) -> bool:
+        if isinstance(leaf, np.integer | np.bool_):
+            return False  # as Python's own, which may set a shape or choose a branch
         if isinstance(leaf, np.ndarray | np.generic):
             return leaf.dtype.kind not in "OSUMm"
         return isinstance(leaf, jax.Array | float)
@@ -75,7 +78,8 @@ class Call:
         """What `build` returns (something traced, and its data), reused while it is still good."""
         statics = [x for leaves in self._leaves for x in leaves if type(x) is not _Slot]
         statics += [item for structure in self._structures for item in structure.statics]
-        summary = summarize([*self.functions.values(), *statics])
+        # Under a transformation a trace also depends on the named axes, which no key can see.
+        summary = summarize([*self.functions.values(), *statics]) if is_top_level() else None
         if summary is None:
             return build()
         key = _Key(
@@ -93,8 +97,7 @@ class Call:
             return memory.built, memory.data(summary)
         generators = _global_generators()
         built, data = build()
-        is_repeatable = generators == _global_generators()
-        if is_repeatable and not any(isinstance(item, jax.core.Tracer) for item in data):
+        if generators == _global_generators():
             _memories.put(key, _Memory(key, summary, built, data))
         return built, data
 

@@ -35,7 +35,6 @@ _SETTLED = frozenset(
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _PLAIN = frozenset({type(None), bool, int, str, bytes, range, type(...), type(NotImplemented)})
 _UNCHANGING = (
-    enum.Enum,
     np.dtype,
     np.ufunc,
     pathlib.PurePath,
@@ -200,6 +199,16 @@ def _through(*attributes: str) -> Callable[[Summary, Any], None]:
     )
 
 
+def _memoized(summary: Summary, function: Any) -> None:
+    # The results that it holds are out of sight, and a user's may be mutable.
+    (Summary._pin if _is_settled(function.__module__) else _give_up)(summary, function)
+
+
+def _treedef(summary: Summary, treedef: Any) -> None:
+    """A treedef builds objects, whose classes and static fields the loss then reads."""
+    summary._follow(type(treedef), [*(treedef.node_data() or ()), *treedef.children()])
+
+
 _READERS: tuple[tuple[Any, Callable[[Summary, Any], None]], ...] = (
     (jax.core.Tracer, _give_up),
     (_UNCHANGING, Summary._pin),
@@ -214,7 +223,9 @@ _READERS: tuple[tuple[Any, Callable[[Summary, Any], None]], ...] = (
     ((staticmethod, classmethod), _through("__func__")),
     (property, _through("fget")),
     (slice, _through("start", "stop", "step")),
-    (type(functools.cache(int)), _through("__wrapped__")),
+    (type(functools.cache(int)), _memoized),
+    (enum.Enum, _through("__class__", "_name_", "_value_")),
+    (type(jax.tree.structure(0)), _treedef),
     (weakref.ref, lambda summary, reference: summary._follow(weakref.ref, [reference()])),
 )
 

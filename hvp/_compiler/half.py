@@ -1,13 +1,14 @@
 """The linear part in float16, with a power-of-two scale for each tensor.
 
-float16 has TF32's mantissa but a narrow range. The scales are fixed at linearization, from one
-product with a Gaussian probe z. A tangent entry is a·v for some a, so over all unit vectors v it
-is at most ‖a‖, which is the typical size of a·z. Each vector is normalized, and the probe's
-magnitudes then bound every tangent. A second product checks the scales against the first.
+float16 has TF32's mantissa but a narrow range. The scales are fixed at linearization, from products
+with Gaussian probes z. A tangent entry is a·v for some a, so over all unit vectors v it is at most
+‖a‖, which is the typical size of a·z. Each vector is normalized, and the probes' magnitudes then
+bound every tangent. One probe is multiplied again in float16, to check the scales.
 
 Only storage is narrowed: matmuls accumulate, and everything else computes, in float32.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -26,6 +27,7 @@ from hvp._compiler.residuals import viewed
 
 HALF = jnp.float16
 MOST_PROBE_ERROR = 1e-2
+_PROBES = 3  # one can be nearly orthogonal to a Hessian of low rank
 SMALLEST_NARROWED_FACTOR = 2**16  # entries; narrowing a smaller elementwise factor saves nothing
 
 
@@ -38,6 +40,12 @@ class _Layout(NamedTuple):
     operands: np.ndarray  # (matmuls, 2), the places of each one's roots
     has_half_result: np.ndarray
     factors: set[Atom]  # the results of products of a tangent and a narrowed residual
+
+
+class _Probe(NamedTuple):
+    number: Any
+    size: Any  # of its product
+    product: list[Any]
 
 
 def narrow(graph: Graph, data: Sequence[Any], vector_count: int) -> tuple[Graph, list[Any]] | None:
@@ -53,6 +61,7 @@ def narrow(graph: Graph, data: Sequence[Any], vector_count: int) -> tuple[Graph,
     linear = [eq for eq in graph.equations if not tangents.isdisjoint(eq.outvars)]
     fixed = [eq for eq in graph.equations if tangents.isdisjoint(eq.outvars)]
     results = graph.outputs[-vector_count:]
+    measured = dict.fromkeys(var for var in (*layout.roots, *layout.matmuls) if var in tangents)
     half_log_size = math.log2(sum(map(size_of, vector))) / 2
 
     def run(*arrays: Any) -> list[Any]:
@@ -60,18 +69,30 @@ def narrow(graph: Graph, data: Sequence[Any], vector_count: int) -> tuple[Graph,
         v = [known[var] for var in vector]
         _run(fixed, known)
 
-        keys = jax.random.split(jax.random.key(0), vector_count)
-        probe = [jax.random.normal(key, x.shape, x.dtype) for key, x in zip(keys, v, strict=True)]
-        probed = known | dict(zip(vector, probe, strict=True))
-        largest = {}
-        for equation in linear:
-            _run([equation], probed)
-            for var in equation.outvars:  # measured at once, so that none is held for later
-                if var in layout.roots or var in layout.matmuls:
-                    largest[var] = jnp.max(jnp.abs(probed[var]))
-        largest |= {
-            var: jnp.max(jnp.abs(probed[var])) for var in layout.roots if var not in largest
-        }
+        def draw(number: Any) -> list[Any]:
+            keys = jax.random.split(jax.random.key(number), vector_count)
+            return [
+                jax.random.normal(key, x.shape, x.dtype) for key, x in zip(keys, v, strict=True)
+            ]
+
+        def try_probe(best: _Probe, number: Any) -> tuple[_Probe, Any]:
+            probed, largest = known | dict(zip(vector, draw(number), strict=True)), {}
+            largest |= {var: _largest(probed[var]) for var in vector if var in measured}
+            for equation in linear:
+                _run([equation], probed)
+                # Measured at once, so that none is held for later.
+                largest |= {
+                    var: _largest(probed[var]) for var in equation.outvars if var in measured
+                }
+            found = [_read(probed, atom) for atom in results]
+            this = _Probe(number, _norm(found)[1], found)
+            best = jax.tree.map(functools.partial(jnp.where, this.size < best.size), best, this)
+            return best, jnp.stack([largest[var] for var in measured])
+
+        nothing = _Probe(np.int32(0), np.zeros((), v[0].dtype), list(map(jnp.zeros_like, v)))
+        best, sizes = lax.scan(try_probe, nothing, lax.iota(np.int32, _PROBES))
+        largest = dict(zip(measured, sizes.max(0), strict=True))
+        largest |= {var: _largest(known[var]) for var in layout.roots if var not in measured}
         scales = _choose_scales(layout, largest, tangents, half_log_size)
         narrowed_residuals: dict[Atom, Any] = {}
 
@@ -83,18 +104,19 @@ def narrow(graph: Graph, data: Sequence[Any], vector_count: int) -> tuple[Graph,
                 half.step(equation)
             return [half.read(atom) * (norm * verdict) for atom in results]
 
-        expected = [_read(probed, atom) for atom in results]
-        # The barrier keeps the two trial products from being in memory at once.
-        probe, _ = lax.optimization_barrier((probe, scales))
-        misses = [a - b for a, b in zip(product(probe, 1.0), expected, strict=True)]
-        error = _norm(misses)[1] * _norm(expected)[0]
-        is_sound = (error <= MOST_PROBE_ERROR) | ~jnp.isfinite(_norm(expected)[1])
+        misses = [a - b for a, b in zip(product(draw(best.number), 1.0), best.product, strict=True)]
+        error = _norm(misses)[1] / jnp.where(best.size == 0, 1, best.size)
+        is_sound = (error <= MOST_PROBE_ERROR) | ~jnp.isfinite(best.size)
         error = jnp.where(is_sound, jnp.nan_to_num(error), jnp.where(error < 1, error, 1.0))
         others = [_read(known, atom) for atom in graph.outputs[:-vector_count]]
         return [error, *others, *product(v, jnp.where(is_sound, 1.0, jnp.nan).astype(np.float32))]
 
     whole, lifted = trace(run, types_of(graph.inputs[len(data) :]))
     return whole.pruned(), lifted
+
+
+def _largest(array: Any) -> Any:
+    return jnp.max(jnp.abs(array))
 
 
 def _read(known: dict[Atom, Any], atom: Atom) -> Any:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend import source_info_util
 from jax.extend.core import Literal
@@ -62,7 +63,7 @@ class Interpreter:
         known = dict(zip(graph.inputs, inputs, strict=True))
 
         def read(atom: Any) -> Value:
-            return Value(atom.val) if isinstance(atom, Literal) else known[atom]
+            return Value(_own_copy(atom)) if isinstance(atom, Literal) else known[atom]
 
         for equation in graph.equations:
             results = self.step(equation, [read(atom) for atom in equation.invars])
@@ -163,6 +164,12 @@ def evaluate(equation: Equation, arrays: Sequence[Any]) -> list[Any]:
 
 
 _CONTROL_FLOW = {"scan": Interpreter._scan, "while": Interpreter._while, "cond": Interpreter._cond}
+
+
+def _own_copy(literal: Any) -> Any:
+    """A literal can share memory with the user's NumPy array, which may change before compiling."""
+    is_shared = isinstance(literal.val, np.ndarray) and not literal.aval.weak_type
+    return np.array(literal.val, literal.aval.dtype)[()] if is_shared else literal.val
 
 
 def _is_inlined(equation: Equation) -> bool:

@@ -105,7 +105,7 @@ class _Planner:
             tried = tried[: tried.index(candidate)]
         stages, whole = candidate.stages, candidate.whole
         linearization = Linearization(
-            Program(stages.once, runs_once=True),
+            Program(stages.once),
             Program(stages.each),
             stages.shared,
             candidate.varying,

@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from hvp._compiler.graph import Atom, Graph, bodies, bytes_of, size_of, variables
-from hvp._compiler.primitives import FUSIBLE, REDUCTIONS, VIEWS, consists_of
+from hvp._compiler.primitives import FUSIBLE, REDUCTIONS, TRANSCENDENTALS, VIEWS, consists_of
 
 _UNITS = {"": 1, "b": 1} | {
     prefix + suffix: base**power
@@ -47,6 +47,10 @@ def working_bytes(graph: Graph) -> int:
     """
     is_fused = [consists_of(equation, FUSIBLE) for equation in graph.equations]
     stored = set(variables(graph.outputs))
+    # A costly function with several readers is stored, not evaluated again for each.
+    readers = collections.Counter(var for step in graph.equations for var in variables(step.invars))
+    costly = (step for step in graph.equations if step.primitive.name in TRANSCENDENTALS)
+    stored.update(var for step in costly for var in step.outvars if readers[var] > 1)
     for equation, fused in zip(reversed(graph.equations), reversed(is_fused), strict=True):
         name = equation.primitive.name
         is_stored_view = name in VIEWS and equation.outvars[0] in stored

@@ -17,7 +17,7 @@ from hvp._compiler.obstacles import find_obstacle, has_unlowerable_tangent
 from hvp._compiler.options import Options
 from hvp._compiler.program import flatten, to_device
 from hvp._compiler.rewrites import Rewriter
-from hvp._compiler.widening import Widener, has_narrower, widen, widened_type
+from hvp._compiler.widening import Widener, has_float16, has_narrower, widened_type
 
 Arrays = list[Any]
 Finish = Callable[[Any, Arrays, Arrays], Arrays]
@@ -84,7 +84,8 @@ class Objective:
             data = [to_device(item) for item in data]
             self._preparations |= replacer.replaced
             output_types = types_of(graph.outputs)
-            if not (self._exact and has_narrower(graph)):
+            # Tangents would leave the range of float16, so it is widened at any precision.
+            if not (has_narrower(graph) if self._exact else has_float16(graph)):
                 return (graph, data), output_types
 
             def run_wide(*arrays: Any) -> Arrays:
@@ -106,7 +107,12 @@ class Objective:
 
         def attempt(mode: Mode) -> Product:
             how = Differentiation(mode, separated)
-            rewriter = Rewriter(self.call.target, keeps_checkpoints, self._preparations)
+            rewriter = Rewriter(
+                self.call.target,
+                self._preparations,
+                keeps_checkpoints=keeps_checkpoints,
+                is_kept=separated,
+            )
             count = len(self.call.arrays)
 
             def run(*arrays: Any) -> Arrays:
@@ -137,11 +143,10 @@ class Objective:
         flags = [position in call.counted for position in range(len(call.arrays))]
 
         def objective(arrays: Sequence[Any]) -> Arrays:
-            arrays = list(map(widen, arrays)) if self._exact else list(arrays)
-            outputs = plain(self._forward[0], [*self._forward[1], *arrays])
+            outputs = plain(self._forward[0], _as_inputs(self._forward, arrays))
             if self._criterion is None:
                 return outputs
-            return plain(self._criterion[0], [*self._criterion[1], *arrays, *outputs])
+            return plain(self._criterion[0], _as_inputs(self._criterion, [*arrays, *outputs]))
 
         def gradient(*arrays: Any) -> Arrays:
             def total(point: dict[int, Any]) -> Any:
@@ -170,11 +175,10 @@ class Objective:
         self, how: Differentiation, rewriter: Rewriter, arrays: Sequence[Any], v: Arrays
     ) -> tuple[Any, Arrays, Arrays]:
         counted = self.call.counted
-        arrays = list(map(widen, arrays)) if self._exact else arrays
 
         def run(traced: tuple[Graph, Arrays], inputs: list[Value]) -> Arrays:
-            graph, data = traced
-            return rewriter.rewrite(graph, [*map(Value, data), *inputs])
+            flags = [False] * len(traced[1]) + [value.marked for value in inputs]
+            return rewriter.rewrite(traced[0], mark(_as_inputs(traced, arrays_of(inputs)), flags))
 
         def forward(point: Arrays) -> Arrays:
             inputs = [Value(array) for array in arrays]
@@ -187,10 +191,18 @@ class Objective:
                 return outputs
             return run(self._criterion, [*map(Value, arrays), *(Value(x, True) for x in outputs)])
 
-        point = [arrays[position] for position in counted]
+        given = _as_inputs(self._forward, arrays)[len(self._forward[1]) :]
+        point = [given[position] for position in counted]
         v = [tangent.astype(leaf.dtype) for tangent, leaf in zip(v, point, strict=True)]
         return multiply(self.curvature, how, forward, criterion, point, v)
 
     def _precision(self) -> contextlib.AbstractContextManager[Any]:
         # This reaches matmuls inside equations that the interpreter does not enter.
         return jax.default_matmul_precision("highest") if self._exact else contextlib.nullcontext()
+
+
+def _as_inputs(traced: tuple[Graph, Arrays], arrays: Sequence[Any]) -> Arrays:
+    """A graph's data, then the arrays in the dtypes that it takes, which may have been widened."""
+    graph, data = traced
+    pairs = zip([*data, *arrays], graph.inputs, strict=True)
+    return [x if x.dtype == var.aval.dtype else x.astype(var.aval.dtype) for x, var in pairs]

@@ -14,15 +14,15 @@ from hvp._compiler import residency
 from hvp._compiler.graph import Equation, Graph, trace, types_of
 from hvp._compiler.interpreter import Interpreter, bind
 from hvp._compiler.structure import content_of, structure_of
-from hvp._xla import ONCE, REPEATED, Jitted
+from hvp._xla import Jitted
 
 
 class _Executable:
-    def __init__(self, graph: Graph, runs_once: bool) -> None:
+    def __init__(self, graph: Graph) -> None:
         def program(*arrays: Any) -> list[Any]:
             return Interpreter()(graph, arrays)
 
-        self.run = Jitted(program, ONCE if runs_once else REPEATED)
+        self.run = Jitted(program)
 
 
 _living: weakref.WeakValueDictionary[Hashable, _Executable] = weakref.WeakValueDictionary()
@@ -33,11 +33,11 @@ _lock = threading.Lock()
 class Program:
     """Programs compare equal when their graphs have the same structure."""
 
-    def __init__(self, graph: Graph, *, runs_once: bool = False) -> None:
+    def __init__(self, graph: Graph) -> None:
         self.graph, self.callbacks = graph, residency.callbacks_in(graph)
-        key = structure_of(graph), runs_once
+        key = structure_of(graph)
         with _lock:
-            self._executable = _living.setdefault(key, _Executable(graph, runs_once))
+            self._executable = _living.setdefault(key, _Executable(graph))
         _recent.put(self._executable, self._executable)
         # A `jit` that takes a program as static keeps its rules, and the data that they hold.
         calls = (step for step in graph.walk() if step.primitive.name == "custom_jvp_call")
@@ -125,5 +125,10 @@ def to_device(item: Any) -> Any:
     """An explicit transfer, from a copy: on the CPU, JAX may share a NumPy array's memory."""
     if isinstance(item, jax.Array):
         return item
+    if isinstance(item, jax.Ref):
+        raise TypeError(
+            "The loss closes over a mutable jax.Ref, so it has no one Hessian. Pass its value, "
+            "ref[...], as an argument."
+        )
     with jax.ensure_compile_time_eval():
         return jax.device_put(item if isinstance(item, float) else np.array(item))

@@ -28,9 +28,17 @@ def is_narrower(dtype: Any, wide: np.dtype = FLOAT32) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.floating)) and 1 < dtype.itemsize < wide.itemsize
 
 
-def has_narrower(graph: Graph, wide: np.dtype = FLOAT32) -> bool:
+def _dtypes(graph: Graph) -> set[Any]:
     atoms = [*graph.inputs, *(var for equation in graph.walk() for var in equation.outvars)]
-    return any(is_narrower(getattr(atom.aval, "dtype", bool), wide) for atom in atoms)
+    return {getattr(atom.aval, "dtype", bool) for atom in atoms}
+
+
+def has_narrower(graph: Graph, wide: np.dtype = FLOAT32) -> bool:
+    return any(is_narrower(dtype, wide) for dtype in _dtypes(graph))
+
+
+def has_float16(graph: Graph) -> bool:
+    return np.dtype(np.float16) in _dtypes(graph)
 
 
 def widen(array: Any, wide: np.dtype = FLOAT32) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from hvp._caches import jit
 from hvp._compiler.call import Call
 from hvp._compiler.linearization import Linearization, linearize
 from hvp._compiler.options import Batching, Options
@@ -64,7 +65,9 @@ class BatchProblem:
         self._functions, self._wrt, self._weight = functions, wrt, weight
         # Copies on the device, which later changes to the caller's containers cannot reach.
         call = Call(functions, params, args, wrt)
-        self._params, *self._args = call.rebuild(call.arrays)
+        # Large arrays are shared instead, and fail loudly if the caller donates them.
+        is_small = 16 * sum(array.nbytes for array in call.arrays) < call.target.memory
+        self._params, *self._args = call.rebuild(_copy(call.arrays) if is_small else call.arrays)
         self.space = call.space
 
     def read(self) -> Iterator[Batch]:
@@ -110,6 +113,9 @@ class BatchProblem:
                 f"{number}."
             )
         return float(found)
+
+
+_copy = jit(lambda arrays: [array.copy() for array in arrays])
 
 
 def no_batches_error() -> ValueError:

@@ -20,7 +20,6 @@ from hvp._operators.linearized import (
 )
 from hvp._operators.planned import Planned
 from hvp._params.space import Vector
-from hvp._xla import ONCE
 
 
 @jax.tree_util.register_dataclass
@@ -89,7 +88,7 @@ class Resident(Planned):
 
     def _apply(self, vector: Vector) -> Vector:
         def add(total: Vector, multiply: Any, weight: Any) -> tuple[Vector, None]:
-            return jax.tree.map(lambda t, x: t + weight * x, total, multiply(vector)), None
+            return _add(total, weight, multiply(vector)), None
 
         total = tuple(map(jnp.zeros_like, vector))
         for group in self._groups:
@@ -100,7 +99,8 @@ class Resident(Planned):
         """zᵀ·H_b·z for each batch b and vector z, and the weights with which H = Σ w_b·H_b."""
 
         def measure(carry: None, multiply: Any, weight: Any) -> tuple[None, jax.Array]:
-            return None, quadratics(block, in_blocks(multiply, block, self._plan.block_size))
+            values = quadratics(block, in_blocks(multiply, block, self._plan.block_size))
+            return None, jnp.where(weight == 0, 0, values)
 
         values = [group.scan(measure, None)[1] for group in self._groups]
         return jnp.concatenate(values), jnp.concatenate([group.weights for group in self._groups])
@@ -122,6 +122,11 @@ def _group(
         same = (prepared.linearization, *map(id, prepared.before))
         groups.setdefault(same, (prepared, []))[1].append(batch)
     return list(groups.values())
+
+
+def _add(total: Any, weight: Any, term: Any) -> Any:
+    # Under jit a batch without weight cannot be left out beforehand, and its mean may be NaN.
+    return jax.tree.map(lambda t, x: t + jnp.where(weight == 0, 0, weight * x), total, term)
 
 
 def _only(items: Sequence[Any], flags: Sequence[bool], wanted: bool) -> list[Any]:
@@ -153,7 +158,7 @@ def _scan_batches(
 
     def advance(carry: Any, batch: tuple[list[Any], Any]) -> tuple[Any, Any]:
         summary, common, own = linearize(batch[0])
-        return (jax.tree.map(lambda t, x: t + batch[1] * x, carry[0], summary), common), own
+        return (_add(carry[0], batch[1], summary), common), own
 
     start = jax.tree.map(jnp.zeros_like, linearize([leaf[0] for leaf in stacked])[:2])
     (summary, common), (errors, own) = jax.lax.scan(advance, start, (stacked, weights))
@@ -165,6 +170,6 @@ def _shares(weights: list[jax.Array], is_mean: bool, dtype: Any) -> list[jax.Arr
     return [(part / total).astype(dtype) for part in weights]
 
 
-_linearize_all = jit(_scan_batches, xla_options=ONCE, static_argnums=(0, 1))
+_linearize_all = jit(_scan_batches, static_argnums=(0, 1))
 _normalize = jit(_shares, static_argnums=(1, 2))
 _total = jit(lambda summaries: jax.tree.map(lambda *terms: sum(terms), *summaries))

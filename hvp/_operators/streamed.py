@@ -18,7 +18,6 @@ from hvp._operators.batches import BatchProblem, Prepared, no_batches_error
 from hvp._operators.linearized import in_blocks, quadratics, run_once
 from hvp._operators.planned import Planned
 from hvp._params.space import Space, Vector
-from hvp._xla import ONCE
 
 _IN_FLIGHT = 2  # batches; the next one is loaded and sent while the device works on these
 _MOST_SIGNATURES = 256
@@ -251,7 +250,7 @@ def _summary_of_nothing(space: Space) -> tuple[jax.Array, Vector]:
     return jnp.zeros((), space.dtype), space.zeros()
 
 
-_add_gradient = jit(_gradient_step, xla_options=ONCE, static_argnums=(0, 1), donate_argnums=4)
+_add_gradient = jit(_gradient_step, static_argnums=(0, 1), donate_argnums=4)
 _add_product = jit(_product_step, static_argnums=(0, 1, 2), donate_argnums=6)
 _quadratics = jit(_quadratics_step, static_argnums=(0, 1, 2))
 _zero_summary = jit(_summary_of_nothing, static_argnums=0)

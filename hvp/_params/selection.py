@@ -31,7 +31,7 @@ def space_of(leaves: Sequence[Any], structure: Structure, wrt: Any, name: str = 
     types = tuple(LeafType.of(leaf) for leaf in leaves)
     shardings = tuple(_spread(leaf) for leaf in leaves)
     return _space_of(
-        structure.treedef, structure.graphdef is not None, types, shardings, _read_wrt(wrt), name
+        structure.as_states(), structure.modules is not None, types, shardings, _read_wrt(wrt), name
     )
 
 
@@ -69,14 +69,13 @@ def _read_mask(leaf: Any) -> Mask | None:
 
 @memoize
 def _space_of(
-    treedef: Any,
+    structure: Structure,
     is_nnx: bool,
     types: tuple[LeafType | None, ...],
     shardings: tuple[Any, ...],
     wrt: _Globs | _Masks | None,
     name: str,
 ) -> Space:
-    structure = Structure(treedef)
     paths = structure.paths
     whole = {
         position: Segment(paths[position], kind.shape)
@@ -137,7 +136,7 @@ def _match_globs(whole: dict[int, Segment], globs: _Globs) -> dict[int, Segment]
             if fnmatchcase(segment.path, pattern) or fnmatchcase(segment.path, "*/" + pattern)
         }
         if not hits:
-            raise ValueError(f"wrt={pattern!r} matches no leaf. {_offer(whole)}")
+            raise ValueError(f"wrt={pattern!r} matches no leaf that can count. {_offer(whole)}")
         matched |= hits
     return {position: segment for position, segment in whole.items() if position in matched}
 

@@ -13,7 +13,7 @@ import numpy as np
 from hvp._caches import jit
 from hvp._params.forms import ArrayForm, Form, LeafType, Template, match_tree, require_real
 from hvp._params.segments import Segment
-from hvp._params.trees import Structure, is_array, take_apart
+from hvp._params.trees import is_array, take_apart
 
 Vector = tuple[jax.Array, ...]
 """A vector inside the library: one flat array, or one part for each segment when the parameters
@@ -32,7 +32,7 @@ class Space:
     def flat(cls, size: int, dtype: Any) -> "Space":
         """The space of plain arrays of one length."""
         dtype = np.dtype(dtype)
-        template = Template(Structure(jax.tree.structure(0)), (LeafType((size,), dtype),), (0,))
+        template = Template(take_apart(0)[1], (LeafType((size,), dtype),), (0,))
         return cls(dtype, (Segment("", (size,)),), template)
 
     def __hash__(self) -> int:

@@ -2,58 +2,100 @@
 
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 import numpy as np
 
-from hvp._caches import memoize
+from hvp._caches import Recent
 
 ARRAY_TYPES = (jax.Array, np.ndarray, np.generic)
+
+
+@dataclass(frozen=True)
+class _Survey:
+    paths: tuple[str, ...]
+    trainable: tuple[bool, ...]
+    has_custom_nodes: bool
+    has_nnx_module: bool
+
+
+@dataclass(frozen=True)
+class _Modules:
+    """The NNX modules of a container. They are split together, since they may share variables."""
+
+    graphdef: Any
+    outer: Any  # the container's treedef, with each module as a leaf
+    positions: tuple[int, ...]
+
+    def merge(self, tree: Any) -> Any:
+        nnx, items = _nnx(), self.outer.flatten_up_to(tree)
+        state = nnx.State({i: items[at].raw_mapping for i, at in enumerate(self.positions)})
+        for position, module in zip(self.positions, nnx.merge(self.graphdef, state), strict=True):
+            items[position] = module
+        return self.outer.unflatten(items)
 
 
 @dataclass(frozen=True)
 class Structure:
     """What is needed to put a container back together from its leaves."""
 
-    treedef: Any
-    graphdef: Any = None  # set for NNX objects, whose shared references a pytree cannot hold
+    treedef: Any  # with an nnx.State in place of each NNX module
+    survey: _Survey = field(compare=False)
+    modules: _Modules | None = None
 
     def build(self, leaves: Sequence[Any]) -> Any:
         tree = self.treedef.unflatten(leaves)
-        return tree if self.graphdef is None else _nnx().merge(self.graphdef, tree)
+        return tree if self.modules is None else self.modules.merge(tree)
+
+    def as_states(self) -> "Structure":
+        return self if self.modules is None else replace(self, modules=None)
 
     @property
     def paths(self) -> tuple[str, ...]:
-        return _survey(self.treedef).paths
+        return self.survey.paths
 
     @property
     def trainable(self) -> tuple[bool, ...]:
         """For each leaf, whether its framework regards it as a parameter rather than state."""
-        return _survey(self.treedef).trainable
+        return self.survey.trainable
 
     @property
     def statics(self) -> tuple[Any, ...]:
-        """The node classes and static fields, which a loss can read without being handed them."""
-        return (*_survey(self.treedef).statics, self.graphdef)
+        """What holds classes and static fields, which a loss can read without being given them."""
+        return (self.treedef, self.modules) if self.survey.has_custom_nodes else ()
 
 
 def take_apart(container: Any) -> tuple[list[Any], Structure]:
     """Leaves and structure. Building from them gives a copy, also of mutable NNX objects."""
     leaves, treedef = jax.tree.flatten(container)
-    if _survey(treedef).has_nnx_module:
-        graphdef, state = _nnx().split(container)
-        leaves, treedef = jax.tree.flatten(state)
-        return leaves, Structure(treedef, graphdef)
-    return leaves, Structure(treedef)
+    survey = _survey(container, treedef)
+    if not survey.has_nnx_module:
+        return leaves, Structure(treedef, survey)
+
+    nnx = _nnx()
+    items, outer = jax.tree.flatten(container, is_leaf=_is_nnx_module)
+    positions = tuple(position for position, item in enumerate(items) if _is_nnx_module(item))
+    graphdef, state = nnx.split([items[position] for position in positions])
+    for index, position in enumerate(positions):
+        items[position] = state[index] if index in state else nnx.State({})
+    states = outer.unflatten(items)
+    leaves, treedef = jax.tree.flatten(states)
+    return leaves, Structure(
+        treedef, _survey(states, treedef), _Modules(graphdef, outer, positions)
+    )
 
 
-def nnx_params(state: Structure) -> tuple[list[int], Structure]:
-    """Where the `Param`s are among the leaves of an NNX state, and their own structure."""
-    nnx, count = _nnx(), state.treedef.num_leaves
-    positions, treedef = jax.tree.flatten(nnx.filter_state(state.build(range(count)), nnx.Param))
-    return positions, Structure(treedef)
+def nnx_params(states: Structure) -> tuple[list[int], Structure]:
+    """The leaves that are left when each NNX state keeps only its `Param`s, and their structure."""
+    nnx = _nnx()
+    tree = jax.tree.map(
+        lambda item: nnx.filter_state(item, nnx.Param) if isinstance(item, nnx.State) else item,
+        states.build(range(states.treedef.num_leaves)),
+        is_leaf=lambda item: isinstance(item, nnx.State),
+    )
+    return take_apart(tree)
 
 
 def is_array(leaf: Any) -> bool:
@@ -74,59 +116,51 @@ def _nnx() -> Any:
     return sys.modules.get("flax.nnx")
 
 
-@dataclass(frozen=True)
-class _Survey:
-    paths: tuple[str, ...]
-    trainable: tuple[bool, ...]
-    statics: tuple[Any, ...]
-    has_nnx_module: bool
+def _is_nnx(node: Any, kind: str) -> bool:
+    return (nnx := _nnx()) is not None and isinstance(node, getattr(nnx, kind))
 
 
-class _Slot:
-    """Stands for a leaf while a structure is examined."""
+def _is_nnx_module(node: Any) -> bool:
+    return _is_nnx(node, "Pytree")
 
 
-@memoize
-def _survey(treedef: Any) -> _Survey:
-    nnx = _nnx()
-    statics: dict[int, Any] = {}
+_surveys: Recent[_Survey] = Recent(128)
 
-    def gather_statics(node: Any) -> None:
-        data = node.node_data()
-        if data is not None and data[0] not in (dict, list, tuple, type(None)):
-            statics.update((id(item), item) for item in data)
-        for child in node.children():
-            gather_statics(child)
 
-    gather_statics(treedef)
-    has_module = nnx is not None and any(
-        isinstance(item, type) and issubclass(item, nnx.Pytree) for item in statics.values()
-    )
-
+def _survey(container: Any, treedef: Any) -> _Survey:
+    if known := _surveys.get(treedef):
+        return known
     paths: list[str] = []
     trainable: list[bool] = []
+    nodes: list[Any] = []
 
-    def visit(node: Any, path: tuple[str, ...], counts: bool) -> None:
-        if isinstance(node, _Slot):
+    def visit(node: Any, path: tuple[str, ...], counts: bool, in_state: bool) -> None:
+        children, below = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
+        if below.node_data() is None:
             paths.append("/".join(path))
-            trainable.append(counts)
+            trainable.append(counts and not in_state)
             return
-        is_variable = nnx is not None and isinstance(node, nnx.Variable)
-        counts = counts and (not is_variable or isinstance(node, nnx.Param))
-        is_linen = _is_linen_variables(node)
-        children, _ = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
+        nodes.append(node)
+        is_variable, is_linen = _is_nnx(node, "Variable"), _is_linen_variables(node)
+        counts = counts and (not is_variable or _is_nnx(node, "Param"))
+        in_state = (in_state or _is_nnx(node, "State")) and not is_variable
         for keys, child in children:
             name = jax.tree_util.keystr(keys, simple=True)
-            inner = path if is_variable else (*path, name)
-            visit(child, inner, counts and (not is_linen or name == "params"))
+            is_collection = is_linen and name != "params" and isinstance(child, Mapping)
+            visit(
+                child,
+                path if is_variable else (*path, name),
+                counts and not is_collection,
+                in_state,
+            )
 
-    visit(treedef.unflatten([_Slot() for _ in range(treedef.num_leaves)]), (), True)
-    return _Survey(tuple(paths), tuple(trainable), tuple(statics.values()), has_module)
+    visit(container, (), counts=True, in_state=False)
+    is_custom = any(type(node) not in (dict, list, tuple, type(None)) for node in nodes)
+    survey = _Survey(tuple(paths), tuple(trainable), is_custom, any(map(_is_nnx_module, nodes)))
+    _surveys.put(treedef, survey)
+    return survey
 
 
 def _is_linen_variables(node: Any) -> bool:
-    return (
-        isinstance(node, Mapping)
-        and "params" in node
-        and all(isinstance(collection, Mapping) for collection in node.values())
-    )
+    is_plain = isinstance(node, Mapping) and not _is_nnx(node, "State")
+    return is_plain and "params" in node and isinstance(node["params"], Mapping)

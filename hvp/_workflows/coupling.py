@@ -28,7 +28,7 @@ def find_batch(call: Call, args: Sequence[Any]) -> list[int]:
     for owner, arg in enumerate(args, 1):
         structure = take_apart(arg)[1]
         names = {path.rpartition("/")[2] for path in structure.paths}
-        if structure.graphdef is not None or names & {"kernel", "weight", "var"}:
+        if structure.modules is not None or names & {"kernel", "weight", "var"}:
             continue  # a model or its statistics
         positions = [i for i, x in enumerate(call.arrays) if call.owners[i] == owner and x.ndim]
         for position in positions:

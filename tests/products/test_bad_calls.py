@@ -76,6 +76,12 @@ def test_a_wrong_call_is_refused_before_compiling(call, kind, message, compilati
     assert compilations == []
 
 
+def test_a_closed_over_reference_is_refused():
+    scale = jax.new_ref(jnp.ones(()))
+    with pytest.raises(TypeError, match=r"ref\[\.\.\.\], as an argument"):
+        hvp.hvp(lambda w: scale[...] * jnp.sum(w**2), V, V)
+
+
 def test_an_error_in_the_loss_comes_through_unchanged():
     def loss(w):
         raise KeyError("mine")

@@ -115,6 +115,17 @@ def test_a_list_works_under_jit_and_in_float16(dense):
     assert 1e-6 < error(multiply(PARAMS, split(250)), dense @ V) < 2e-3
 
 
+def test_a_batch_without_weight_under_jit():
+    @jax.jit
+    def multiply(masks):
+        def masked(w, mask):
+            return jnp.sum(mask * w**2) / mask.sum()
+
+        return hvp.Hessian.from_batches(masked, V[:2], masks, weight=jnp.sum) @ V[:2]
+
+    np.testing.assert_allclose(multiply([np.ones(2), np.zeros(2)]), V[:2])
+
+
 def test_a_list_gives_way_to_recomputing_and_then_to_streaming(dense):
     x, y = np.tile(X, (40, 1)), np.tile(Y, (40, 1))
     batches = split(*range(500, 20_000, 500), x=x, y=y)
@@ -147,11 +158,12 @@ def test_a_pytorch_data_loader(dense, torch):
 
 
 def test_a_streamed_operator_is_a_snapshot(dense):
-    params, scale = dict(PARAMS), [1.0]
+    params, scale = jax.tree.map(jnp.array, PARAMS), [1.0]
     H = hvp.Hessian.from_batches(
         lambda p, batch: scale[0] * loss(p, batch), params, streamed(split(250)), **EXACT
     )
     scale[0], params["w2"] = 5.0, 0 * params["w2"]
+    params["w1"].delete()  # as a training step with donated arguments does
     assert error(H @ V, dense @ V) < 1e-5
     with pytest.raises(TypeError, match="streamed operator"):
         jax.jit(lambda v: H @ v)(V)

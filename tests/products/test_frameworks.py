@@ -173,3 +173,45 @@ def test_every_operator_takes_every_framework():
         g = np.asarray(H.flatten(H.gradient))
         assert g @ np.asarray(F @ g) >= (g @ g) ** 2
         assert g @ np.asarray(G @ g) > 0
+
+
+def test_nnx_modules_with_plain_arrays_inside_a_container():
+    class WithTable(nnx.Module):
+        def __init__(self, shared):
+            self.shared, self.table = shared, jnp.array([0.5, 0.25])
+            self.mean = nnx.BatchStat(jnp.zeros(2))
+
+    shared = nnx.Param(jnp.array([1.0, 2.0]))
+    params = {"first": WithTable(shared), "second": WithTable(shared), "scale": jnp.array(3.0)}
+
+    def loss(p):
+        return p["scale"] * jnp.sum(p["first"].shared * p["second"].shared * p["first"].table)
+
+    H = hvp.Hessian(loss, params)
+    np.testing.assert_array_equal(H.to_dense(), [[3, 0, 1], [0, 1.5, 1], [1, 1, 0]])
+    nnx.update(params["first"], H.gradient["first"])
+    np.testing.assert_array_equal(params["first"].table, [0.5, 0.25])
+
+
+def test_linen_variables_beside_other_leaves():
+    variables = {"params": {"w": X[0]}, "batch_stats": {"mean": X[1]}, "step": 3, "scale": X[2, :1]}
+    H = hvp.Hessian(lambda v: jnp.sum(v["params"]["w"] ** 2), variables)
+    np.testing.assert_array_equal(H.flatten(variables), [*X[0], X[2, 0]])
+
+
+def test_a_pytree_whose_constructor_reads_its_arrays():
+    @jax.tree_util.register_pytree_node_class
+    class Layer:
+        def __init__(self, w):
+            self.w, self.width = w, w.shape[0]
+
+        def tree_flatten(self):
+            return (self.w,), None
+
+        @classmethod
+        def tree_unflatten(cls, _, leaves):
+            return cls(*leaves)
+
+    layer = Layer(X[0])
+    product = hvp.hvp(lambda p: p.width * jnp.sum(p.w**2), layer, layer)
+    np.testing.assert_allclose(product.w, 6 * X[0], rtol=1e-6)

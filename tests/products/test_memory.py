@@ -17,7 +17,7 @@ X = normal(1, 20_000, 8)
 
 def loss(params, x):
     for w in params.values():
-        x = jax.nn.gelu(x @ w) * 2
+        x = jax.nn.gelu(x @ w + 1)
     return jnp.mean(x**2)
 
 
@@ -33,9 +33,9 @@ def descend(*problem, **options):
 
 
 def test_each_plan_gives_the_same_product_within_its_limit():
-    v = random_like(PARAMS)
-    expected = exact_product(loss, PARAMS, v, X)
-    operators, refusal = descend(loss, PARAMS, X, precision="highest")
+    v, x = random_like(PARAMS), X[:3000]
+    expected = exact_product(loss, PARAMS, v, x)
+    operators, refusal = descend(loss, PARAMS, x, precision="highest")
     assert list(dict.fromkeys(H.plan.memory for H in operators)) == ["keep", "lean", "recompute"]
     for H in operators:
         assert error(H @ v, expected) < 1e-5

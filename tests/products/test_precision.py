@@ -111,6 +111,16 @@ def test_fast_is_right_at_any_scale():
     assert error(hvp.hvp(loss, PARAMS, v, 1.0, precision="fast"), dense @ v) < H.eps
 
 
+def test_fast_accepts_hessians_of_rank_one():
+    def loss(w, x):
+        return jnp.sum((x @ w) ** 2) / 2
+
+    for seed in range(200):
+        x = normal(seed, 1, 1000)
+        H = hvp.Hessian(loss, x[0], x, precision="fast")
+        assert error(H @ x[0], x[0] * (x[0] @ x[0])) < H.eps
+
+
 def test_fast_refuses_a_loss_whose_range_is_too_wide():
     uneven = np.array([1e-8, 1, 1e8], np.float32)
 
@@ -145,9 +155,13 @@ def test_half_precision_parameters(dtype):
         return jnp.mean(jax.lax.scan(step, x, length=2)[0] ** 2)
 
     expected = exact_product(loss, params, v, x)
-    as_written = hvp.Hessian(loss, params, x, precision=None)
-    assert as_written.dtype == (as_written @ v).dtype == np.float32
-    assert 1e-5 < error(as_written @ v, expected) < as_written.eps
+    if dtype == jnp.bfloat16:
+        as_written = hvp.Hessian(loss, params, x, precision=None)
+        assert as_written.dtype == (as_written @ v).dtype == np.float32
+        assert 1e-5 < error(as_written @ v, expected) < as_written.eps
+    else:
+        for scale in (1e-8, 1e8):  # far outside the range of float16
+            assert error(hvp.hvp(loss, params, scale * v, x), scale * expected) < 2e-3
 
     widened = hvp.Hessian(loss, params, x, precision="highest")
     assert widened.eps == 1e-6

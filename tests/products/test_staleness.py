@@ -1,5 +1,6 @@
 """Never stale, and never traced or compiled for nothing."""
 
+import enum
 import functools
 import gc
 import sys
@@ -86,6 +87,19 @@ SOURCES = {
         "def loss(w): return jax.lax.scan(lambda a, x: (a + c * x**2 / 2, x), 0., w)[0]\n"
         "def change(x): global c; c = x"
     ),
+    "method of an enum": (
+        "class Kind(enum.Enum):\n A = 1\n def loss(self, w): return c * half(w)\n"
+        "loss = Kind.A.loss\ndef change(x): global c; c = x"
+    ),
+    "result of a cached function": (
+        "@functools.cache\ndef config(): return {}\n"
+        "def loss(w): return config()['c'] * half(w)\ndef change(x): config()['c'] = x"
+    ),
+    "class behind a treedef": (
+        "class Net(eqx.Module):\n w: jax.Array\n def __call__(self): return c * half(self.w)\n"
+        "treedef = jax.tree.structure(Net(0.))\nloss = lambda w: treedef.unflatten([w])()\n"
+        "def change(x): global c; c = x"
+    ),
     "fresh inner jit": (
         "def loss(w): return jax.jit(lambda w: c * half(w))(w)\ndef change(x): global c; c = x"
     ),
@@ -97,7 +111,7 @@ def test_changed_data_is_read_again_without_compiling(source, compilations, monk
     settings = types.ModuleType("my_settings")
     monkeypatch.setitem(sys.modules, "my_settings", settings)
     scope = {"__name__": "__main__", "half": half_square, "settings": settings}
-    scope |= {"jax": jax, "jnp": jnp, "nn": nn, "functools": functools}
+    scope |= {"jax": jax, "jnp": jnp, "nn": nn, "functools": functools, "enum": enum, "eqx": eqx}
     exec(source, scope)
     for value in (2.0, 3.0):
         scope["change"](value)
@@ -123,6 +137,22 @@ def test_numpy_data_changed_in_place(compilations):
     compilations.clear()
     assert curvature(loss) == 9
     assert compilations == []
+
+
+def test_a_numpy_scalar_array_changed_before_the_first_product():
+    scale = np.array(1.25, np.float32)
+    H = hvp.Hessian(lambda w: scale * half_square(w * scale), W)
+    scale[...] = 7
+    np.testing.assert_allclose(H @ W, 1.25**3)
+
+
+def test_the_size_of_a_named_axis():
+    def loss(w, x):
+        return half_square(w) * jax.lax.pmean(x, "examples")
+
+    for count in (2, 4):
+        products = jax.vmap(lambda x: hvp.hvp(loss, W, W, x), axis_name="examples")(jnp.ones(count))
+        np.testing.assert_array_equal(products, np.ones((count, 3)))
 
 
 def test_state_that_cannot_be_watched_is_read_each_time():

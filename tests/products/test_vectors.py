@@ -135,6 +135,13 @@ def test_arguments_are_traced_or_static_by_type(compilations):
     assert compilations == []
 
 
+def test_a_numpy_integer_is_static():
+    def loss(w, count):
+        return jnp.sum(w[:count] ** 2)
+
+    np.testing.assert_array_equal(hvp.hvp(loss, np.ones(3), np.ones(3), np.int64(2)), [2, 2, 0])
+
+
 def test_aux_is_discarded(network):
     params, x, y, dense = network
 

@@ -79,9 +79,14 @@ def test_an_infinite_second_derivative_beside_a_finite_gradient():
     assert "fractional power" in finding.problem
 
 
-def test_float16_that_overflows():
-    report = hvp.check(lambda w: jnp.sum(w**4), np.array([20, 30], np.float16))
+def test_a_type_too_narrow_for_the_loss():
+    def loss(w):
+        return -jnp.sum(jnp.log(1 - jax.nn.sigmoid(w)))
+
+    report = hvp.check(loss, jnp.array([8, 9], jnp.bfloat16))  # the sigmoid rounds to 1
     assert "too narrow" in only(report, "finite values").problem
+    # float16 is always widened, so its overflow does not reach the products.
+    assert hvp.check(lambda w: jnp.sum(w**4), np.array([20, 30], np.float16)).ok
 
 
 def test_non_finite_inputs_are_named():

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from hvp._compiler.graph import Atom, Equation, Graph, trace, types_of
-from hvp._compiler.interpreter import Value, arrays_of
+from hvp._compiler.interpreter import Interpreter, Value, arrays_of
 from hvp._compiler.rewrites.alignment import align_matmul
 from hvp._compiler.rewrites.channel_scale import ChannelScaleMover
 from hvp._compiler.rewrites.common import CountingInterpreter, Outcome, is_channel_vector
@@ -33,9 +33,12 @@ RULES: dict[str, Rule] = {
 class Rewriter(CountingInterpreter):
     """Marked values are those that depend on the parameters that count."""
 
-    def __init__(self, target: Target, keeps_checkpoints: bool, earlier: dict[Any, str]) -> None:
+    def __init__(
+        self, target: Target, earlier: dict[Any, str], *, keeps_checkpoints: bool, is_kept: bool
+    ) -> None:
+        """`is_kept` says that the linearization will serve many products."""
         super().__init__()
-        self.target, self.keeps_checkpoints = target, keeps_checkpoints
+        self.target, self.keeps_checkpoints, self._is_kept = target, keeps_checkpoints, is_kept
         self._applied = dict(earlier)  # by equation, since JAX may trace a body twice
         self._biasable: dict[Atom, tuple[Callable[[Any], Any], Equation]] = {}
 
@@ -45,8 +48,10 @@ class Rewriter(CountingInterpreter):
         return tuple(text if n == 1 else f"{text} (×{n})" for text, n in counts.items())
 
     def rewrite(self, graph: Graph, inputs: Sequence[Value]) -> list[Any]:
-        mover = ChannelScaleMover(self._applied, self.keeps_checkpoints)
-        moved, data = trace(lambda *arrays: mover(graph, arrays), types_of(graph.inputs))
+        # A moved scale needs the kernel's gradient, which a product by itself never computes.
+        first = ChannelScaleMover(self._applied) if self._is_kept else Interpreter()
+        first.keeps_checkpoints = self.keeps_checkpoints
+        moved, data = trace(lambda *arrays: first(graph, arrays), types_of(graph.inputs))
         moved = moved.pruned()
         try:
             return arrays_of(self.run(moved, [*map(Value, data), *inputs]))

@@ -25,9 +25,9 @@ class _Shifted(NamedTuple):
 class ChannelScaleMover(CountingInterpreter):
     """The original convolution is left behind as dead code."""
 
-    def __init__(self, applied: dict[Any, str], keeps_checkpoints: bool) -> None:
+    def __init__(self, applied: dict[Any, str]) -> None:
         super().__init__()
-        self._applied, self.keeps_checkpoints = applied, keeps_checkpoints
+        self._applied = applied
         self._shifted: dict[Atom, _Shifted] = {}
 
     def apply(self, equation: Equation, operands: list[Value]) -> list[Any]:
