@@ -6,6 +6,7 @@ python -m benchmarks.measure vgg
 import argparse
 import functools
 import json
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -138,6 +139,10 @@ def _scipy_top(multiply: Callable[[Any], Any], size: int) -> dict[str, Any]:
 def _small_network(H: hvp.Operator, v: jax.Array) -> Rows:
     run = partial(hvp.lanczos, H, LANCZOS_STEPS, keep_basis=False, progress=False)
     yield {"method": "in Lanczos", "ms": milliseconds(run) / LANCZOS_STEPS}
+    # Unlike Lanczos, this tests for convergence after each product.
+    solve = partial(hvp.minres, H, v, tol=H.eps, max_products=LANCZOS_STEPS, progress=False)
+    with warnings.catch_warnings(action="ignore", category=hvp.ConvergenceWarning):
+        yield {"method": "in MINRES", "ms": milliseconds(solve) / int(solve().products)}
     block = _random(v.size, BLOCK)
     yield {"method": "in a block", "ms": milliseconds(lambda: H @ block) / BLOCK}
 

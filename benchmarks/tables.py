@@ -30,6 +30,7 @@ class Tables:
                     '`H @ v`, `"mixed"`': self._speed("mixed"),
                     '`H @ v`, `"fast"`': self._speed("fast"),
                     '`"mixed"`, a Lanczos step': self._speed("in Lanczos"),
+                    '`"mixed"`, a MINRES step': self._speed("in MINRES"),
                     '`"mixed"`, in a block of 32': self._speed("in a block"),
                     "`hvp()`": self._speed("hvp()"),
                     "PyTorch `jvp(grad)`": self._speed("eager jvp(grad)"),

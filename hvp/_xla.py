@@ -14,6 +14,8 @@ OPTIONS: dict[str, Any] = {
     "xla_gpu_enable_triton_gemm": False,
     # Left to read a slice in place, cuBLAS can be handed a misaligned address, and then fails.
     "xla_gpu_enable_dynamic_slice_fusion": False,
+    # Half of a product's kernels are off its critical path, and on small networks can overlap.
+    "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT",
 }
 
 

@@ -2,7 +2,6 @@
 
 import importlib
 import json
-import sys
 
 import jax
 import numpy as np
@@ -46,10 +45,9 @@ def test_pytorch_in_float64_gives_our_product(name, peers, torch):
 
 
 def test_a_failing_peer_is_reported_and_the_others_go_on(peers, monkeypatch, capsys):
-    monkeypatch.setitem(sys.modules, "curvlinops", None)
-    assert peers.main(["vgg", "--tiny", "--peers", "curvlinops", "eager"]) == 1
-    failed, *timed = printed_rows(capsys)
-    assert failed["peer"] == "curvlinops"
-    assert failed["failed"].startswith("ModuleNotFoundError")
-    assert [row["method"] for row in timed] == ["jvp(grad)", "double backward"]
-    assert all(row["ms"] > 0 for row in timed)
+    monkeypatch.setattr(peers, "prepare_func", lambda workload: 1 / 0)
+    assert peers.main(["vgg", "--tiny", "--peers", "eager"]) == 1
+    failed, timed = printed_rows(capsys)
+    assert (failed["method"], timed["method"]) == ("jvp(grad)", "double backward")
+    assert failed["failed"].startswith("ZeroDivisionError")
+    assert timed["ms"] > 0

@@ -1,5 +1,6 @@
 """cuDNN's fused attention, replaced by an equal function that has a second derivative."""
 
+import functools
 from typing import Any
 
 import jax
@@ -90,11 +91,10 @@ def _replace(
         mixed, normalizers = attend(np.int32(0), query, bias)
     else:
         has_rows = bias is not None and bias.shape[2] > 1
+        # Each derivative uses up one checkpoint, and would otherwise keep every block's scores.
+        recomputed = functools.partial(jax.checkpoint, policy=always_recompute)
         mixed, normalizers = lax.map(
-            jax.checkpoint(
-                lambda block: attend(block[0], block[1], block[2] if has_rows else bias),
-                policy=always_recompute,
-            ),
+            recomputed(recomputed(lambda x: attend(x[0], x[1], x[2] if has_rows else bias))),
             (
                 rows * lax.iota(np.int32, blocks),
                 _to_blocks(query, 1, blocks, rows),

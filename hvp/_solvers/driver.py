@@ -5,6 +5,7 @@ holds the operator once, and the same code serves operators that JAX cannot trac
 """
 
 import abc
+import functools
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -37,6 +38,14 @@ class Solver(abc.ABC):
     def takes_blocks(self) -> bool:
         """Whether `request` gives a block of vectors."""
         return False
+
+    @property
+    def fixed_steps(self) -> int | None:
+        """The number of steps of a solver without reviews, if it is known in advance.
+
+        A GPU then need not stop after each step for the host to read the loop's condition.
+        """
+        return None
 
     @abc.abstractmethod
     def init(self, inputs: Any, start: Any) -> Any: ...
@@ -86,7 +95,9 @@ def run(solver: Solver, A: Operator, inputs: Any, start: Any = None, bar: Bar | 
                 "cannot use it under jit, vmap or grad. Call the solver outside them."
             )
         bar = None
-    if bar is None and A.traceable:
+    if bar is None and A.traceable and solver.fixed_steps is not None:
+        state = _advance_fixed(solver, A, inputs, state)
+    elif bar is None and A.traceable:
         state = _advance(solver, A, inputs, state, no_limit)
     else:
         state = _run_from_host(solver, A, inputs, state, bar)
@@ -125,16 +136,22 @@ def _review_if_due(solver: Solver, inputs: Any, state: Any) -> Any:
     return state if due is None else when(due, lambda s: solver.review(inputs, s), state)
 
 
+def _step(solver: Solver, A: Operator, inputs: Any, state: Any) -> Any:
+    multiply = A._apply_block if solver.takes_blocks else A._apply
+    product = A._space.constrain(multiply(solver.request(inputs, state)))
+    return solver.step(inputs, state, product)
+
+
+def _fixed_loop(solver: Solver, A: Operator, inputs: Any, state: Any) -> Any:
+    return jax.lax.fori_loop(0, solver.fixed_steps, lambda _, s: _step(solver, A, inputs, s), state)
+
+
 def _loop(solver: Solver, A: Operator, inputs: Any, state: Any, limit: jax.Array) -> Any:
     """Go on until the solver is done, or has used `limit` products."""
-    multiply = A._apply_block if solver.takes_blocks else A._apply
+    step = functools.partial(_step, solver, A, inputs)
 
     def is_running(state: Any) -> jax.Array:
         return ~state.done & (state.products < limit)
-
-    def step(state: Any) -> Any:
-        product = A._space.constrain(multiply(solver.request(inputs, state)))
-        return solver.step(inputs, state, product)
 
     def can_step(state: Any) -> jax.Array:
         due = solver.review_is_due(state)
@@ -156,4 +173,5 @@ _request = jit(lambda solver, inputs, state: solver.request(inputs, state), stat
 _finish = jit(lambda solver, inputs, state: solver.finish(inputs, state), static_argnums=0)
 _standing = jit(lambda state: (state.done, state.products))
 _advance = jit(_loop, static_argnums=0, donate_argnums=3)
+_advance_fixed = jit(_fixed_loop, static_argnums=0, donate_argnums=3)
 _absorb = jit(_step_and_review, static_argnums=0, donate_argnums=2)

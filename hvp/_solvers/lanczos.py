@@ -60,6 +60,10 @@ class Lanczos(Solver):
     steps: int
     keep_basis: bool
 
+    @property
+    def fixed_steps(self) -> int | None:
+        return None if self.keep_basis else self.steps
+
     def init(self, inputs: jax.Array, start: Vector | None) -> State:
         start = vectors.normal(self.space, inputs, 0) if start is None else start
         start = vectors.scale(jnp.where(vectors.norm(start) > 0, 1, jnp.nan), start)

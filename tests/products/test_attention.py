@@ -90,7 +90,9 @@ def test_memory_does_not_grow_with_the_square_of_the_length():
             return jnp.sum(mixed.astype(np.float32) ** 2)
 
         shape = jax.ShapeDtypeStruct((1, length, 8, 64), np.float32)
-        return jax.eval_shape(lambda x: hvp.Hessian(loss, x), shape).plan.peak_bytes
+        plan = jax.eval_shape(lambda x: hvp.Hessian(loss, x, memory_limit="1TB"), shape).plan
+        assert plan.memory == "keep"
+        return plan.peak_bytes
 
     assert peak(32_768) < 4 * peak(8192)
 
