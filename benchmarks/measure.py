@@ -20,7 +20,7 @@ import hvp
 from benchmarks.timing import first_call, milliseconds, peak_gib, program_gib, relative_error
 from benchmarks.workloads import NAMES, problem
 from hvp._operators.base import _multiply
-from hvp._xla import OPTIONS
+from hvp._xla import OPTIONS, OVERLAPPING
 
 Rows = Iterator[dict[str, Any]]
 
@@ -39,7 +39,8 @@ def _size(params: Any) -> int:
 
 def _compiled_product(H: hvp.Operator, v: jax.Array) -> Any:
     """The program that `H @ v` runs, which the compilation cache then already holds."""
-    product = jax.jit(_multiply, static_argnums=1, compiler_options=OPTIONS)
+    options = OVERLAPPING if H._may_overlap_kernels else OPTIONS
+    product = jax.jit(_multiply, static_argnums=1, compiler_options=options)
     return product.lower(H, H._space.accept(v, "v")[1], [v]).compile()
 
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -14,24 +14,38 @@ OPTIONS: dict[str, Any] = {
     "xla_gpu_enable_triton_gemm": False,
     # Left to read a slice in place, cuBLAS can be handed a misaligned address, and then fails.
     "xla_gpu_enable_dynamic_slice_fusion": False,
-    # Half of a product's kernels are off its critical path, and on small networks can overlap.
-    "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT",
 }
+# Half of a product's kernels are off its critical path, and on small networks can overlap. They
+# then cannot share buffers, so this is only for programs with memory to spare.
+OVERLAPPING = OPTIONS | {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
 
 
 class Jitted:
-    """JAX takes options only at the top level. Inside a caller's `jit`, the caller's apply."""
+    """JAX takes options only at the top level. Inside a caller's `jit`, the caller's apply.
 
-    def __init__(self, function: Callable[..., Any], **jit_options: Any) -> None:
-        self._nested: Any = jax.jit(function, **jit_options)
-        self._top: Any = jax.jit(function, compiler_options=OPTIONS, **jit_options)
+    Kernels overlap with `overlaps`, or if the operator among the first two arguments says they may.
+    """
+
+    def __init__(
+        self, function: Callable[..., Any], overlaps: bool = False, **jit_options: Any
+    ) -> None:
+        self._overlaps = overlaps
+        self._nested, self._in_turn, self._overlapping = (
+            cast(Any, jax.jit(function, compiler_options=options, **jit_options))
+            for options in (None, OPTIONS, OVERLAPPING)
+        )
 
     def __call__(self, *arguments: Any) -> Any:
-        return (self._top if is_top_level() and _are_known() else self._nested)(*arguments)
+        if not (is_top_level() and _are_known()):
+            return self._nested(*arguments)
+        overlaps = self._overlaps or any(
+            getattr(x, "_may_overlap_kernels", False) for x in arguments[:2]
+        )
+        return (self._overlapping if overlaps else self._in_turn)(*arguments)
 
     def clear_cache(self) -> None:
-        self._nested.clear_cache()
-        self._top.clear_cache()
+        for jitted in (self._nested, self._in_turn, self._overlapping):
+            jitted.clear_cache()
 
 
 def is_top_level() -> bool:
@@ -43,7 +57,7 @@ def is_top_level() -> bool:
 def _are_known() -> bool:
     """XLA refuses options that it does not know, and any release may drop one."""
     try:
-        jax.jit(lambda x: x).lower(np.float32(0)).compile(OPTIONS)
+        jax.jit(lambda x: x).lower(np.float32(0)).compile(OVERLAPPING)
     except jax.errors.JaxRuntimeError:
         return False
     return True

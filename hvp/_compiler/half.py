@@ -76,8 +76,8 @@ def narrow(graph: Graph, data: Sequence[Any], vector_count: int) -> tuple[Graph,
             ]
 
         def try_probe(best: _Probe, number: Any) -> tuple[_Probe, Any]:
-            probed, largest = known | dict(zip(vector, draw(number), strict=True)), {}
-            largest |= {var: _largest(probed[var]) for var in vector if var in measured}
+            probed = known | dict(zip(vector, draw(number), strict=True))
+            largest = {var: _largest(probed[var]) for var in vector if var in measured}
             for equation in linear:
                 _run([equation], probed)
                 # Measured at once, so that none is held for later.

@@ -13,7 +13,13 @@ from hvp._compiler.call import Call
 from hvp._compiler.curvature import Mode
 from hvp._compiler.dependence import downstream
 from hvp._compiler.graph import Graph, bytes_of, variables
-from hvp._compiler.memory import show_bytes, working_bytes
+from hvp._compiler.memory import (
+    SAFETY_IN_ORDER,
+    SAFETY_WHEN_OVERLAPPING,
+    show_bytes,
+    working_bytes,
+    workspace_bytes,
+)
 from hvp._compiler.objective import Objective, Product
 from hvp._compiler.options import Batching, Options
 from hvp._compiler.plan import Memory, Plan
@@ -28,9 +34,6 @@ from hvp._compiler.program import Program, to_device
 from hvp._compiler.stages import Stages, cut, has_mutable_state
 
 _SOLVER_VECTORS = 24  # a faster plan is passed over if it leaves a solver fewer than these
-# Factors on the estimate of working memory.
-_SAFETY_IN_ORDER = 1.15
-_SAFETY_IN_ANY_ORDER = 2.0
 _BLOCK_BYTES = {"cpu": 2**28, "gpu": 2**31}  # past this a block is no faster than its columns
 _LARGEST_BLOCK = 64
 
@@ -67,6 +70,7 @@ class _Whole:
 class _Candidate:
     whole: _Whole
     memory: Memory
+    overlaps: bool
     stages: Stages
     varying: tuple[bool, ...]
     residual_bytes: int
@@ -105,8 +109,8 @@ class _Planner:
             tried = tried[: tried.index(candidate)]
         stages, whole = candidate.stages, candidate.whole
         linearization = Linearization(
-            Program(stages.once),
-            Program(stages.each),
+            Program(stages.once, overlaps_kernels=candidate.overlaps),
+            Program(stages.each, overlaps_kernels=candidate.overlaps),
             stages.shared,
             candidate.varying,
             whole.is_half,
@@ -149,6 +153,7 @@ class _Planner:
         return narrowed and _Whole(whole.source, *narrowed, max(whole.noise, FLOAT16_NOISE), True)
 
     def _measure(self, whole: _Whole, memory: Memory, ordered: bool = True) -> _Candidate:
+        overlaps = not ordered and self._call.target.platform == "gpu"
         ordered = ordered and not has_mutable_state(whole.graph)
         batching, vector = self._options.batching, self._space.vector_bytes
         stages = cut(
@@ -172,12 +177,21 @@ class _Planner:
         if batching != Batching():
             # A loop over batches also holds the sums, and a copy of the batch it is at.
             held += int(sum(map(bytes_of, batch)) * (batching.copies + 1)) + each_batch + 2 * vector
-        safety = _SAFETY_IN_ORDER if ordered else _SAFETY_IN_ANY_ORDER
+        held += workspace_bytes(stages.each) if overlaps else 0
+        safety = SAFETY_IN_ORDER if ordered else SAFETY_WHEN_OVERLAPPING
         building = int(safety * max(0, working_bytes(stages.once) - one_copy))
         per_vector = int(safety * working_bytes(stages.each)) + vector
         multiplying = held + vector + per_vector
         return _Candidate(
-            whole, memory, stages, varying, residuals, held + building, multiplying, per_vector
+            whole,
+            memory,
+            overlaps,
+            stages,
+            varying,
+            residuals,
+            held + building,
+            multiplying,
+            per_vector,
         )
 
     def _plan(self, chosen: _Candidate, passed_over: list[_Candidate]) -> Plan:
@@ -216,6 +230,7 @@ class _Planner:
             spare_bytes=spare - (block_size - 1) * chosen.per_vector,
             memory_limit=self._limit,
             block_size=block_size,
+            overlaps_kernels=chosen.overlaps,
             notes=tuple(notes),
             callbacks=residency.callbacks_in(whole.graph),
         )

@@ -15,6 +15,17 @@ _UNITS = {"": 1, "b": 1} | {
 }
 
 
+# Factors on `working_bytes`, which cover what XLA was seen to allocate.
+SAFETY_IN_ORDER = 1.15
+SAFETY_WHEN_OVERLAPPING = 3.5
+_CUBLAS_WORKSPACE = 32 * 2**20
+
+
+def workspace_bytes(graph: Graph) -> int:
+    """What cuBLAS takes at most when kernels overlap, since each matmul then has its own."""
+    return _CUBLAS_WORKSPACE * sum(step.primitive.name == "dot_general" for step in graph.walk())
+
+
 def read_bytes(amount: Any) -> int | None:
     """`memory_limit` as a number of bytes."""
     if amount is None:

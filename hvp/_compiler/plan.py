@@ -28,6 +28,7 @@ class Plan:
     spare_bytes: int  # what the limit leaves during a product
     memory_limit: int
     block_size: int
+    overlaps_kernels: bool  # faster on small networks, but takes more memory
     notes: tuple[str, ...]
     callbacks: tuple[str, ...] = ()  # the kinds of host callback in the loss
 

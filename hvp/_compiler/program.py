@@ -18,11 +18,11 @@ from hvp._xla import Jitted
 
 
 class _Executable:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, overlaps: bool) -> None:
         def program(*arrays: Any) -> list[Any]:
             return Interpreter()(graph, arrays)
 
-        self.run = Jitted(program)
+        self.run = Jitted(program, overlaps)
 
 
 _living: weakref.WeakValueDictionary[Hashable, _Executable] = weakref.WeakValueDictionary()
@@ -33,11 +33,11 @@ _lock = threading.Lock()
 class Program:
     """Programs compare equal when their graphs have the same structure."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, *, overlaps_kernels: bool = False) -> None:
         self.graph, self.callbacks = graph, residency.callbacks_in(graph)
-        key = structure_of(graph)
+        key = structure_of(graph), overlaps_kernels
         with _lock:
-            self._executable = _living.setdefault(key, _Executable(graph))
+            self._executable = _living.setdefault(key, _Executable(graph, overlaps_kernels))
         _recent.put(self._executable, self._executable)
         # A `jit` that takes a program as static keeps its rules, and the data that they hold.
         calls = (step for step in graph.walk() if step.primitive.name == "custom_jvp_call")

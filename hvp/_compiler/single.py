@@ -5,6 +5,8 @@ from typing import Any
 import jax
 
 from hvp._compiler.call import Call
+from hvp._compiler.graph import bytes_of
+from hvp._compiler.memory import SAFETY_WHEN_OVERLAPPING, working_bytes, workspace_bytes
 from hvp._compiler.objective import Objective
 from hvp._compiler.options import Options
 from hvp._compiler.precision import set_precision
@@ -35,7 +37,11 @@ def single_product(call: Call, vector: list[Any], form: Form, options: Options) 
         graph, data, _ = set_precision(
             product.graph, product.data, len(vector), options.precision, call.target
         )
-        return (Program(graph), is_array), [to_device(item) for item in data]
+        roomy = SAFETY_WHEN_OVERLAPPING * working_bytes(graph) + workspace_bytes(graph)
+        overlaps = sum(map(bytes_of, graph.inputs)) + roomy <= call.target.memory
+        return (Program(graph, overlaps_kernels=overlaps), is_array), [
+            to_device(item) for item in data
+        ]
 
     (program, is_array), data = call.recall((form, vector_types, options), build)
     results = iter(program(*data, *call.arrays, *vector))

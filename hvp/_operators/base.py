@@ -57,6 +57,11 @@ class Operator(abc.ABC):
         return jax.vmap(self._apply)(block)
 
     @property
+    def _may_overlap_kernels(self) -> bool:
+        """Whether the memory plan allows for XLA running independent kernels at the same time."""
+        return False
+
+    @property
     def _spare_bytes(self) -> int | None:
         """What the memory limit leaves for a solver's own vectors; None when there is no limit."""
         return None
@@ -222,6 +227,10 @@ class _Combination(Operator):
             product = term._apply_block(convert(block, self._space, term._space))
             products.append(convert(product, term._space, self._space))
         return self._combine(block, *products)
+
+    @property
+    def _may_overlap_kernels(self) -> bool:
+        return all(term._may_overlap_kernels for term in self._terms)
 
     @property
     def _spare_bytes(self) -> int | None:

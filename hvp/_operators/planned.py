@@ -47,9 +47,14 @@ class Planned(Operator):
             largest,
             eps=max(plan.eps for plan in plans),
             block_size=min(plan.block_size for plan in plans),
+            overlaps_kernels=all(plan.overlaps_kernels for plan in plans),
             spare_bytes=min(plan.spare_bytes for plan in plans),
             notes=(*largest.notes, note),
         )
+
+    @property
+    def _may_overlap_kernels(self) -> bool:
+        return self._plan.overlaps_kernels
 
     def _apply_block(self, block: Vector) -> Vector:
         return in_blocks(self._apply, block, self._plan.block_size)

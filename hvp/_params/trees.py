@@ -75,6 +75,7 @@ def take_apart(container: Any) -> tuple[list[Any], Structure]:
         return leaves, Structure(treedef, survey)
 
     nnx = _nnx()
+    outer: Any
     items, outer = jax.tree.flatten(container, is_leaf=_is_nnx_module)
     positions = tuple(position for position, item in enumerate(items) if _is_nnx_module(item))
     graphdef, state = nnx.split([items[position] for position in positions])
@@ -135,6 +136,7 @@ def _survey(container: Any, treedef: Any) -> _Survey:
     nodes: list[Any] = []
 
     def visit(node: Any, path: tuple[str, ...], counts: bool, in_state: bool) -> None:
+        below: Any
         children, below = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
         if below.node_data() is None:
             paths.append("/".join(path))

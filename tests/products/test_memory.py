@@ -103,6 +103,14 @@ def test_blocks_are_cut_and_bases_are_counted():
         hvp.lanczos(tight, 100)
 
 
+@pytest.mark.usefixtures("gpu_rewrites")
+def test_kernels_overlap_only_with_memory_to_spare():
+    roomy, tight = (hvp.Hessian(loss, PARAMS, X, memory_limit=limit) for limit in ("8GB", "100MB"))
+    assert (roomy.plan.memory, roomy.plan.overlaps_kernels) == ("keep", True)
+    assert (tight.plan.memory, tight.plan.overlaps_kernels) == ("keep", False)
+    assert not (roomy + tight)._may_overlap_kernels
+
+
 def test_equal_programs_give_equal_structures():
     first, second = (hvp.Hessian(lambda p, x: loss(p, x), PARAMS, X[:9] + i) for i in range(2))
     assert first.plan == second.plan
