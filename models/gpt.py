@@ -1,5 +1,9 @@
 """The GPT-2 architecture, by default at the size of DistilGPT2. Layers have GPT-2's names."""
 
+import json
+import os
+import re
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
 
@@ -9,10 +13,22 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from models._hub import model_file
 from models._problem import Problem, require_at_least
 from models._weights import random_variables
 
 Implementation = Literal["xla", "cudnn"]
+
+DISTILGPT2 = "distilbert/distilgpt2"
+
+# What a GPT-2 configuration can change, and this implementation cannot.
+_FIXED_SETTINGS = {
+    "activation_function": "gelu_new",
+    "layer_norm_epsilon": 1e-5,
+    "scale_attn_weights": True,
+    "scale_attn_by_inverse_layer_idx": False,
+    "tie_word_embeddings": True,
+}
 
 layer_norm = partial(nn.LayerNorm, epsilon=1e-5)
 
@@ -92,9 +108,42 @@ def problem(
     rng = np.random.default_rng(seed)
     params = random_variables(model, rng, np.zeros((1, length), np.int32))["params"]
     tokens = rng.integers(vocabulary, size=(batch, length + 1), dtype=np.int32)
+    return next_token_loss(model), params, jax.device_put(tokens)
 
+
+def next_token_loss(model: GPT) -> Callable[[Any, jax.Array], jax.Array]:
     def loss(params: Any, tokens: jax.Array) -> jax.Array:
         logits = model.apply({"params": params}, tokens[:, :-1])
         return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
 
-    return loss, params, jax.device_put(tokens)
+    return loss
+
+
+def pretrained(
+    source: str | os.PathLike[str] = DISTILGPT2, *, implementation: Implementation = "xla"
+) -> tuple[GPT, Any]:
+    """A GPT-2 model and its float32 parameters, from a name on the Hugging Face hub or a folder."""
+    from safetensors.flax import load_file
+
+    config = json.loads(model_file(source, "config.json").read_text(encoding="utf-8-sig"))
+    if config.get("model_type") != "gpt2":
+        raise ValueError(f"{source} is of type {config.get('model_type')!r}, and not 'gpt2'")
+    for setting, supported in _FIXED_SETTINGS.items():
+        if config.get(setting, supported) != supported:
+            raise ValueError(f"{source} has {setting}={config[setting]!r}, not {supported!r}")
+    sizes = (config[key] for key in ("vocab_size", "n_positions", "n_embd", "n_layer", "n_head"))
+    vocabulary, positions, width, layers, heads = sizes
+    model = GPT(vocabulary, positions, width, layers, heads)
+
+    stored = load_file(model_file(source, "model.safetensors"))
+    stored = {name.removeprefix("transformer."): array for name, array in stored.items()}
+
+    def find(path: Any, expected: jax.ShapeDtypeStruct) -> jax.Array:
+        *scopes, leaf = (key.key for key in path)
+        name = re.sub(r"^h_", "h.", ".".join([*scopes, "bias" if leaf == "bias" else "weight"]))
+        if name not in stored or stored[name].shape != expected.shape:
+            raise ValueError(f"{source} has no tensor {name} of shape {expected.shape}")
+        return stored[name].astype(jnp.float32)
+
+    shapes = jax.eval_shape(model.init, jax.random.key(0), np.zeros((1, 1), np.int32))["params"]
+    return model.clone(implementation=implementation), jax.tree.map_with_path(find, shapes)
