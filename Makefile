@@ -16,14 +16,19 @@ comma := ,
 EXTRAS := dev$(if $(CUDA),$(comma)$(CUDA))
 INSTALLED := $(VENV)/installed-$(or $(CUDA),cpu)
 
-.PHONY: demo test lint benchmark setup
+.PHONY: demo test test-system lint benchmark setup
 
 demo: setup
 	$(BIN)/hvp spectrum models/lenet.py --out out/demo $(ARGS)
 
 # Without preallocation, the workers can share one GPU.
+PYTEST := XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/python -m pytest -n auto --maxprocesses 4
+
 test: setup
-	XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/python -m pytest -n auto --maxprocesses 4 $(ARGS)
+	$(PYTEST) -m "not system" $(ARGS)
+
+test-system: setup
+	$(PYTEST) -m system $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .
