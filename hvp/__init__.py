@@ -17,6 +17,9 @@ from hvp._solvers.minres import minres
 from hvp._solvers.nystrom import nystrom
 from hvp._workflows.check import check
 from hvp._workflows.gpu_only import gpu_only
+from hvp._workflows.influence import influence
+from hvp._workflows.newton_cg import newton_cg
+from hvp._workflows.sharpness import track_sharpness
 
 __all__ = [
     "ConvergenceWarning",
@@ -34,9 +37,12 @@ __all__ = [
     "eigsh",
     "gpu_only",
     "hvp",
+    "influence",
     "lanczos",
     "load",
     "minres",
+    "newton_cg",
     "nystrom",
     "trace",
+    "track_sharpness",
 ]

@@ -1,0 +1,120 @@
+"""The gradients of single examples, and their inner products with vectors."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from hvp._compiler import returns
+from hvp._compiler.obstacles import has_unlowerable_tangent
+from hvp._compiler.program import Program, to_device
+from hvp._params.space import Space, Vector
+from hvp._params.trees import show_path, take_apart
+from hvp._solvers import vectors
+from hvp._workflows.examples import Examples, Layout
+
+Arrays = Sequence[Any]
+Compiled = Callable[..., list[jax.Array]]
+
+_GRADIENTS_AT_ONCE = 8
+
+
+class ExampleGradients:
+    """Programs for `losses(params, batch)`, differentiated in the entries of a space."""
+
+    def __init__(self, losses: Callable[..., Any], params: Any, space: Space) -> None:
+        self._losses, self._space = losses, space
+        self._leaves, self._structure = take_apart(params)
+        self._positions = _locate(space, self._leaves, self._structure.paths)
+        self._point = [to_device(self._leaves[position]) for position in self._positions]
+        self._traced: dict[Hashable, Compiled] = {}
+
+    def check(self, examples: Examples, most: int) -> None:
+        """Raise now what would otherwise be raised only after the first solves."""
+        types = examples.chunk_types(examples.chunk_size(most))
+        jax.eval_shape(lambda arrays: self._at(self._point, examples.layout, arrays), types)
+
+    def gradients(self, examples: Examples, size: int) -> Compiled:
+        """From the arrays of a chunk to the block of its examples' gradients."""
+
+        def block(*arrays: Any) -> Vector:
+            return jax.lax.map(functools.partial(self._gradient, examples.layout), arrays)
+
+        return _trace(block, examples.chunk_types(size))[0]
+
+    def overlaps(self, examples: Examples, size: int, block: Vector) -> Compiled:
+        """From a block and a chunk's arrays to the losses, and ∇ℓⱼᵀ·blockᵢ at [j, i]."""
+        types = (*jax.eval_shape(lambda pieces: pieces, block), *examples.chunk_types(size))
+        key = (examples.layout, types)
+        if key not in self._traced:
+            self._traced[key] = self._trace_overlaps(examples.layout, types, len(block))
+        return self._traced[key]
+
+    def _trace_overlaps(self, layout: Layout, types: Arrays, pieces: int) -> Compiled:
+        def forward(*given: Any) -> list[jax.Array]:
+            values, push = jax.linearize(lambda p: self._at(p, layout, given[pieces:]), self._point)
+
+            def along(vector: Vector) -> jax.Array:
+                pairs = zip(self._space.to_leaves(vector), self._point, strict=True)
+                return push([tangent.astype(leaf.dtype) for tangent, leaf in pairs])
+
+            slopes = jax.lax.map(along, given[:pieces]).T.astype(self._space.dtype)
+            return [values, jnp.where(jnp.isfinite(values)[:, None], slopes, jnp.nan)]
+
+        def reverse(*given: Any) -> list[jax.Array]:
+            def row(example: Arrays) -> jax.Array:
+                return vectors.overlaps(given[:pieces], self._gradient(layout, example))
+
+            slopes = jax.lax.map(row, given[pieces:], batch_size=_GRADIENTS_AT_ONCE)
+            return [self._at(self._point, layout, given[pieces:]), slopes]
+
+        try:
+            compiled, program = _trace(forward, types)
+            if not has_unlowerable_tangent(program.graph):
+                return compiled
+        except (TypeError, ValueError, NotImplementedError):
+            pass  # a custom_vjp has no forward mode; any other fault is raised again below
+        return _trace(reverse, types)[0]
+
+    def _gradient(self, layout: Layout, example: Arrays) -> Vector:
+        batch = [array[None] for array in example]
+        value, slopes = jax.value_and_grad(lambda p: self._at(p, layout, batch)[0])(self._point)
+        poison = jnp.where(jnp.isfinite(value), 1, jnp.nan).astype(self._space.dtype)
+        return vectors.scale(poison, self._space.from_leaves(slopes))
+
+    def _at(self, point: Arrays, layout: Layout, arrays: Arrays) -> jax.Array:
+        moved = dict(zip(self._positions, point, strict=True))
+        params = self._structure.build([moved.get(*pair) for pair in enumerate(self._leaves)])
+        values = returns.one_loss_an_example(self._losses(params, layout.build(arrays)), "losses")
+        if len(values) != len(arrays[0]):
+            raise ValueError(
+                f"losses must return one loss an example, but returned {len(values)} for a batch "
+                f"of {len(arrays[0])}. It must read its examples from the batch alone."
+            )
+        return values
+
+
+def _trace(function: Callable[..., Any], types: Arrays) -> tuple[Compiled, Program]:
+    """Traced anew, so never stale, and compiled only if the program is new."""
+    with jax.default_matmul_precision("highest"):
+        program, data = Program.trace(function, types)
+    return functools.partial(program, *data), program
+
+
+def _locate(space: Space, leaves: Arrays, paths: Sequence[str]) -> Sequence[int]:
+    """Where the leaves that count are among those of params."""
+    is_same = all(
+        position < len(paths) and paths[position] == segment.path
+        for position, segment in zip(space.positions, space.segments, strict=True)
+    )
+    index = {path: position for position, path in enumerate(paths)}
+    positions = space.positions if is_same else [index.get(s.path, -1) for s in space.segments]
+    for segment, position in zip(space.segments, positions, strict=True):
+        if position < 0 or getattr(leaves[position], "shape", None) != segment.shape:
+            raise ValueError(
+                f"params does not match A, which acts on {show_path(segment.path)} of shape "
+                f"{segment.shape}. Pass the params that A was built from."
+            )
+    return positions

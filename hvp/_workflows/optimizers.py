@@ -1,0 +1,140 @@
+"""What the optax transformations share: their calling convention, and control flow."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from hvp._caches import jit
+from hvp._compiler.curvature import Curvature
+from hvp._operators.curvature import Hessian
+from hvp._operators.options import read_options
+from hvp._params.selection import space_of
+from hvp._params.space import Space
+from hvp._params.trees import take_apart
+from hvp._solvers import arguments
+from hvp._xla import is_top_level
+
+State = TypeVar("State")
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The options that fix an update's Hessian and its random numbers."""
+
+    name: str
+    wrt: Any
+    precision: Any
+    memory_limit: Any
+    has_aux: bool
+    key: Any
+
+    def __post_init__(self) -> None:
+        read_options(Curvature.HESSIAN, self.precision, self.memory_limit, self.has_aux)
+        arguments.seed(self.key)
+
+    def space(self, params: Any) -> Space:
+        return space_of(*take_apart(params), self.wrt)
+
+    def dtype(self, params: Any) -> np.dtype:
+        # optax.tree_map_params calls `init` with a tree that has no leaves.
+        return self.space(params).dtype if jax.tree.leaves(params) else np.dtype(np.float32)
+
+    def loss(self, params: Any, value_fn: Any, extra: dict[str, Any]) -> "Loss":
+        """Check an update's arguments, and pick the keywords that are for `value_fn`."""
+        if params is None:
+            raise TypeError(
+                f"{self.name} needs the parameters: call update(grads, state, params, "
+                "value_fn=loss)."
+            )
+        if value_fn is None:
+            raise TypeError(
+                f"{self.name} needs the loss: call update(grads, state, params, value_fn=loss). "
+                "TrainState.apply_gradients passes no keywords on, so call state.tx.update instead."
+            )
+        if not callable(value_fn):
+            raise TypeError(
+                f"value_fn must be a function of params, but is a {type(value_fn).__name__}. Pass "
+                "the function itself, not its value."
+            )
+        return Loss(functools.partial(_call, value_fn), _keywords_of(value_fn, extra), self)
+
+    def key_at(self, step: jax.Array) -> jax.Array:
+        return _key_at(arguments.on_device(arguments.seed(self.key)), step)
+
+
+@dataclass(frozen=True)
+class Loss:
+    function: Callable[[Any, dict[str, Any]], Any]
+    keywords: dict[str, Any]
+    setup: Setup
+
+    def __call__(self, params: Any) -> jax.Array:
+        # A copy of the keywords, since the loss may change an NNX object among them.
+        leaves, structure = take_apart(self.keywords)
+        result = self.function(params, structure.build(leaves))
+        return result[0] if self.setup.has_aux else result
+
+    def hessian(self, params: Any) -> Hessian:
+        setup = self.setup
+        return Hessian(
+            self.function,
+            params,
+            self.keywords,
+            wrt=setup.wrt,
+            precision=setup.precision,
+            memory_limit=setup.memory_limit,
+            has_aux=setup.has_aux,
+        )
+
+
+def _call(value_fn: Callable[..., Any], params: Any, keywords: dict[str, Any]) -> Any:
+    return value_fn(params, **keywords)
+
+
+def _keywords_of(function: Callable[..., Any], extra: dict[str, Any]) -> dict[str, Any]:
+    """Every transformation in a chain gets every keyword, so the others' must be left out."""
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except ValueError:
+        return {}
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        return extra
+    return {p.name: extra[p.name] for p in parameters[1:] if p.name in extra}
+
+
+@jit
+def _key_at(seed: jax.Array, step: jax.Array) -> jax.Array:
+    return jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), step)
+
+
+def transformation(init: Callable[..., Any], update: Callable[..., Any]) -> Any:
+    import optax  # not at the top, since importing hvp must not load it
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def refill(tree: Any, leaves: Sequence[Any]) -> Any:
+    """`tree` around other leaves. nnx.Optimizer strips a state's wrappers between init and update,
+    so a new state takes its structure from the old one."""
+    return jax.tree.unflatten(jax.tree.structure(tree), leaves)
+
+
+def branch(flag: jax.Array, taken: Callable[[], State], otherwise: Callable[[], State]) -> State:
+    """`lax.cond`, but Python's `if` outside jit, where a new closure would compile anew."""
+    if is_top_level():
+        return taken() if jax.device_get(flag) else otherwise()
+    return jax.lax.cond(flag, taken, otherwise)
+
+
+def repeat(goes_on: Callable[[State], Any], step: Callable[[State], State], state: State) -> State:
+    """`lax.while_loop`, likewise."""
+    if not is_top_level():
+        return jax.lax.while_loop(goes_on, step, state)
+    while jax.device_get(goes_on(state)):
+        state = step(state)
+    return state
