@@ -203,7 +203,7 @@ class _Scorer:
     def scores(self, solutions: Vector) -> jax.Array:
         losses, scores = _side_by_side([self._overlaps(part, solutions) for part in self._train])
         if self._train.is_loader and (known := arguments.fetch(losses)) is not None:
-            self._require_same_order(known[0])
+            self._require_same_order(known[0].astype(np.float64))
         return scores
 
     def _overlaps(self, examples: Examples, solutions: Vector) -> list[jax.Array]:
@@ -212,8 +212,9 @@ class _Scorer:
         return examples.map(lambda arrays: overlaps(*solutions, *arrays), size)
 
     def _require_same_order(self, losses: np.ndarray) -> None:
-        first = losses = losses.astype(np.float64)
-        first = self._first_losses = first if self._first_losses is None else self._first_losses
+        if self._first_losses is None:
+            self._first_losses = losses
+        first = self._first_losses
         if first.shape != losses.shape or not np.allclose(first, losses, 1e-2, equal_nan=True):
             raise ValueError(
                 "train gave other examples, or another order, on a later pass, so a column of "

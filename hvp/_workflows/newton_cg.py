@@ -7,21 +7,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from hvp._caches import jit
 from hvp._compiler.options import Precision
-from hvp._params.space import Space, Vector
+from hvp._compiler.program import to_device
+from hvp._params.space import Space
 from hvp._params.trees import is_array, take_apart
 from hvp._results.status import Status, warn
 from hvp._solvers import arguments, vectors
-from hvp._workflows.optimizers import Loss, Setup, refill, repeat, transformation
+from hvp._workflows.backtracking import SHRINK, Leaves, Search, backtrack, noise
+from hvp._workflows.optimizers import Setup, refill, require_match, transformation
 from hvp._workflows.trust_region import Proposal, propose
 
 if TYPE_CHECKING:
     import optax
 
-# Shares of the decrease that the model promised.
-_ENOUGH, _POOR, _GOOD = 0.1, 0.25, 0.75
-_SHRINK, _GROW = 0.25, 2.0
-_MOST_TRIALS = 6
+_POOR, _GOOD = 0.25, 0.75  # shares of the decrease that the model promised
+_GROW = 2.0
 
 
 class NewtonCGState(NamedTuple):
@@ -90,21 +91,6 @@ def newton_cg(
     return transformation(optimizer.init, optimizer.update)
 
 
-class _Point(NamedTuple):
-    """The leaves that count, in their own dtypes, and the loss that they lead to."""
-
-    updates: list[jax.Array]
-    value: jax.Array
-    gradient: list[jax.Array]
-
-
-class _Search(NamedTuple):
-    point: _Point  # the accepted one, and until then the start
-    trials: jax.Array
-    accepted: jax.Array
-    share: jax.Array  # of the promised decrease, at the last trial
-
-
 @dataclass(frozen=True)
 class _NewtonCG:
     setup: Setup
@@ -139,30 +125,28 @@ class _NewtonCG:
         **extra: Any,
     ) -> tuple[Any, NewtonCGState]:
         loss = self.setup.loss(params, value_fn, extra)
+        require_match(state.grad, [x.shape for x in self.setup.space(params).template.types if x])
         H = loss.hessian(params)
-        space = H._space
-        gradient = space.to_vector(H.gradient, "gradient")[0]
-        slope = vectors.norm(gradient)
-        steepest = jnp.where(
-            jnp.isfinite(slope), jnp.maximum(state.steepest, slope), state.steepest
+        space, key = H._space, self.setup.key_at(state.step)
+        proposal, steepest = propose(
+            H, self.max_products, state.radius, self.tol, state.steepest, key
         )
-        forcing = jnp.sqrt(slope / jnp.where(steepest > 0, steepest, 1))
-        tol = jnp.maximum(jnp.minimum(forcing, 0.1), H.eps ** (2 / 3))
-        tol = tol if self.tol is None else jnp.asarray(self.tol, space.dtype)
-
-        key = self.setup.key_at(state.step)
-        proposal = propose(H, self.max_products, gradient, state.radius, tol, key)
-        is_sound = jnp.isfinite(H.value) & (proposal.status != Status.NON_FINITE)
-        search = _backtrack(loss, params, space, gradient, proposal, is_sound)
-        if (known := arguments.fetch(is_sound)) is not None and not known[0]:
+        if (known := arguments.fetch(proposal.status)) and known[0] == Status.NON_FINITE:
             warn("newton_cg met NaN or infinity, and took no step.", arguments.non_finite_hint(H))
 
-        radius = self._next_radius(state.radius, vectors.norm(proposal.step), search)
+        leaves, structure = take_apart(params)
+
+        def loss_at(counted: Leaves) -> jax.Array:
+            moved = dict(zip(space.positions, counted, strict=True))
+            return loss(structure.build([moved.get(*pair) for pair in enumerate(leaves)]))
+
+        start = [to_device(leaves[position]) for position in space.positions]
+        search = backtrack(loss_at, space, start, proposal)
         point = search.point
         return _tree(space, params, point.updates), NewtonCGState(
-            radius=jnp.where(is_sound, radius, state.radius),
+            radius=_next_radius(state.radius, self.max_radius, proposal, search),
             accepted=search.accepted,
-            status=jnp.where(is_sound, proposal.status, jnp.int32(Status.NON_FINITE)),
+            status=proposal.status,
             products=proposal.products,
             trials=search.trials,
             value=point.value.astype(space.dtype),
@@ -171,82 +155,33 @@ class _NewtonCG:
             step=state.step + 1,
         )
 
-    def _next_radius(self, radius: jax.Array, length: jax.Array, search: _Search) -> jax.Array:
-        tried = length * _SHRINK ** (search.trials - 1).astype(length.dtype)
-        held = jnp.where(search.trials == 1, radius, tried)
-        grown = jnp.where(search.share >= _GOOD, jnp.maximum(held, _GROW * tried), held)
-        radius = jnp.where(search.accepted & (search.share >= _POOR), grown, _SHRINK * tried)
-        least = jnp.sqrt(jnp.finfo(radius.dtype).tiny)
-        return jnp.clip(radius, least, jnp.asarray(self.max_radius, radius.dtype))
+
+@jit
+def _next_radius(radius: jax.Array, most: Any, proposal: Proposal, search: Search) -> jax.Array:
+    length = vectors.norm(proposal.step)
+    tried = length * SHRINK ** (search.trials - 1).astype(length.dtype)
+    held = jnp.where(search.trials == 1, radius, tried)
+    grown = jnp.where(search.share >= _GOOD, jnp.maximum(held, _GROW * tried), held)
+    judged = jnp.where(search.accepted & (search.share >= _POOR), grown, SHRINK * tried)
+    # A step that fails by rounding alone says nothing against the model.
+    is_measurable = proposal.gain > noise(search.point.value)
+    new = jnp.where(is_measurable, judged, jnp.maximum(radius, _GROW * length))
+    new = jnp.clip(new, jnp.sqrt(jnp.finfo(radius.dtype).tiny), jnp.asarray(most, radius.dtype))
+    return jnp.where(proposal.is_sound, new, radius)
 
 
-def _backtrack(
-    loss: Loss, params: Any, space: Space, gradient: Vector, proposal: Proposal, is_sound: jax.Array
-) -> _Search:
-    """Try the step, and then shorter ones along it: a loss costs far less than another solve."""
-    leaves, structure = take_apart(params)
-    start = [jnp.asarray(leaves[position]) for position in space.positions]
-
-    def loss_at(counted: list[jax.Array]) -> jax.Array:
-        moved = dict(zip(space.positions, counted, strict=True))
-        return loss(structure.build([moved.get(*pair) for pair in enumerate(leaves)]))
-
-    def evaluate(updates: list[jax.Array], counted: list[jax.Array]) -> _Point:
-        value, slopes = jax.value_and_grad(loss_at)(counted)
-        masked = space.to_leaves(space.from_leaves(slopes))
-        return _Point(
-            updates, value, [x.astype(p.dtype) for x, p in zip(masked, start, strict=True)]
-        )
-
-    # Not H.value: that is in true float32, and the comparison must be of like with like.
-    origin = evaluate(list(map(jnp.zeros_like, start)), start)
-    noise = 4 * jnp.finfo(origin.value.dtype).eps * jnp.abs(origin.value).astype(space.dtype)
-
-    def attempt(search: _Search) -> _Search:
-        scale = _SHRINK ** search.trials.astype(space.dtype)
-        wanted = space.to_leaves(vectors.scale(scale, proposal.step))
-        updates = [_round(x, p.dtype) for x, p in zip(wanted, start, strict=True)]
-        ends = [_round(_wide(p) + _wide(u), p.dtype) for p, u in zip(start, updates, strict=True)]
-        point = evaluate(updates, ends)
-
-        # What rounding has left of the step, since the rest cannot keep a promise.
-        taken = space.from_leaves([_wide(e) - _wide(p) for e, p in zip(ends, start, strict=True)])
-        promised = -vectors.dot(gradient, taken) - scale**2 * proposal.curvature / 2
-        promised = jnp.maximum(promised, 0) + noise
-        gained = (_wide(origin.value) - _wide(point.value)).astype(space.dtype) + noise
-        share = jnp.where(promised > 0, gained / jnp.where(promised > 0, promised, 1), 1)
-        size = vectors.norm(space.from_leaves(point.gradient)) + vectors.norm(taken)
-        is_finite = jnp.isfinite(point.value) & jnp.isfinite(size)
-        accepted = is_finite & (point.value <= origin.value) & (share >= _ENOUGH)
-        return _Search(vectors.select(accepted, point, origin), search.trials + 1, accepted, share)
-
-    return repeat(
-        lambda search: is_sound & ~search.accepted & (search.trials < _MOST_TRIALS),
-        attempt,
-        _Search(origin, jnp.zeros((), jnp.int32), jnp.zeros((), bool), jnp.zeros((), space.dtype)),
-    )
-
-
-def _wide(array: jax.Array) -> jax.Array:
-    return array.astype(jnp.float32) if array.dtype.itemsize < 4 else array
-
-
-def _round(array: jax.Array, dtype: Any) -> jax.Array:
-    """A cast that XLA cannot skip, as it may one that the loss undoes."""
-    bits = jnp.finfo(array.dtype).nexp, jnp.finfo(dtype).nmant
-    return jax.lax.reduce_precision(array, *bits).astype(dtype)
-
-
-def _tree(space: Space, params: Any, counted: list[jax.Array] | None = None) -> Any:
+def _tree(space: Space, params: Any, counted: Leaves | None = None) -> Any:
     """A tree like the gradient of params, which is zero but for the given leaves that count."""
     leaves, structure = take_apart(params)
-    by_path, template = dict(zip(structure.paths, leaves, strict=True)), space.template
+    template = space.template
     if len(leaves) != len(template.types):  # an NNX object with other variables than Param
+        by_path = dict(zip(structure.paths, leaves, strict=True))
         leaves = [by_path[path] for path in template.structure.paths]
     given = dict(zip(template.positions, counted, strict=True)) if counted else {}
     return template.structure.build(
-        [
-            given[place] if place in given else jnp.zeros_like(leaf) if is_array(leaf) else None
-            for place, leaf in enumerate(leaves)
-        ]
+        [given[place] if place in given else _zero(leaf) for place, leaf in enumerate(leaves)]
     )
+
+
+def _zero(leaf: Any) -> jax.Array | None:
+    return jnp.zeros_like(leaf) if is_array(leaf) else None

@@ -15,14 +15,10 @@ from hvp._params.trees import take_apart
 from hvp._solvers import arguments, vectors
 from hvp._solvers.derivatives import as_constants
 from hvp._solvers.eigsh import EigshResult, eigsh
-from hvp._workflows.optimizers import Loss, Setup, branch, refill, transformation
+from hvp._workflows.optimizers import Loss, Setup, branch, refill, require_match, transformation
 
 if TYPE_CHECKING:
     import optax
-
-# Of a warm start. Lanczos must filter it out again, and that amplifies any eigenvector that has
-# overtaken the tracked ones. A larger share finds one sooner, and costs its logarithm in products.
-_RANDOM_SHARE = 0.1
 
 
 class SharpnessState(NamedTuple):
@@ -176,7 +172,7 @@ class _Tracker:
     ) -> tuple[Any, SharpnessState]:
         loss = self.setup.loss(params, value_fn, extra)
         space = self.setup.space(params)
-        state = jax.tree.map(jnp.asarray, state)  # a checkpoint comes back in NumPy arrays
+        require_match(state.vectors, [segment.shape for segment in space.segments] * self.k)
         if self.adam is not None:
             if diagonal is not None:
                 raise TypeError("diagonal is 'adam' already, so it cannot be passed to update.")
@@ -188,12 +184,11 @@ class _Tracker:
             return self._measure(self._operator(loss, params, state, diagonal), state)
 
         state = (
-            measure() if self.every == 1 else branch(self._is_due(state), measure, lambda: state)
+            measure()
+            if self.every == 1
+            else branch(state.step % self.every == 0, measure, lambda: state)
         )
         return updates, state._replace(step=state.step + 1)
-
-    def _is_due(self, state: SharpnessState) -> jax.Array:
-        return state.step % self.every == 0
 
     def _operator(self, loss: Loss, params: Any, state: SharpnessState, diagonal: Any) -> Operator:
         H = loss.hessian(params)
@@ -210,24 +205,14 @@ class _Tracker:
         start, key = _warm_start(space, state.vectors, self.setup.key_at(state.step))
 
         def solve(verify: bool) -> EigshResult:
-            limit = self.max_products
-            return eigsh(
-                A, self.k, tol=tol, init=start, max_products=limit, verify=verify, key=key,
-                progress=False,
-            )  # fmt: skip
+            options: dict[str, Any] = {"tol": tol, "max_products": self.max_products, "key": key}
+            return eigsh(A, self.k, init=start, verify=verify, progress=False, **options)
 
-        # One Lanczos run would see a repeated eigenvalue only once.
-        has_tie = jnp.any(-jnp.diff(state.values) <= 2 * tol * jnp.abs(state.values[1:]))
-        is_turn = state.step // self.every % self.verify_every == 0
-        verifies = is_turn | has_tie | ~state.converged.all()
+        verifies = _needs_check(state, self.every, self.verify_every, tol)
         if self.verify_every == 1:
             found = solve(True)
         else:
             found = branch(verifies, lambda: solve(True), lambda: solve(False))
-
-        def stored(i: int) -> Any:
-            leaves = space.to_leaves(space.to_vector(found.vector(i), "vector")[0])
-            return refill(state.vectors[i], leaves)
 
         return state._replace(
             values=found.values,
@@ -236,15 +221,32 @@ class _Tracker:
             verified=verifies & found.ok,
             products=found.products,
             measured_at=state.step,
-            vectors=tuple(map(stored, range(self.k))),
+            vectors=refill(state.vectors, _counted_leaves(found)),
         )
 
 
+@jit
+def _needs_check(state: SharpnessState, every: int, verify_every: int, tol: Any) -> jax.Array:
+    # One Lanczos run would see a repeated eigenvalue only once.
+    has_tie = jnp.any(-jnp.diff(state.values) <= 2 * tol * jnp.abs(state.values[1:]))
+    return (state.step // every % verify_every == 0) | has_tie | ~state.converged.all()
+
+
+@jit
+def _counted_leaves(found: EigshResult) -> list[jax.Array]:
+    """Those of the first eigenvector, then those of the second, and so on."""
+    space, trees = found._space, map(found.vector, range(len(found.values)))
+    return [leaf for tree in trees for leaf in space.to_leaves(space.to_vector(tree, "vector")[0])]
+
+
 def _mix(space: Space, known: tuple[Any, ...], key: jax.Array) -> tuple[Any, jax.Array]:
-    """A warm start as a tree, and an unused key."""
+    """The known eigenvectors plus a random unit vector, as a tree, and an unused key.
+
+    Lanczos must filter the random part out again, and that amplifies any eigenvector that has
+    overtaken the known ones. It costs about one product, since it lies mostly in the bulk.
+    """
     key, other = jax.random.split(key)
-    random = vectors.unit(vectors.normal(space, jax.random.key_data(other), 0))
-    start = vectors.scale(_RANDOM_SHARE, random)
+    start = vectors.unit(vectors.normal(space, jax.random.key_data(other), 0))
     for tree in known:
         start = vectors.add(start, 1, space.from_leaves(jax.tree.leaves(tree)))
     return space.from_vector(start, space.template), key

@@ -19,32 +19,45 @@ _SHORT_STEP = 1e-2  # of the radius; a Newton step below it means that a station
 class Proposal(NamedTuple):
     step: Vector
     curvature: jax.Array  # sᵀHs
+    gain: jax.Array  # by how much the model falls
     status: jax.Array
     products: jax.Array
 
-    def gain(self, gradient: Vector) -> jax.Array:
-        """By how much the model falls."""
-        return -vectors.dot(gradient, self.step) - self.curvature / 2
+    @property
+    def is_sound(self) -> jax.Array:
+        return self.status != Status.NON_FINITE
 
 
 def _propose(
-    H: Hessian, max_products: int, gradient: Vector, radius: Any, tol: Any, key: jax.Array
-) -> Proposal:
+    H: Hessian, max_products: int, radius: jax.Array, tol: Any, steepest: jax.Array, key: jax.Array
+) -> tuple[Proposal, jax.Array]:
+    """A step, and the largest norm of a gradient so far, which scales the default `tol`."""
     space = H._space
+    gradient = space.to_vector(H.gradient, "gradient")[0]
+    slope = vectors.norm(gradient)
+    steepest = jnp.where(jnp.isfinite(slope), jnp.maximum(steepest, slope), steepest)
+    if tol is None:
+        forcing = jnp.sqrt(slope / jnp.where(steepest > 0, steepest, 1))
+        tol = jnp.maximum(jnp.minimum(forcing, 0.1), H.eps ** (2 / 3))
+
     descent = space.from_vector(vectors.scale(-1, gradient), space.template)
     solved = cg(H, descent, radius=radius, tol=tol, max_products=max_products)
     step, product = (space.to_vector(tree, "step")[0] for tree in (solved.x, H @ solved.x))
-    newton = Proposal(step, vectors.dot(step, product), solved.status, solved.products + 1)
+    curvature = vectors.dot(step, product)
+    gain = -vectors.dot(gradient, step) - curvature / 2
+    status = jnp.where(jnp.isfinite(H.value), solved.status, jnp.int32(Status.NON_FINITE))
+    newton = Proposal(step, curvature, gain, status, solved.products + 1)
 
     # Conjugate gradients see only the eigenvectors that the gradient overlaps. So they can lead
     # to a saddle point, and once there see nothing at all.
     is_short = vectors.norm(step) <= _SHORT_STEP * radius
-    is_futile = newton.gain(gradient) <= jnp.finfo(space.dtype).eps * jnp.abs(H.value)
-    return jax.lax.cond(
-        is_short | is_futile,
+    is_futile = gain <= jnp.finfo(space.dtype).eps * jnp.abs(H.value)
+    proposal = jax.lax.cond(
+        newton.is_sound & (is_short | is_futile),
         lambda: _escape(H, max_products, gradient, radius, key, newton),
         lambda: newton,
     )
+    return proposal, steepest
 
 
 # Compiled also for an eager caller, so that the solvers do not warn: stopping early is the method.
@@ -55,18 +68,21 @@ def _escape(
     H: Hessian, max_products: int, gradient: Vector, radius: Any, key: jax.Array, newton: Proposal
 ) -> Proposal:
     """The step to the boundary along the most negative curvature, if it beats Newton's."""
-    # The top of the spectrum sets the noise. Any Ritz value below that is truly negative curvature,
+    # The top of the spectrum sets the noise. A Ritz value beyond it is truly negative curvature,
     # whether or not it has converged.
     which = "both" if H.shape[0] > 1 else "smallest"
     ends = eigsh(H, 1, which=which, tol=0.1, max_products=max_products, key=key)
     lowest, direction = ends.values[-1], H._space.to_vector(ends.vector(-1), "vector")[0]
     is_negative = lowest < -4 * H.eps * jnp.max(jnp.abs(ends.values))
 
-    downhill = jnp.where(vectors.dot(gradient, direction) > 0, -radius, radius)
-    status = jnp.int32(Status.NEGATIVE_CURVATURE)
-    escape = Proposal(vectors.scale(downhill, direction), lowest * radius**2, status, ends.products)
-    is_better = is_negative & (escape.gain(gradient) > newton.gain(gradient))
-    chosen = vectors.select(is_better, escape, newton)
-    # A zero gradient takes no product, so only the search can tell that the Hessian is not finite.
+    slope = vectors.dot(gradient, direction)
+    step, curvature = (
+        vectors.scale(jnp.where(slope > 0, -radius, radius), direction),
+        lowest * radius**2,
+    )
+    gain = radius * jnp.abs(slope) - curvature / 2
+    escape = Proposal(step, curvature, gain, jnp.int32(Status.NEGATIVE_CURVATURE), ends.products)
+    chosen = vectors.select(is_negative & (gain > newton.gain), escape, newton)
+    # At a zero gradient, only this search may have shown that the Hessian is not finite.
     status = jnp.where(ends.status == Status.NON_FINITE, ends.status, chosen.status)
     return chosen._replace(status=status, products=newton.products + ends.products)

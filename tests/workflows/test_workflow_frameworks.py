@@ -1,0 +1,93 @@
+"""The workflows on NNX and Equinox models. The manual's page runs the recipe for TrainState."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import hvp
+from tests.oracles import error, normal
+
+X, Y = normal(0, 20, 3), normal(1, 20, 2)
+DESIGN = np.c_[np.ones(20), X].astype(np.float64)  # the bias, then the weights
+GRAM = DESIGN.T @ DESIGN / 20
+
+
+class Net(nnx.Module):
+    def __init__(self):
+        self.frozen = nnx.Param(jnp.ones(2))
+        self.linear = nnx.Linear(3, 2, rngs=nnx.Rngs(0))
+        self.calls = nnx.BatchStat(jnp.zeros(()))
+
+    def __call__(self, x):
+        self.calls[...] += 1
+        return self.frozen[...] * self.linear(x)
+
+
+def equinox_net():
+    return eqx.nn.MLP(3, 2, width_size=1, depth=0, key=jax.random.key(0))
+
+
+def outputs(model, x):
+    return model(x) if isinstance(model, Net) else jax.vmap(model)(x)
+
+
+def losses(model, batch):
+    return jnp.sum((outputs(model, batch[0]) - batch[1]) ** 2, axis=1) / 2
+
+
+def loss(model):
+    return losses(model, (X, Y)).mean()
+
+
+def assert_is_least_squares(model):
+    assert error(outputs(model, X), DESIGN @ np.linalg.lstsq(DESIGN, Y)[0]) < 1e-3
+
+
+def test_nnx_optimizer():
+    model, tracker = Net(), hvp.track_sharpness(every=2, wrt="linear/*", verify_every=1)
+    tx = optax.chain(tracker, hvp.newton_cg(wrt="linear/*"))
+    optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+
+    @nnx.jit
+    def step(model, optimizer):
+        graphdef, _, rest = nnx.split(model, nnx.Param, ...)
+
+        def value_fn(params):
+            return loss(nnx.merge(graphdef, params, rest, copy=True))
+
+        optimizer.update(model, nnx.grad(loss)(model), value_fn=value_fn)
+
+    for _ in range(6):
+        step(model, optimizer)
+    state = optimizer.opt_state[0]
+    assert (state.measured_at[...], model.calls[...]) == (4, 6)
+    assert state.values[0] == pytest.approx(np.linalg.eigvalsh(GRAM)[-1], rel=1e-4)
+    assert optax.tree_utils.tree_norm(nnx.as_pure(state.vectors)) == pytest.approx(1, abs=1e-5)
+    assert_is_least_squares(model)
+
+
+@pytest.mark.system
+@pytest.mark.parametrize(("build", "wrt"), [(Net, "linear/*"), (equinox_net, None)])
+def test_a_whole_model_as_params(build, wrt):
+    tx = optax.chain(hvp.track_sharpness(wrt=wrt, verify_every=1), hvp.newton_cg(wrt=wrt))
+    model = build()
+    state = tx.init(model)
+    for _ in range(6):
+        updates, state = tx.update(None, state, model, value_fn=loss)
+        if isinstance(model, Net):
+            assert model.calls[...] == 0
+            nnx.update(model, optax.apply_updates(nnx.state(model, nnx.Param), updates))
+        else:
+            model = eqx.apply_updates(model, updates)
+    assert state[0].values[0] == pytest.approx(np.linalg.eigvalsh(GRAM)[-1], rel=1e-4)
+    assert_is_least_squares(model)
+
+    A = hvp.Hessian(loss, model, wrt=wrt)
+    result = hvp.influence(A, losses, model, (X, Y), (X[:2], Y[:2]), damping=0.0, tol=1e-6)
+    misses = np.asarray(outputs(model, X), np.float64) - Y
+    exact = -(DESIGN[:2] @ np.linalg.solve(GRAM, DESIGN.T)) * (misses[:2] @ misses.T)
+    assert error(result.scores, exact) < 1e-5
