@@ -1,1 +1,1 @@
-"""What people run on a whole problem: diagnosis, and the context that keeps work on the GPU."""
+"""What people run on a whole problem: diagnosis, sharpness, Newton-CG and influence."""

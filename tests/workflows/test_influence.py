@@ -9,10 +9,17 @@ import scipy.special
 import hvp
 from hvp import Status
 from tests.oracles import dense_hessian, error, in_float64, normal, predict, small_network
+from tests.workflows.training import Hessian
 
 PARAMS, *TRAIN = small_network(examples=23)
 TRAIN, TEST = tuple(TRAIN), (normal(3, 5, 3), normal(4, 5, 2))
 DAMPING = 3.0
+
+
+@pytest.fixture(scope="module", autouse=True)
+def true_float32():
+    with jax.default_matmul_precision("highest"):
+        yield
 
 
 def losses(params, batch):
@@ -26,7 +33,7 @@ def loss(params, batch):
 
 @pytest.fixture(scope="module")
 def H():
-    return hvp.Hessian(loss, PARAMS, TRAIN)
+    return Hessian(loss, PARAMS, TRAIN)
 
 
 @pytest.fixture(scope="module")
@@ -98,7 +105,7 @@ def test_no_array_holds_all_training_gradients():
 
 def test_wrt_is_the_operators(formula):
     units = np.array([True, False, True, True])
-    A = hvp.Hessian(loss, PARAMS, TRAIN, wrt={"b1": False, "w1": units, "w2": True})
+    A = Hessian(loss, PARAMS, TRAIN, wrt={"b1": False, "w1": units, "w2": True})
     counts = np.concatenate([np.zeros(4, bool), np.tile(units, 3), np.ones(8, bool)])
     assert error(influence(A).scores, formula(counts=counts)) < 1e-4
 
@@ -198,11 +205,13 @@ def test_scores_predict_leaving_one_out():
     train, test, w = (x[:count], y[:count]), (x[count:], y[count:]), fit(np.ones(count))
     retrained = np.stack([logistic(fit(1 - row), test, np) for row in np.eye(count)], axis=1)
     actual = retrained - logistic(w, test, np)[:, None]
-    A = hvp.Hessian(lambda w: logistic(w, train).mean(), w)
+    A = Hessian(lambda w: logistic(w, train).mean(), w)
     predicted = (
         -np.asarray(hvp.influence(A, logistic, w, train, test, damping=decay).scores) / count
     )
-    assert min(np.corrcoef(*pair)[0, 1] for pair in zip(actual, predicted, strict=True)) > 0.95
+    least = min(np.corrcoef(*pair)[0, 1] for pair in zip(actual, predicted, strict=True))
+    print(f"\nleast correlation {least:.4f}, relative error {error(predicted, actual):.3f}")
+    assert least > 0.95
     assert error(predicted, actual) < 0.2
 
 

@@ -8,11 +8,17 @@ import scipy.optimize
 import hvp
 from hvp import Status
 from tests.oracles import dense_hessian, error, flat, normal, small_network, squared_loss
-from tests.workflows.training import at, stepper, trainer
+from tests.workflows.training import at, newton_cg, stepper, trainer
 
 N = 6
 ONES = np.ones(N, np.float32)
 SADDLE = np.array([3, 2, 1, 1, 0.5, -1], np.float32)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def true_float32():
+    with jax.default_matmul_precision("highest"):
+        yield
 
 
 def quartic(w, curvatures, pull, wall, offset, edge):
@@ -23,7 +29,7 @@ def quartic(w, curvatures, pull, wall, offset, edge):
 
 @pytest.fixture(scope="module")
 def descend():
-    train = trainer(hvp.newton_cg(), quartic, 30)
+    train = trainer(newton_cg(), quartic, 30)
 
     def run(start, curvatures=SADDLE, pull=0 * ONES, wall=1.0, offset=0.0, edge=1e30):
         options = {"pull": pull, "wall": wall, "offset": offset, "edge": edge}
@@ -108,7 +114,7 @@ def test_rosenbrock_in_float64_with_value_and_grad_from_state(float64):
     def loss(w):
         return jnp.sum(100 * (w[1:] - w[:-1] ** 2) ** 2 + (1 - w[:-1]) ** 2)
 
-    tx, value_and_grad = hvp.newton_cg(), optax.value_and_grad_from_state(loss)
+    tx, value_and_grad = newton_cg(), optax.value_and_grad_from_state(loss)
 
     def step(carry, _):
         w, state = carry
@@ -123,6 +129,7 @@ def test_rosenbrock_in_float64_with_value_and_grad_from_state(float64):
     np.testing.assert_allclose(w[-1], 1, atol=1e-12)
 
 
+@pytest.mark.system
 def test_a_network_of_zeros_reaches_a_local_minimum():
     params, x, y = small_network()
 
@@ -130,7 +137,7 @@ def test_a_network_of_zeros_reaches_a_local_minimum():
         return squared_loss(params, x, y) + 1e-2 * optax.tree_utils.tree_norm(params, squared=True)
 
     zeros = jax.tree.map(jnp.zeros_like, params)
-    trajectory, values, states = trainer(hvp.newton_cg(), loss, 60)(zeros)
+    trajectory, values, states = trainer(newton_cg(), loss, 60)(zeros)
     assert not flat(jax.grad(loss)(zeros)).any()
     assert (np.diff(values) <= 0).all()
     assert np.linalg.norm(flat(at(states.grad, -1))) < 1e-3
@@ -151,7 +158,7 @@ def test_bfloat16_masks_and_integers_outside_jit(compilations):
         "n": jnp.int32(2),
     }
     mask = np.array([True, False, True])
-    tx = hvp.newton_cg(wrt={"half": True, "masked": mask, "frozen": False, "n": False})
+    tx = newton_cg(wrt={"half": True, "masked": mask, "frozen": False, "n": False})
     params, state, values = start, tx.init(start), [loss(start)]
     for number in range(12):
         if number == 3:
@@ -182,7 +189,7 @@ def test_in_jit_a_step_is_judged_after_rounding_to_bfloat16():
         d = 128 * (w.astype(jnp.float32)[0] - 1)
         return (d - 0.6) ** 2 + 100 * jnp.maximum(d - 0.7, 0) ** 3
 
-    tx, w = hvp.newton_cg(), jnp.ones(1, jnp.bfloat16)
+    tx, w = newton_cg(), jnp.ones(1, jnp.bfloat16)
     (moved, state), value = jax.jit(stepper(tx, loss))((w, tx.init(w)), {})
     assert loss(w + 1 / 128) > value
     assert (moved[0], state.value) == (1, value)
@@ -202,4 +209,4 @@ def test_in_jit_a_step_is_judged_after_rounding_to_bfloat16():
 )
 def test_bad_options(options, kind, message):
     with pytest.raises(kind, match=message):
-        hvp.newton_cg(**options)
+        newton_cg(**options)

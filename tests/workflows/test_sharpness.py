@@ -14,9 +14,15 @@ from tests.oracles import (
     squared_loss,
     to_float64,
 )
-from tests.workflows.training import at, stepper, trainer
+from tests.workflows.training import at, newton_cg, stepper, track_sharpness, trainer
 
 PARAMS, X, Y = small_network()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def true_float32():
+    with jax.default_matmul_precision("highest"):
+        yield
 
 
 def hessians(trajectory):
@@ -42,7 +48,7 @@ def measure(tx, state, params=PARAMS, **keywords):
 
 @pytest.fixture(scope="module")
 def run():
-    tx = optax.chain(hvp.track_sharpness(every=3, k=2), optax.sgd(0.3))
+    tx = optax.chain(track_sharpness(every=3, k=2), optax.sgd(0.3))
     trajectory, _, (states, _) = trainer(tx, squared_loss, 90)(PARAMS, x=X, y=Y)
     return trajectory, states
 
@@ -78,7 +84,7 @@ def test_training_is_left_alone(run):
 
 
 def test_state_before_any_measurement():
-    tx = optax.chain(hvp.track_sharpness(k=2, diagonal="adam"), optax.adam(1e-3))
+    tx = optax.chain(track_sharpness(k=2, diagonal="adam"), optax.adam(1e-3))
     state = tx.init(PARAMS)
     assert np.isnan(optax.tree_utils.tree_get(state, "values")).all()
     assert not optax.tree_utils.tree_get(state, "converged").any()
@@ -91,7 +97,7 @@ def test_state_before_any_measurement():
 
 
 def test_a_skipped_step_computes_nothing():
-    tx = hvp.track_sharpness(every=5, verify_every=1)
+    tx = track_sharpness(every=5, verify_every=1)
     program = jax.make_jaxpr(lambda state, params: measure(tx, state, params))
     equations = program(tx.init(PARAMS), PARAMS).eqns
     (cond,) = [e for e in equations if e.primitive.name == "cond"]
@@ -105,7 +111,7 @@ def diagonal_loss(w, curvatures):
 
 def along(curvatures, **options):
     """The states for a sequence of diagonal Hessians, in which nothing couples eigenvectors."""
-    tx, w = hvp.track_sharpness(**options), np.ones(curvatures.shape[1], np.float32)
+    tx, w = track_sharpness(**options), np.ones(curvatures.shape[1], np.float32)
 
     def step(state, row):
         state = tx.update(w, state, w, value_fn=diagonal_loss, curvatures=row)[1]
@@ -130,7 +136,7 @@ def test_a_repeated_eigenvalue_keeps_its_multiplicity():
 
 def test_adam_diagonal_is_the_one_that_adam_uses():
     options = {"b2": 0.9, "eps": 1e-3}
-    tracker = hvp.track_sharpness(every=2, diagonal="adam", verify_every=1, **options)
+    tracker = track_sharpness(every=2, diagonal="adam", verify_every=1, **options)
     train = trainer(optax.chain(tracker, optax.adam(1e-2, **options)), squared_loss, 9)
     trajectory, _, (states, (adam, _)) = train(PARAMS, x=X, y=Y)
     nu = np.stack([flat(at(adam.nu, i)) for i in range(9)]) / (1 - 0.9 ** adam.count[:, None])
@@ -146,7 +152,7 @@ def test_a_given_diagonal_with_wrt_and_leaves_that_do_not_count():
     wrt = {"n": False, "net": {"b1": False, "w1": units, "w2": True}}
     params = {"n": jnp.int32(2), "net": PARAMS}
     diagonal = jax.tree.map(lambda p: 0.5 + p**2, params)
-    tx = hvp.track_sharpness(wrt=wrt, has_aux=True)
+    tx = track_sharpness(wrt=wrt, has_aux=True)
     state, keywords = tx.init(params), {"value_fn": loss, "scale": 1.5, "for_another": object()}
     updates, state = tx.update(params, state, params, diagonal=diagonal, **keywords)
 
@@ -165,7 +171,7 @@ def test_a_given_diagonal_with_wrt_and_leaves_that_do_not_count():
 
 
 def test_outside_jit_later_steps_compile_nothing(compilations):
-    tx = optax.chain(hvp.track_sharpness(every=2), optax.sgd(0.1))
+    tx = optax.chain(track_sharpness(every=2), optax.sgd(0.1))
     step, carry = stepper(tx, squared_loss), (PARAMS, tx.init(PARAMS))
     for number in range(8):
         if number == 3:
@@ -176,7 +182,7 @@ def test_outside_jit_later_steps_compile_nothing(compilations):
 
 
 def test_nan_is_reported_and_then_forgotten():
-    tx = hvp.track_sharpness()
+    tx = track_sharpness()
     first = measure(tx, tx.init(PARAMS))
     with pytest.warns(hvp.ConvergenceWarning, match="NaN"):
         failed = measure(tx, first, x=X.at[0, 0].set(jnp.nan))
@@ -188,14 +194,14 @@ def test_nan_is_reported_and_then_forgotten():
 
 
 def test_too_few_products_are_flagged():
-    tx = hvp.track_sharpness(max_products=2)
+    tx = track_sharpness(max_products=2)
     with pytest.warns(hvp.ConvergenceWarning, match="max_products"):
         state = measure(tx, tx.init(PARAMS))
     assert (state.products, state.converged[0], state.verified) == (2, False, False)
 
 
 def test_a_serialized_state_goes_on_as_the_original():
-    tx = hvp.track_sharpness()
+    tx = track_sharpness()
     state = measure(tx, tx.init(PARAMS))
     restored = flax.serialization.from_bytes(tx.init(PARAMS), flax.serialization.to_bytes(state))
     assert (flat(measure(tx, restored)) == flat(measure(tx, state))).all()
@@ -221,10 +227,10 @@ def test_a_serialized_state_goes_on_as_the_original():
 )
 def test_bad_options(options, kind, message):
     with pytest.raises(kind, match=message):
-        hvp.track_sharpness(**options).init(PARAMS)
+        track_sharpness(**options).init(PARAMS)
 
 
-@pytest.mark.parametrize("tx", [hvp.track_sharpness(), hvp.newton_cg()], ids=["track", "newton"])
+@pytest.mark.parametrize("tx", [track_sharpness(), newton_cg()], ids=["track", "newton"])
 def test_bad_updates(tx):
     state = tx.init(PARAMS)
     with pytest.raises(TypeError, match="needs the parameters"):
@@ -240,6 +246,6 @@ def test_bad_updates(tx):
 
 
 def test_two_diagonals_are_refused():
-    tx = hvp.track_sharpness(diagonal="adam")
+    tx = track_sharpness(diagonal="adam")
     with pytest.raises(TypeError, match="'adam' already"):
         measure(tx, tx.init(PARAMS), diagonal=PARAMS)

@@ -1,4 +1,8 @@
-"""The workflows on NNX and Equinox models. The manual's page runs the recipe for TrainState."""
+"""The workflows with NNX, Equinox, Orbax and a mesh. The manual's page runs its own recipes."""
+
+import subprocess
+import sys
+from pathlib import Path
 
 import equinox as eqx
 import jax
@@ -10,10 +14,19 @@ from flax import nnx
 
 import hvp
 from tests.oracles import error, normal
+from tests.workflows.training import Hessian, newton_cg, track_sharpness
+
+pytestmark = pytest.mark.system
 
 X, Y = normal(0, 20, 3), normal(1, 20, 2)
 DESIGN = np.c_[np.ones(20), X].astype(np.float64)  # the bias, then the weights
 GRAM = DESIGN.T @ DESIGN / 20
+
+
+@pytest.fixture(scope="module", autouse=True)
+def true_float32():
+    with jax.default_matmul_precision("highest"):
+        yield
 
 
 class Net(nnx.Module):
@@ -48,8 +61,8 @@ def assert_is_least_squares(model):
 
 
 def test_nnx_optimizer():
-    model, tracker = Net(), hvp.track_sharpness(every=2, wrt="linear/*", verify_every=1)
-    tx = optax.chain(tracker, hvp.newton_cg(wrt="linear/*"))
+    model, tracker = Net(), track_sharpness(every=2, wrt="linear/*", verify_every=1)
+    tx = optax.chain(tracker, newton_cg(wrt="linear/*"))
     optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
 
     @nnx.jit
@@ -70,10 +83,9 @@ def test_nnx_optimizer():
     assert_is_least_squares(model)
 
 
-@pytest.mark.system
 @pytest.mark.parametrize(("build", "wrt"), [(Net, "linear/*"), (equinox_net, None)])
 def test_a_whole_model_as_params(build, wrt):
-    tx = optax.chain(hvp.track_sharpness(wrt=wrt, verify_every=1), hvp.newton_cg(wrt=wrt))
+    tx = optax.chain(track_sharpness(wrt=wrt, verify_every=1), newton_cg(wrt=wrt))
     model = build()
     state = tx.init(model)
     for _ in range(6):
@@ -86,8 +98,46 @@ def test_a_whole_model_as_params(build, wrt):
     assert state[0].values[0] == pytest.approx(np.linalg.eigvalsh(GRAM)[-1], rel=1e-4)
     assert_is_least_squares(model)
 
-    A = hvp.Hessian(loss, model, wrt=wrt)
+    A = Hessian(loss, model, wrt=wrt)
     result = hvp.influence(A, losses, model, (X, Y), (X[:2], Y[:2]), damping=0.0, tol=1e-6)
     misses = np.asarray(outputs(model, X), np.float64) - Y
     exact = -(DESIGN[:2] @ np.linalg.solve(GRAM, DESIGN.T)) * (misses[:2] @ misses.T)
     assert error(result.scores, exact) < 1e-5
+
+
+def test_orbax_restores_the_states(tmp_path):
+    checkpoint = pytest.importorskip("orbax.checkpoint")
+    tx = optax.chain(track_sharpness(k=2, wrt="w", diagonal="adam"), newton_cg())
+    blank = tx.init({"w": jnp.ones(3), "frozen": jnp.ones(2)})
+    state = jax.tree.map(jnp.ones_like, blank)
+    with checkpoint.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "state", state)
+        checkpointer.wait_until_finished()
+        restored = checkpointer.restore(tmp_path / "state", blank)
+    assert jax.tree.structure(restored) == jax.tree.structure(state)
+    assert all((leaf == 1).all() for leaf in jax.tree.leaves(restored))
+
+
+SHARDED = """
+import jax, jax.numpy as jnp, numpy as np, optax
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 2)
+import hvp
+
+curvatures, x = np.arange(1, 5, dtype="f"), np.arange(12, dtype="f").reshape(3, 4) / 9
+losses = lambda w, x: jnp.sum(curvatures * (w - x) ** 2, axis=1) / 2
+loss = lambda w: losses(w, x).mean()
+tx = optax.chain(hvp.track_sharpness(verify_every=1), hvp.newton_cg(radius=9.0, tol=1e-5))
+with jax.set_mesh(jax.make_mesh((2,), ("model",))):
+    w = jax.device_put(np.zeros(4, "f"), jax.P("model"))
+    updates, (state, _) = jax.jit(lambda w, s: tx.update(w, s, w, value_fn=loss))(w, tx.init(w))
+    found = hvp.influence(hvp.Hessian(loss, w), losses, w, x, x[:2], damping=0.0, tol=1e-5)
+assert updates.sharding.spec == state.vectors[0].sharding.spec == jax.P("model")
+np.testing.assert_allclose(state.values, [4], 1e-4)
+np.testing.assert_allclose(updates, x.mean(0), 1e-4)
+np.testing.assert_allclose(found.scores, -(x[:2] * curvatures) @ x.T, 1e-4)
+"""
+
+
+def test_sharded_parameters_stay_sharded():
+    subprocess.run([sys.executable, "-c", SHARDED], check=True, cwd=Path(hvp.__file__).parents[1])

@@ -1,7 +1,16 @@
 """Running an optax transformation as a user would."""
 
+import functools
+
 import jax
 import optax
+
+import hvp
+
+# The tolerances in these tests are for true float32, which on a GPU is not the default.
+Hessian = functools.partial(hvp.Hessian, precision="highest")
+newton_cg = functools.partial(hvp.newton_cg, precision="highest")
+track_sharpness = functools.partial(hvp.track_sharpness, precision="highest")
 
 
 def stepper(tx, loss):
