@@ -68,6 +68,43 @@ CLAIMS = {
         np.testing.assert_allclose(curvatures.mean(), mean_eigenvalue, rtol=0.1)
         assert 0 < curvatures.min() < curvatures.max() < 0.01 * top.values[0]
     """,
+    "4-edge-of-stability": """
+        assert list(logs) == [0.2, 0.3, 0.4]
+        for rate, log in [*logs.items(), (0.3, continued)]:
+            ratio = log["sharpness"] * rate / 2
+            assert ratio[0] < 0.9
+            assert 0.98 < ratio[-1000:].mean() < 1.1
+            # Single values are chaotic, so a few may stray.
+            assert (abs(ratio[-1000:] - 1) < 0.1).mean() > 0.9
+        assert all((np.diff(log["loss"][-1000:]) > 0).mean() > 0.1 for log in logs.values())
+        late = [np.median(log["loss"][-500:]) for log in logs.values()]
+        assert np.median(logs[0.2]["loss"][1000:1500]) > late[0] > late[1] > late[2]
+        assert (np.diff(continued["loss"][:500]) < 0).all()
+
+        assert warm < 0.5 * cold
+        assert warm < unchecked < 0.7 * cold
+    """,
+    "5-newton-and-influence": """
+        assert 1 <= price < 1.3
+        newton_steps, newton_cost = needed.pop("Newton-CG")
+        assert all(3 * newton_steps < steps for steps, _ in needed.values())
+        _, lbfgs_cost = needed.pop("L-BFGS")
+        adam_cost = min(cost for _, cost in needed.values())
+        assert lbfgs_cost < min(newton_cost, adam_cost)
+        assert 0.5 < newton_cost / adam_cost < 2
+
+        assert optax.tree.norm(H.gradient) < 1e-3
+        assert result.ok
+        own = labels[N + chosen, None]
+        assert (labels[helpful] == own).mean() > 0.5 > (labels[harmful] == own).mean()
+        assert (labels[harmful[2:]] == predicted[chosen[2:], None]).mean() >= 0.3
+
+        estimated, actual = changes[0.1]
+        assert np.linalg.norm(actual - estimated) < 0.25 * np.linalg.norm(actual)
+        estimated, actual = changes[1.0]
+        assert np.corrcoef(estimated, actual)[0, 1] > 0.85
+        assert (actual / estimated).max() > 2
+    """,
 }
 
 each_notebook = pytest.mark.parametrize("path", refresh.NOTEBOOKS, ids=lambda path: path.stem)
