@@ -15,10 +15,10 @@ from pathlib import Path
 
 from benchmarks.measure import PARTS
 from benchmarks.tables import Row, Tables
-from benchmarks.workloads import NAMES
+from benchmarks.workloads import LARGE, NAMES
 
-_SMALL_CARD_BYTES = 7 * 2**30
-_NEED_A_GPU = ("small-card", "long-attention")
+_ALLOCATOR_CAPS = {"small-card": 7 * 2**30, "400m-capped": 24 * 2**30}
+_NEED_A_GPU = ("small-card", "long-attention", *LARGE)
 
 
 def _gpu_bytes() -> int | None:
@@ -68,8 +68,8 @@ def main() -> int:
         results.touch()
         for command in commands:
             environment = {"JAX_COMPILATION_CACHE_DIR": scratch, **os.environ}
-            if command[1] == "small-card" and gpu_bytes:
-                environment["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(_SMALL_CARD_BYTES / gpu_bytes)
+            if (cap := _ALLOCATOR_CAPS.get(command[1])) and gpu_bytes:
+                environment["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(cap / gpu_bytes)
                 environment["XLA_PYTHON_CLIENT_PREALLOCATE"] = "true"
             for row in _run(command + ["--tiny"] * options.tiny, environment, failures):
                 with results.open("a") as file:

@@ -18,7 +18,8 @@ from jax.flatten_util import ravel_pytree
 
 import hvp
 from benchmarks.timing import first_call, milliseconds, peak_gib, program_gib, relative_error
-from benchmarks.workloads import NAMES, problem
+from benchmarks.workloads import LARGE, NAMES, problem
+from hvp._cli.stopwatch import Duration, timed
 from hvp._operators.base import _multiply
 from hvp._xla import OPTIONS, OVERLAPPING
 
@@ -180,12 +181,30 @@ def long_attention(tiny: bool) -> Rows:
     yield {"method": "hvp()", "finite": is_finite, "gib": peak_gib(), "ms": milliseconds(single)}
 
 
+def large_transformer(name: str, tiny: bool) -> Rows:
+    """Each solver runs once, so its time is split by JAX's own clock for compiling."""
+    loss, params, *args = problem("gpt", tiny, **({"remat": True} if tiny else LARGE[name]))
+    H, duration = timed(lambda: hvp.Hessian(loss, params, *args))
+
+    def row(method: str, duration: Duration, **found: Any) -> dict[str, Any]:
+        times = {"seconds": duration.total, "compile_seconds": duration.compiling}
+        return {"method": method, "parameters": H.shape[0], "gib": peak_gib(), **times, **found}
+
+    yield row("linearize", duration, plan=H.plan.memory, estimate_gib=H.plan.peak_bytes / 2**30)
+    spread, duration = timed(lambda: hvp.density(H, probes=2, progress=False))
+    yield row("density", duration, products=int(spread.products), converged=bool(spread.ok))
+    top, duration = timed(lambda: hvp.eigsh(H, 5, progress=False))
+    outcome = {"products": int(top.products), "converged": bool(top.ok)}
+    yield row("top five", duration, eigenvalues=top.values.tolist(), **outcome)
+
+
 PARTS: dict[str, Callable[[bool], Rows]] = {
     **{name: partial(products, name) for name in NAMES},
     "growth": growth,
     "small-card": partial(top_of_bigconv, None),
     "memory-limit": partial(top_of_bigconv, "4.5GiB"),
     "long-attention": long_attention,
+    **{name: partial(large_transformer, name) for name in LARGE},
 }
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from benchmarks.workloads import NAMES
+from benchmarks.workloads import LARGE, NAMES
 
 Row = dict[str, Any]
 Cell = Callable[[str], str]
@@ -58,6 +58,7 @@ class Tables:
                 {"time": self._growth("ms"), "memory": self._growth("gib")}
             ),
             "Tight memory": self._tight_memory(),
+            "Large transformers": self._large_transformers(),
         }
         shown = [f"### {title}\n\n{table}" for title, table in sections.items() if table]
         return "\n\n".join(
@@ -152,6 +153,21 @@ class Tables:
             if (row := self._rows.get(key))
         ]
         return _table(["", "plan", "estimated peak", "measured peak", "a product"], lines)
+
+    def _large_transformers(self) -> str:
+        lines = [
+            [
+                f"{name}: {method}{'' if row.get('converged', True) else ', not converged'}",
+                f"{row['parameters']:,}",
+                str(row.get("products", "–")),
+                f"{row['seconds'] - row['compile_seconds']:.1f} s",
+                f"{row['compile_seconds']:.0f} s",
+                _gib(row["gib"]),
+            ]
+            for (name, method), row in self._rows.items()
+            if name in LARGE
+        ]
+        return _table(["", "parameters", "products", "running", "compiling", "peak so far"], lines)
 
 
 def _try(cell: Cell, name: str) -> str:

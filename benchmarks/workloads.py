@@ -24,6 +24,12 @@ _TINY: dict[str, dict[str, Any]] = {
 }
 NAMES = tuple(_PROBLEMS)
 
+# Changes to gpt. Each block is a `jax.checkpoint`, as is usual at these sizes.
+LARGE = {
+    "billion": {"width": 2048, "layers": 18, "heads": 16, "batch": 2, "remat": True},
+    "400m-capped": {"width": 1024, "layers": 28, "heads": 16, "batch": 2, "remat": True},
+}
+
 
 def problem(name: str, tiny: bool = False, **changes: Any) -> tuple[Any, ...]:
     """`(loss, params, *args)`. The tiny versions are for trying the benchmark out."""

@@ -75,6 +75,7 @@ class GPT(nn.Module):
     layers: int = 6
     heads: int = 12
     implementation: Implementation = "xla"
+    remat: bool = False  # whether each block is a `jax.checkpoint`
 
     @nn.compact
     def __call__(self, tokens: jax.Array) -> jax.Array:
@@ -83,8 +84,9 @@ class GPT(nn.Module):
             raise ValueError(f"{length} tokens exceed the model's {self.positions} positions")
         embed = nn.Embed(self.vocabulary, self.width, name="wte")
         x = embed(tokens) + nn.Embed(self.positions, self.width, name="wpe")(jnp.arange(length))
+        block = nn.remat(Block) if self.remat else Block
         for index in range(self.layers):
-            x = Block(self.heads, self.implementation, name=f"h_{index}")(x)
+            x = block(self.heads, self.implementation, name=f"h_{index}")(x)
         return embed.attend(layer_norm(name="ln_f")(x))
 
 
@@ -97,6 +99,7 @@ def problem(
     layers: int = 6,
     heads: int = 12,
     implementation: Implementation = "xla",
+    remat: bool = False,
     seed: int = 0,
 ) -> Problem:
     """Next-token cross-entropy on random tokens. By default, 81.5M parameters."""
@@ -104,7 +107,7 @@ def problem(
     require_at_least(2, vocabulary=vocabulary)
     if width % heads:
         raise ValueError(f"width must be a multiple of heads, got {width} and {heads}")
-    model = GPT(vocabulary, length, width, layers, heads, implementation)
+    model = GPT(vocabulary, length, width, layers, heads, implementation, remat)
     rng = np.random.default_rng(seed)
     params = random_variables(model, rng, np.zeros((1, length), np.int32))["params"]
     tokens = rng.integers(vocabulary, size=(batch, length + 1), dtype=np.int32)

@@ -3,6 +3,7 @@ import shutil
 
 # Test processes share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")  # virtual ones, for the tests of sharding
 
 import jax
 import pytest

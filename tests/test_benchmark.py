@@ -36,3 +36,11 @@ def test_every_method_of_the_benchmark_computes_the_same_thing(monkeypatch):
     rows = {row["method"]: row for row in measure.products("lenet", tiny=True)}
     assert max(rows[method]["error"] for method in ("mixed", "fast", "stock", "hvp()")) < 1e-2
     assert rows["top ten"]["eigenvalues"] == pytest.approx(rows["SciPy"]["eigenvalues"], rel=5e-3)
+
+
+@pytest.mark.system
+def test_the_large_transformer_reports_both_solvers():
+    common = {"workload": "billion", "device": "a GPU"}
+    rows = [common | row for row in measure.large_transformer("billion", tiny=True)]
+    assert [row.get("converged") for row in rows] == [None, True, True]
+    assert f"| billion: top five | 7,536 | {rows[-1]['products']} |" in str(Tables(rows))

@@ -125,6 +125,19 @@ def test_report_and_files(run, earlier):
     assert matplotlib.image.imread("out/spectrum.png").std() > 0
 
 
+def test_checkpoints_resume_each_stage_and_refuse_another_problem(run):
+    write("mine.py", QUADRATIC, "def doubled():\n    return quadratic(2.0)")
+    options = EXACT, "--json", "--checkpoint", "state", "--checkpoint-every", "1000"
+    first = json.loads(run("mine.py", *options).out)
+    saved = {path: path.stat().st_mtime_ns for path in Path("state").glob("*/products_*")}
+    assert sorted(path.parent.name for path in saved) == ["lowest", "top", "trace"]
+    assert json.loads(run("mine.py", *options).out)["eigenvalues"] == first["eigenvalues"]
+    assert_refused(run("mine.py:doubled", *options), "another run: the operator differs")
+    assert saved == {path: path.stat().st_mtime_ns for path in Path("state").glob("*/products_*")}
+    assert_refused(run("mine.py", "--checkpoint", "mine.py"), "cannot write to --checkpoint")
+    assert_refused(run("mine.py", "--checkpoint-every", "5"), "needs --checkpoint")
+
+
 def test_wrt_and_a_default_top_that_exceeds_the_size(run):
     result = run(write("mine.py", QUADRATIC), "--wrt", "b", EXACT, "--json")
     report = json.loads(result.out)

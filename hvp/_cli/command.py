@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NoReturn, TextIO
 
 from hvp import ConvergenceWarning
+from hvp import _processes as processes
 from hvp._cli import compilation_cache, diagnosis, interrupt, spectrum
 from hvp._cli.errors import InputError
 
@@ -83,6 +84,18 @@ def _add_spectrum(commands: Any) -> None:
     add(
         "--max-products", type=_count, metavar="N", help="a limit for each eigensolve and the trace"
     )
+    add(
+        "--checkpoint",
+        type=Path,
+        metavar="DIR",
+        help="save progress here, and resume from it when the same command is run again",
+    )
+    add(
+        "--checkpoint-every",
+        type=_count,
+        metavar="N",
+        help="the products between two saves (default: one every five minutes)",
+    )
 
 
 def _add_check(commands: Any) -> None:
@@ -149,10 +162,10 @@ def _shorten_convergence_warnings() -> None:
     show_as_usual = warnings.showwarning
 
     def show(message: Warning | str, category: type[Warning], *rest: Any, **named: Any) -> None:
-        if issubclass(category, ConvergenceWarning):
-            print(f"hvp: warning: {message}", file=sys.stderr)
-        else:
+        if not issubclass(category, ConvergenceWarning):
             show_as_usual(message, category, *rest, **named)
+        elif processes.is_first():
+            print(f"hvp: warning: {message}", file=sys.stderr)
 
     warnings.simplefilter("always", ConvergenceWarning)
     warnings.showwarning = show

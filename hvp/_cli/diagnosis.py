@@ -7,6 +7,7 @@ import json
 from typing import TextIO
 
 from hvp import Operator, check
+from hvp import _processes as processes
 from hvp._cli import interrupt
 from hvp._cli.errors import InputError, blaming_input
 from hvp._cli.loading import load
@@ -26,6 +27,7 @@ def run(options: argparse.Namespace, stdout: TextIO) -> bool:
         with blaming_input(f"checking {source}"):
             report = check(*problem, wrt=options.wrt)
     text = json.dumps({"ok": report.ok} | dataclasses.asdict(report)) if options.json else report
-    with contextlib.suppress(BrokenPipeError):
-        print(text, file=stdout, flush=True)
+    if processes.is_first():
+        with contextlib.suppress(BrokenPipeError):
+            print(text, file=stdout, flush=True)
     return report.ok

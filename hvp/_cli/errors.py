@@ -23,7 +23,7 @@ def blaming_input(activity: str) -> Iterator[None]:
         raise
     except (Exception, SystemExit) as error:
         frame = _innermost_user_frame(error)
-        refusals = (TypeError, ValueError, MemoryError, jax.errors.JaxRuntimeError)
+        refusals = (TypeError, ValueError, MemoryError, OSError, jax.errors.JaxRuntimeError)
         if frame is None and not isinstance(error, refusals):
             raise
         message = f"{activity}: {type(error).__name__}: {error}".removesuffix(": ")

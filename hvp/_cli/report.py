@@ -8,6 +8,7 @@ from typing import Any, TextIO
 import numpy as np
 
 from hvp import Operator
+from hvp import _processes as processes
 from hvp._cli.stopwatch import Duration
 
 
@@ -22,7 +23,7 @@ class Report:
         return all(stage.get("converged", True) for stage in self._stages.values())
 
     def say(self, line: str) -> None:
-        if self._text is not None:
+        if self._text is not None and processes.is_first():
             # A reader that has seen enough, such as `head`, must not cost the run its files.
             with contextlib.suppress(BrokenPipeError):
                 print(line, file=self._text, flush=True)

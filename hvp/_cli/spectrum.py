@@ -3,10 +3,12 @@
 import argparse
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
 from hvp import Hessian, Operator, density, eigsh, trace
+from hvp import _processes as processes
 from hvp._cli import figure, interrupt, out_folder
 from hvp._cli.errors import InputError, blaming_input
 from hvp._cli.loading import load
@@ -24,17 +26,21 @@ def run(options: argparse.Namespace, stdout: TextIO) -> bool:
     """Returns whether everything converged."""
     source = ProblemFile.find(options.target)
     # Made absolute, because the user's file may change the working directory.
-    out = options.out and options.out.absolute()
+    out, checkpoint = (path and path.absolute() for path in (options.out, options.checkpoint))
     if out:
-        out_folder.prepare(out, FILES)
+        out_folder.require_writable(out, "--out", FILES)
+    if checkpoint:
+        out_folder.require_writable(checkpoint, "--checkpoint")
+    elif options.checkpoint_every:
+        raise InputError("--checkpoint-every needs --checkpoint DIR")
     report = Report(None if options.json else stdout)
     with interrupt.exiting_at_once():
         operator = _build_operator(source, options, report)
-        results = _solve(operator, options, report)
+        results = _solve(operator, options, checkpoint, report)
     if out:
         _write(out, results, report, title=str(source))
         report.say(f"\nwrote {options.out / PLOT}, with the results beside it")
-    if options.json:
+    if options.json and processes.is_first():
         print(report.to_json(), file=stdout)
     return report.converged
 
@@ -42,7 +48,7 @@ def run(options: argparse.Namespace, stdout: TextIO) -> bool:
 def _build_operator(source: ProblemFile, options: argparse.Namespace, report: Report) -> Operator:
     problem, devices = load(source, options.require_gpu)
     report.device(device.describe(devices))
-    if notice := device.unused_gpu_notice(devices):
+    if (notice := device.unused_gpu_notice(devices)) and processes.is_first():
         print(f"hvp: warning: {notice}", file=sys.stderr)
 
     given = _given(options, "wrt", "precision", "memory_limit")
@@ -61,7 +67,9 @@ def _build_operator(source: ProblemFile, options: argparse.Namespace, report: Re
     return operator
 
 
-def _solve(operator: Operator, options: argparse.Namespace, report: Report) -> dict[str, Any]:
+def _solve(
+    operator: Operator, options: argparse.Namespace, checkpoint: Path | None, report: Report
+) -> dict[str, Any]:
     size = operator.shape[0]
     count = options.top or min(DEFAULT_TOP, size)
     if count > size:
@@ -69,20 +77,28 @@ def _solve(operator: Operator, options: argparse.Namespace, report: Report) -> d
     accuracy = _given(options, "tol", "max_products")
     results = {}
 
-    def stage(name: str, solver: Callable[[], Any], tell: Callable[..., None]) -> None:
+    def stage(name: str, solver: Callable[..., Any], tell: Callable[..., None]) -> None:
+        watching: dict[str, Any] = {} if processes.is_first() else {"progress": False}
+        if checkpoint:
+            watching |= {"checkpoint": checkpoint / name, **_given(options, "checkpoint_every")}
         with blaming_input("computing the spectrum"):
-            results[name], duration = timed(solver)
-        tell(results[name], duration)
+            result, duration = timed(lambda: solver(operator, **watching))
+        tell(result, duration)
+        if options.out:
+            # On the host, the eigenvectors leave the device's memory to the next stage.
+            results[name] = processes.to_host(result)
 
-    stage("top", lambda: eigsh(operator, count, **accuracy), report.top)
-    stage("lowest", lambda: eigsh(operator, 1, which="smallest", **accuracy), report.lowest)
-    stage("trace", lambda: trace(operator, **_given(options, "max_products")), report.trace)
+    stage("top", partial(eigsh, k=count, **accuracy), report.top)
+    stage("lowest", partial(eigsh, k=1, which="smallest", **accuracy), report.lowest)
+    stage("trace", partial(trace, **_given(options, "max_products")), report.trace)
     if options.out:
-        stage("density", lambda: density(operator), report.density)
+        stage("density", density, report.density)
     return results
 
 
 def _write(out: Path, results: dict[str, Any], report: Report, title: str) -> None:
+    if not processes.is_first():
+        return
     with out_folder.staging(out) as stage:
         for name, result in results.items():
             result.save(stage / f"{name}.npz")

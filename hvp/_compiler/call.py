@@ -9,12 +9,15 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from hvp import _processes as processes
 from hvp._caches import Recent
 from hvp._compiler import residency
 from hvp._compiler.guard import Summary, summarize
 from hvp._compiler.program import to_device
 from hvp._compiler.target import Target
+from hvp._params.layout import sharding_of
 from hvp._params.selection import space_of
+from hvp._params.space import Vector
 from hvp._params.trees import is_array, take_apart
 from hvp._xla import is_top_level
 
@@ -23,8 +26,14 @@ Built = TypeVar("Built")
 
 class Call:
     def __init__(
-        self, functions: dict[str, Any], params: Any, args: Sequence[Any], wrt: Any
+        self,
+        functions: dict[str, Any],
+        params: Any,
+        args: Sequence[Any],
+        wrt: Any,
+        beside: Any = None,
     ) -> None:
+        """`beside` is the sharding of data that is yet to come."""
         for name, function in functions.items():
             if not callable(function):
                 raise TypeError(
@@ -37,7 +46,8 @@ class Call:
             for owner, (leaves, _) in enumerate(taken):
                 residency.refuse_host_arrays(leaves, "the arguments" if owner else "params")
         self._structures = [structure for _, structure in taken]
-        self.space = space_of(*taken[0], wrt)
+        given = [sharding_of(leaf) for leaves, _ in taken[1:] for leaf in leaves]
+        self.space = space_of(*taken[0], wrt, beside=[*given, beside])
 
         self.arrays: list[Any] = []
         self.owners: list[int] = []  # for each array: 0 if it is in params, i + 1 if in args[i]
@@ -47,6 +57,8 @@ class Call:
         self.counted = [self._leaves[0][i].index for i in self.space.positions]
         self.types = tuple(map(jax.typeof, self.arrays))
         self.target = Target.of(self.arrays[self.counted[0]])
+        if self.space.layout.mesh is not None:
+            self.target = self.target.on_mesh(self.space.layout, self.arrays, self.owners)
 
     @staticmethod
     def is_traced_argument(leaf: Any) -> bool:
@@ -72,10 +84,30 @@ class Call:
             for structure, leaves in zip(self._structures, self._leaves, strict=True)
         ]
 
+    def like_params(self, vector: Vector) -> Vector:
+        """A vector that is sharded like the parameters, also where the layout cannot tell how."""
+        if not self.space.layout.is_open:
+            return vector
+        leaves = [self.arrays[i] for i in self.counted]
+        return self.space.follow(vector, self.space.from_leaves(leaves))
+
     def recall(
         self, options: Hashable, build: Callable[[], tuple[Built, list[Any]]]
     ) -> tuple[Built, list[Any]]:
         """What `build` returns (something traced, and its data), reused while it is still good."""
+        built, data = self._recall(options, build)
+        if processes.is_global([data, self.arrays]):
+            processes.require_same(
+                [*data, *self.arrays],
+                "An array that the loss reads, and that is not on the mesh,",
+                "Join each process's own data with jax.make_array_from_process_local_data, or "
+                "pass it to from_batches with sharding=.",
+            )
+        return built, data
+
+    def _recall(
+        self, options: Hashable, build: Callable[[], tuple[Built, list[Any]]]
+    ) -> tuple[Built, list[Any]]:
         statics = [x for leaves in self._leaves for x in leaves if type(x) is not _Slot]
         statics += [item for structure in self._structures for item in structure.statics]
         # Under a transformation a trace also depends on the named axes, which no key can see.

@@ -6,13 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import jax
-
 from hvp._compiler import half, residency
 from hvp._compiler.call import Call
 from hvp._compiler.curvature import Mode
 from hvp._compiler.dependence import downstream
-from hvp._compiler.graph import Graph, bytes_of, variables
+from hvp._compiler.graph import Graph, variables
 from hvp._compiler.memory import (
     SAFETY_IN_ORDER,
     SAFETY_WHEN_OVERLAPPING,
@@ -34,8 +32,10 @@ from hvp._compiler.program import Program, to_device
 from hvp._compiler.stages import Stages, cut, has_mutable_state
 
 _SOLVER_VECTORS = 24  # a faster plan is passed over if it leaves a solver fewer than these
+_FEWER_SOLVER_VECTORS = 12  # where no plan leaves that many, and solvers work piece by piece
 _BLOCK_BYTES = {"cpu": 2**28, "gpu": 2**31}  # past this a block is no faster than its columns
 _LARGEST_BLOCK = 64
+_LARGEST_OVERLAPPING = 2**27  # bytes; larger kernels fill a GPU alone, and overlapping slows them
 
 
 @dataclass(frozen=True)
@@ -87,25 +87,19 @@ class _Planner:
     def __init__(self, call: Call, options: Options) -> None:
         self._call, self._options, self._space = call, options, call.space
         self._precision = None if call.space.dtype == "float64" else options.precision
-        self._limit = (options.memory_limit or 0) * call.target.devices or call.target.memory
+        self._limit = options.memory_limit or call.target.memory
         self._vector_count = len(call.space.piece_shapes)
         self._objective = Objective(call, options)
         self._whole = functools.cache(self._trace)
 
     def choose(self) -> tuple[Linearization, list[Any]]:
-        for_solvers = _SOLVER_VECTORS * self._space.vector_bytes
         tried = []
         for candidate in self._candidates():
-            if max(candidate.building, candidate.multiplying + for_solvers) <= self._limit:
+            if self._leaves_room(candidate, _SOLVER_VECTORS):
                 break
             tried.append(candidate)
         else:
-            # Nothing leaves a solver all it wants, so leave it nearly the most there is.
-            least = min(tried, key=lambda candidate: candidate.peak)
-            if least.peak > self._limit:
-                raise MemoryError(self._refusal(least))
-            enough = min(self._limit, least.peak + self._space.vector_bytes)
-            candidate = next(c for c in tried if c.peak <= enough)
+            candidate = self._compromise(tried)
             tried = tried[: tried.index(candidate)]
         stages, whole = candidate.stages, candidate.whole
         linearization = Linearization(
@@ -117,6 +111,19 @@ class _Planner:
             self._plan(candidate, tried),
         )
         return linearization, [to_device(item) for item in whole.data]
+
+    def _leaves_room(self, candidate: _Candidate, vectors: int) -> bool:
+        solving = candidate.multiplying + vectors * self._space.vector_bytes
+        return max(candidate.building, solving) <= self._limit
+
+    def _compromise(self, candidates: list[_Candidate]) -> _Candidate:
+        """The fastest that leaves a solver enough, or else nearly the most there is."""
+        least = min(candidates, key=lambda candidate: candidate.peak)
+        if least.peak > self._limit:
+            raise MemoryError(self._refusal(least))
+        nearly = min(self._limit, least.peak + self._space.vector_bytes // 4)
+        enough = _FEWER_SOLVER_VECTORS if self._space.layout.apart else _SOLVER_VECTORS
+        return next(c for c in candidates if self._leaves_room(c, enough) or c.peak <= nearly)
 
     def _candidates(self) -> Iterator[_Candidate]:
         """From the fastest to the smallest."""
@@ -137,7 +144,7 @@ class _Planner:
             return [value, *space.from_leaves(gradient), *space.from_leaves(product)]
 
         product = self._objective.product(
-            jax.eval_shape(space.zeros),
+            space.types,
             lambda pieces: space.to_leaves(tuple(pieces)),
             finish,
             separated=separated,
@@ -153,9 +160,11 @@ class _Planner:
         return narrowed and _Whole(whole.source, *narrowed, max(whole.noise, FLOAT16_NOISE), True)
 
     def _measure(self, whole: _Whole, memory: Memory, ordered: bool = True) -> _Candidate:
-        overlaps = not ordered and self._call.target.platform == "gpu"
+        may_overlap = not ordered and self._call.target.platform == "gpu"
         ordered = ordered and not has_mutable_state(whole.graph)
         batching, vector = self._options.batching, self._space.vector_bytes
+        shares = self._call.target.shares
+        bytes_of = shares.bytes_of
         stages = cut(
             whole.graph,
             self._vector_count,
@@ -177,11 +186,13 @@ class _Planner:
         if batching != Batching():
             # A loop over batches also holds the sums, and a copy of the batch it is at.
             held += int(sum(map(bytes_of, batch)) * (batching.copies + 1)) + each_batch + 2 * vector
+        working = working_bytes(stages.each, shares)
+        overlaps = may_overlap and working <= _LARGEST_OVERLAPPING
         held += workspace_bytes(stages.each) if overlaps else 0
         safety = SAFETY_IN_ORDER if ordered else SAFETY_WHEN_OVERLAPPING
-        building = int(safety * max(0, working_bytes(stages.once) - one_copy))
-        per_vector = int(safety * working_bytes(stages.each)) + vector
-        multiplying = held + vector + per_vector
+        building = int(safety * max(0, working_bytes(stages.once, shares) - one_copy))
+        per_vector = int(safety * working) + vector
+        multiplying = held + self._space.joined_bytes + per_vector  # which is cut into leaves
         return _Candidate(
             whole,
             memory,

@@ -5,8 +5,9 @@ import numbers
 import re
 from typing import Any
 
-from hvp._compiler.graph import Atom, Graph, bodies, bytes_of, size_of, variables
+from hvp._compiler.graph import Atom, Graph, bodies, size_of, variables
 from hvp._compiler.primitives import FUSIBLE, REDUCTIONS, TRANSCENDENTALS, VIEWS, consists_of
+from hvp._compiler.shares import Shares
 
 _UNITS = {"": 1, "b": 1} | {
     prefix + suffix: base**power
@@ -50,8 +51,8 @@ def show_bytes(count: float) -> str:
     return f"{count:.0f} bytes"
 
 
-def working_bytes(graph: Graph) -> int:
-    """The most that running a graph holds at once, outputs included and inputs not.
+def working_bytes(graph: Graph, shares: Shares) -> int:
+    """The most that running a graph holds at once on a device, outputs included and inputs not.
 
     This imitates XLA without compiling. An elementwise value has no buffer unless an unfused
     operation reads it, so it keeps the buffers that it is computed from alive instead.
@@ -86,14 +87,14 @@ def working_bytes(graph: Graph) -> int:
                 buffers[var], born[var], last_read[var] = frozenset([var]), time, time
                 last_read.update(dict.fromkeys(read, time))
         if not fused:
-            scratch[time] = max(map(working_bytes, bodies(equation)), default=0)
+            scratch[time] = max((working_bytes(x, shares) for x in bodies(equation)), default=0)
     for var in variables(graph.outputs):
         last_read.update(dict.fromkeys(buffers[var], len(graph.equations)))
 
     change = collections.Counter[int]()
     for var, time in born.items():
-        change[time] += bytes_of(var)
-        change[last_read[var] + 1] -= bytes_of(var)
+        change[time] += shares.bytes_of(var)
+        change[last_read[var] + 1] -= shares.bytes_of(var)
     held = peak = 0
     for time in range(len(graph.equations)):
         held += change[time]

@@ -5,7 +5,6 @@ from typing import Any
 import jax
 
 from hvp._compiler.call import Call
-from hvp._compiler.graph import bytes_of
 from hvp._compiler.memory import SAFETY_WHEN_OVERLAPPING, working_bytes, workspace_bytes
 from hvp._compiler.objective import Objective
 from hvp._compiler.options import Options
@@ -37,8 +36,9 @@ def single_product(call: Call, vector: list[Any], form: Form, options: Options) 
         graph, data, _ = set_precision(
             product.graph, product.data, len(vector), options.precision, call.target
         )
-        roomy = SAFETY_WHEN_OVERLAPPING * working_bytes(graph) + workspace_bytes(graph)
-        overlaps = sum(map(bytes_of, graph.inputs)) + roomy <= call.target.memory
+        shares = call.target.shares
+        roomy = SAFETY_WHEN_OVERLAPPING * working_bytes(graph, shares) + workspace_bytes(graph)
+        overlaps = sum(map(shares.bytes_of, graph.inputs)) + roomy <= call.target.memory
         return (Program(graph, overlaps_kernels=overlaps), is_array), [
             to_device(item) for item in data
         ]

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
+from hvp import _processes as processes
 from hvp._compiler.call import Call
 from hvp._compiler.dependence import dependents
 from hvp._compiler.graph import Equation, Graph, bodies, from_jaxpr, trace, variables
@@ -99,7 +100,7 @@ class Survey:
             return finder.flags
 
         program, data = Program.trace(run, call.types)
-        flags = jax.device_get(program(*data, *call.arrays))
+        flags = processes.to_host(program(*data, *call.arrays))
         return _distinct(site for site, flag in zip(finder.sites, flags, strict=True) if flag)
 
     def computes_the_same_as(self, other: "Survey") -> bool:
@@ -228,5 +229,5 @@ def _plain(value: Any) -> Hashable:
 def _content(array: Any) -> Hashable:
     if jax.dtypes.issubdtype(getattr(array, "dtype", float), jax.dtypes.prng_key):
         array = jax.random.key_data(array)
-    array = np.asarray(jax.device_get(array))
+    array = np.asarray(processes.to_host(array))
     return array.dtype, array.shape, array.tobytes()

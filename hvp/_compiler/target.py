@@ -1,12 +1,17 @@
 """What the compiler needs to know about the device that will run a program."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 
+from hvp import _processes as processes
 from hvp._caches import memoize
+from hvp._compiler.shares import Shares
+from hvp._params.layout import Layout
+from hvp._xla import is_top_level
 
 _ASSUMED_MEMORY = 16 * 2**30
 
@@ -15,29 +20,37 @@ _ASSUMED_MEMORY = 16 * 2**30
 class Target:
     platform: str
     has_tf32: bool
-    memory: int  # the default limit in bytes, over all the devices that hold the parameters
+    memory: int  # the default limit in bytes, for each device
     devices: int = 1
+    shares: Shares = Shares()
 
     @staticmethod
     def of(array: Any) -> "Target":
         if not isinstance(array, jax.core.Tracer):
-            sharding = array.sharding
-            return _describe(next(iter(sharding.addressable_devices)), sharding.num_devices)
+            return _describe(next(iter(array.sharding.addressable_devices)))
         chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
         is_device = chosen is not None and not isinstance(chosen, str)
-        device = chosen if is_device else jax.local_devices(backend=chosen)[0]
-        return _describe(device, max(1, jax.typeof(array).sharding.mesh.size))
+        return _describe(chosen if is_device else jax.local_devices(backend=chosen)[0])
+
+    def on_mesh(self, layout: Layout, arrays: Sequence[Any], owners: Sequence[int]) -> "Target":
+        devices, memory = layout.mesh.size, self.memory
+        if self.platform == "cpu":
+            memory //= min(devices, jax.local_device_count("cpu"))  # they share the machine's
+        if layout.is_concrete and layout.mesh.is_multi_process and is_top_level():
+            memory = min(processes.exchange(memory))  # or each might choose another plan
+        shares = Shares.of(layout, arrays, owners)
+        return replace(self, memory=memory, devices=devices, shares=shares)
 
 
 @memoize
-def _describe(device: Any, count: int) -> Target:
+def _describe(device: Any) -> Target:
     if device.platform == "cpu":
-        return Target("cpu", False, int(0.75 * _host_memory()), count)
+        return Target("cpu", False, int(0.75 * _host_memory()))
     capability = str(getattr(device, "compute_capability", ""))
     major = capability.partition(".")[0]
     pool = (device.memory_stats() or {}).get("bytes_limit") or _ASSUMED_MEMORY
     has_tf32 = major.isdigit() and int(major) >= 8
-    return Target(device.platform, has_tf32, int(0.9 * pool) * count, count)
+    return Target(device.platform, has_tf32, int(0.9 * pool))
 
 
 def _host_memory() -> int:

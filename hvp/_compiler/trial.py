@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from hvp import _processes as processes
 from hvp._compiler.call import Call
 from hvp._compiler.dependence import dependents
 from hvp._compiler.freezing import Freezer, Pair
@@ -56,7 +57,8 @@ class Trial:
         self.left_narrow: list[str] = []  # the operations that could not be widened
         self.has_free_kinks = False
         self.point: Leaves = [
-            np.array(leaf, dtype) for leaf in jax.device_get([call.arrays[i] for i in call.counted])
+            np.array(leaf, dtype)
+            for leaf in processes.to_host([call.arrays[i] for i in call.counted])
         ]
 
     def prepare(self) -> None:
@@ -141,7 +143,7 @@ class Trial:
         ]
 
     def _read(self, outputs: Sequence[Any]) -> Outcome:
-        value, *rest = jax.device_get(list(outputs))
+        value, *rest = processes.to_host(list(outputs))
         leaves = [np.asarray(leaf, self._call.space.dtype) for leaf in rest]
         return Outcome(float(value), leaves[: self._count], leaves[self._count :])
 

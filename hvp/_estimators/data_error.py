@@ -6,8 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from hvp import _processes as processes
 from hvp._caches import jit
-from hvp._solvers import arguments, vectors
+from hvp._results.checkpoints import Checkpoint
+from hvp._solvers import arguments, draws
 
 _MOST_PROBES = 32
 
@@ -19,16 +21,41 @@ def probes_for(A: Any, budget: int) -> tuple[int, int]:
     return probes // width, width
 
 
-def data_stderr(A: Any, seed: jax.Array, blocks: int, width: int) -> jax.Array:
-    if A.traceable:
+def data_stderr(
+    A: Any, seed: jax.Array, blocks: int, width: int, checkpoint: Checkpoint | None
+) -> jax.Array:
+    if A.traceable and checkpoint is None:
         return _on_device(A, seed, blocks, width)
-    numbers = jax.device_put([np.int32(number) for number in range(blocks)])
-    found = [A._batch_quadratics(_probes(A._space, seed, number, width)) for number in numbers]
-    return _from_blocks([values for values, _ in found], found[0][1])
+    sequel = checkpoint and checkpoint.sequel()
+    values: list[jax.Array] = []
+    if sequel and sequel.read_identity() == sequel.identity:
+        values, weights = sequel.restore(_types(A, sequel.saved_at // width, width, seed))
+    while len(values) < blocks:
+        number = arguments.on_device(np.int32(len(values)), A._space)
+        probes = _probes(A._space, seed, number, width)
+        block, weights = _quadratics(A, probes) if A.traceable else A._batch_quadratics(probes)
+        values.append(block)
+        if sequel and (len(values) == blocks or sequel.is_due((len(values) + 1) * width)):
+            sequel.save(len(values) * width, _beside(seed, (values, weights)))
+    return _from_blocks(values, weights)
+
+
+def _types(A: Any, blocks: int, width: int, seed: jax.Array) -> Any:
+    """Of what is known after some blocks."""
+
+    def kind(*shape: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(shape, A.dtype, sharding=seed.sharding)
+
+    return [kind(A._batch_count, width)] * blocks, kind(A._batch_count)
+
+
+def _beside(seed: jax.Array, arrays: Any) -> Any:
+    """On all the devices that hold the seed."""
+    return jax.device_put(processes.to_host(arrays), seed.sharding)
 
 
 def _draw(space: Any, seed: jax.Array, number: jax.Array, width: int) -> Any:
-    return vectors.sign_block(space, seed, arguments.MOST_PRODUCTS + number * width, width)
+    return draws.sign_block(space, seed, arguments.MOST_PRODUCTS + number * width, width)
 
 
 def _measure(A: Any, seed: jax.Array, blocks: int, width: int) -> jax.Array:
@@ -53,5 +80,6 @@ def _spread(blocks: list[jax.Array], weights: jax.Array) -> jax.Array:
 
 
 _probes = jit(_draw, static_argnums=(0, 3))
+_quadratics = jit(lambda A, probes: A._batch_quadratics(probes))
 _on_device = jit(_measure, static_argnums=(2, 3))
 _from_blocks = jit(_spread)

@@ -12,11 +12,13 @@ from hvp._caches import jit
 from hvp._params.forms import require_real
 from hvp._params.space import Space, Vector
 from hvp._results import plots
+from hvp._results.archive import FilePath
 from hvp._results.base import Result
 from hvp._results.status import warn
-from hvp._solvers import arguments, derivatives, recurrence, vectors
-from hvp._solvers.driver import Solver, progress_bar, run, when
+from hvp._solvers import arguments, derivatives, draws, recurrence
+from hvp._solvers.driver import Solver, run, when
 from hvp._solvers.recurrence import Chain
+from hvp._solvers.watch import read_watch
 
 _MOST_AT_ONCE = 32  # larger blocks are no cheaper per vector
 
@@ -88,6 +90,8 @@ class State(NamedTuple):
 class Quadrature(Solver):
     """Lanczos from `groups` blocks of `width` probes in turn. Its inputs are the seed alone."""
 
+    name = "density"
+
     space: Space
     steps: int
     groups: int
@@ -95,11 +99,11 @@ class Quadrature(Solver):
     keep_basis: bool
 
     @property
-    def takes_blocks(self) -> bool:
-        return True
+    def block_width(self) -> int:
+        return self.width
 
     def _chains(self, seed: jax.Array, group: jax.Array) -> Chain:
-        probes = vectors.sign_block(self.space, seed, group * self.width, self.width)
+        probes = draws.sign_block(self.space, seed, group * self.width, self.width)
         capacity = self.steps if self.keep_basis else None
         return jax.vmap(lambda probe: recurrence.begin(self.space, probe, capacity))(probes)
 
@@ -135,7 +139,7 @@ class Quadrature(Solver):
 
         def repair(state: State) -> State:
             first = self.groups * self.width + state.products  # past the probes' own numbers
-            random = vectors.normal_block(self.space, inputs, first, self.width)
+            random = draws.normal_block(self.space, inputs, first, self.width)
             each = jax.vmap(recurrence.repair, in_axes=(0, None, 0))
             chains, factor = each(state.chains, state.steps_taken, random)
             beta = state.beta.at[state.group, state.steps_taken - 1].multiply(factor)
@@ -171,6 +175,8 @@ def density(
     keep_basis: bool = False,
     key: Any = None,
     progress: bool | None = None,
+    checkpoint: FilePath | None = None,
+    checkpoint_every: int | None = None,
 ) -> DensityResult:
     """Estimate the spectral density (1/n)·Σᵢ δ(t − λᵢ), by stochastic Lanczos quadrature.
 
@@ -185,6 +191,8 @@ def density(
             stops outliers from taking up several nodes each, and costs `steps` vectors a probe.
         key: The source of the probes. The default is fixed.
         progress: Whether to show a bar. By default, at a terminal or in a notebook.
+        checkpoint: A folder to save the run's state in, and to resume from if it holds one.
+        checkpoint_every: The products between two saves. By default, one every five minutes.
     """
     A = arguments.operator(A)
     space = A._space
@@ -194,15 +202,16 @@ def density(
         raise ValueError(f"steps is {steps}, but a basis has at most n={space.size} vectors.")
     if steps * probes > arguments.MOST_PRODUCTS:
         raise ValueError(f"steps·probes is {steps * probes:,}, but must be at most 2**30.")
-    seed, bar = arguments.seed(key), progress_bar(progress, "density", steps * probes)
+    seed = arguments.seed(key)
+    watch = read_watch(A, "density", steps * probes, progress, checkpoint, checkpoint_every)
 
-    each = recurrence.WORK_VECTORS + 3 * steps * keep_basis  # a change of group copies the bases
+    each = recurrence.work_vectors(A) + 3 * steps * keep_basis  # a change of group copies the bases
     fitting = max(1, min(arguments.affordable_vectors(A) // each, _MOST_AT_ONCE))
     width = max(count for count in range(1, fitting + 1) if probes % count == 0)
     remedy = "pass keep_basis=False" if keep_basis else "choose fewer entries with wrt"
     A._reserve(width * each, "density", remedy)
     solver = Quadrature(space, steps, probes // width, width, keep_basis)
-    solve = functools.partial(run, solver, bar=bar)
+    solve = functools.partial(run, solver, watch=watch)
     ok, products, nodes, weights = derivatives.without_derivative("density", solve, A, seed)
     if (fetched := arguments.fetch(ok)) and not fetched[0]:
         warn(

@@ -1,7 +1,7 @@
 """`diagonal`: the entries Aᵢᵢ, each with an error bar."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -9,26 +9,78 @@ import numpy as np
 
 from hvp._caches import jit
 from hvp._estimators import probing
-from hvp._params.forms import ArrayForm
+from hvp._params.forms import ArrayForm, Form
+from hvp._params.space import Space, Vector
+from hvp._results.archive import FilePath
 from hvp._results.base import Result
+from hvp._results.display import describe
 from hvp._results.status import Status, warn
-from hvp._solvers import arguments, derivatives
-from hvp._solvers.driver import progress_bar, run
+from hvp._solvers import arguments, derivatives, packing
+from hvp._solvers.driver import run
+from hvp._solvers.watch import read_watch
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
 class DiagonalResult(Result):
-    """`value` and `stderr`, both of shape `(n,)`. `A.unflatten` turns either into a tree."""
+    """The estimate `value` and its standard error `stderr`, both of shape `(n,)`."""
 
     _kind = "diagonal"
+    _special = ("_value", "_stderr", "_space")
 
-    value: jax.Array
-    stderr: jax.Array
+    _value: Vector
+    _stderr: Vector
+    _space: Space = field(metadata={"static": True})
+
+    @property
+    def value(self) -> jax.Array:
+        return self._shown(self._value, ArrayForm.FLAT)
+
+    @property
+    def stderr(self) -> jax.Array:
+        return self._shown(self._stderr, ArrayForm.FLAT)
+
+    def as_trees(self) -> tuple[Any, Any]:
+        """`value` and `stderr` as trees like the parameters, and sharded as those are."""
+        template = self._space.template
+        return self._shown(self._value, template), self._shown(self._stderr, template)
+
+    def _shown(self, vector: Vector, form: Form) -> Any:
+        if form is ArrayForm.FLAT and not self._space.layout.apart:
+            return vector[0]
+        return self._space.from_vector(arguments.on_device(vector), form)
+
+    def _described(self) -> dict[str, str]:
+        space = self._space
+        whole = jax.ShapeDtypeStruct((*jax.numpy.shape(self.ok), space.size), space.dtype)
+        shown = {"value": self._value[0], "stderr": self._stderr[0]}
+        texts = {
+            name: describe(name, whole if space.layout.apart else x) for name, x in shown.items()
+        }
+        return texts | super()._described()
+
+    def _pack(self) -> dict[str, Any]:
+        pair = {"value": self._value, "stderr": self._stderr}
+        flat = {name: packing.flat_on_host(vector, self._space) for name, vector in pair.items()}
+        return flat | packing.pack_space(self._space)
+
+    @classmethod
+    def _unpack(cls, saved: dict[str, Any]) -> dict[str, Any]:
+        flat = Space.flat(len(saved["value"]), jax.dtypes.canonicalize_dtype(saved["value"].dtype))
+        space = packing.unpack_space(saved) if "segments" in saved else flat
+        if not saved["value"].shape == saved["stderr"].shape == (space.size,):
+            raise ValueError(f"value has shape {saved['value'].shape}, for {space.size} entries")
+        return {"_value": (saved["value"],), "_stderr": (saved["stderr"],), "_space": space}
 
 
 def diagonal(
-    A: Any, *, max_products: int | None = None, key: Any = None, progress: bool | None = None
+    A: Any,
+    *,
+    max_products: int | None = None,
+    key: Any = None,
+    progress: bool | None = None,
+    checkpoint: FilePath | None = None,
+    checkpoint_every: int | None = None,
 ) -> DiagonalResult:
     """Estimate diag(A) without bias, as diag(A − R) + the mean of z ∘ Rz over random signs z.
 
@@ -40,19 +92,21 @@ def diagonal(
         max_products: How many products to spend, in whole blocks. By default 256.
         key: The source of the probes. The default is fixed.
         progress: Whether to show a bar. By default, at a terminal or in a notebook.
+        checkpoint: A folder to save the run's state in, and to resume from if it holds one.
+        checkpoint_every: The products between two saves. By default, one every five minutes.
     """
     A = arguments.operator(A)
     budget, zero = arguments.budget(max_products, 256, least=2), np.zeros((), A.dtype)
     solver, inputs = probing.prepare(A, "diagonal", "entry", budget, zero, zero, key)
-    estimate = functools.partial(run, solver, bar=progress_bar(progress, "diagonal", budget))
+    watch = read_watch(A, "diagonal", budget, progress, checkpoint, checkpoint_every)
+    estimate = functools.partial(run, solver, watch=watch)
     outcome = derivatives.without_derivative("diagonal", estimate, A, inputs)
     ok = _is_finite(outcome.status)
-    value, stderr = (A._space.from_vector(vector, ArrayForm.FLAT) for vector in outcome[:2])
     if (fetched := arguments.fetch(ok)) and not fetched[0]:
         warn(
             "diagonal met NaN or infinity in a product, so it is NaN.", arguments.non_finite_hint(A)
         )
-    return DiagonalResult(ok, outcome.products, value, stderr)
+    return DiagonalResult(ok, outcome.products, outcome.value, outcome.stderr, A._space)
 
 
 _is_finite = jit(lambda status: status != Status.NON_FINITE)

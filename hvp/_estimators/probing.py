@@ -19,7 +19,7 @@ import numpy as np
 from hvp._operators.base import Operator
 from hvp._params.space import Space, Vector
 from hvp._results.status import RUNNING, Status
-from hvp._solvers import arguments, vectors
+from hvp._solvers import arguments, draws, vectors
 from hvp._solvers.driver import Solver, first_of, when
 
 Detail = Literal["total", "leaf", "entry"]
@@ -27,7 +27,6 @@ Detail = Literal["total", "leaf", "entry"]
 _FEWEST_PROBES = 32  # before an error bar is trusted to stop the run
 _LARGEST_SUBSPACE = 128
 _LARGEST_EXACT = 64  # a smaller operator costs less to read off than to sample
-_WORK_BLOCKS = 10  # with XLA's temporaries
 
 
 class Inputs(NamedTuple):
@@ -80,8 +79,8 @@ class _Estimator(Solver):
     width: int
 
     @property
-    def takes_blocks(self) -> bool:
-        return True
+    def block_width(self) -> int:
+        return self.width
 
     def request(self, inputs: Inputs, state: Any) -> Vector:
         return state.block
@@ -92,7 +91,7 @@ class _Estimator(Solver):
         def sums(entries: Vector) -> Vector:
             if self.detail == "entry":
                 return entries
-            parts = self.space.to_parts(entries) if self.detail == "leaf" else entries
+            parts = self.space.by_segment(entries) if self.detail == "leaf" else entries
             each = jnp.stack([jnp.sum(part) for part in parts])
             return (jnp.sum(each), each) if self.detail == "leaf" else (jnp.sum(each),)
 
@@ -111,6 +110,8 @@ def _summed(samples: Vector) -> Vector:
 
 @dataclass(frozen=True)
 class Sampling(_Estimator):
+    name = "sampling the diagonal"
+
     capacity: int  # of the subspace: a multiple of the width, and possibly 0
 
     def init(self, inputs: Inputs, start: None) -> State:
@@ -119,12 +120,12 @@ class Sampling(_Estimator):
         deflation = Deflation(basis, count, jnp.bool_(self.capacity > 0), zero, zero, zero)
         block = self._probes(inputs, count)
         if self.capacity:
-            random = vectors.normal_block(self.space, inputs.seed, 0, self.width)
+            random = draws.normal_block(self.space, inputs.seed, 0, self.width)
             block = vectors.orthonormal_span(random)
         return State(block, deflation, zero, sums, zero, sums, sums, count, count, count + RUNNING)
 
     def _probes(self, inputs: Inputs, products: jax.Array) -> Vector:
-        return vectors.sign_block(self.space, inputs.seed, products, self.width)
+        return draws.sign_block(self.space, inputs.seed, products, self.width)
 
     def step(self, inputs: Inputs, state: State, product: Vector) -> State:
         length = vectors.norm(product)
@@ -172,7 +173,7 @@ class Sampling(_Estimator):
 
         # Only the last block's products reach outside the subspace.
         last = vectors.add(product, jnp.where(is_growing, 0, 1), outside)
-        random = vectors.normal_block(self.space, inputs.seed, size, width)
+        random = draws.normal_block(self.space, inputs.seed, size, width)
         # A trace of noise gives the block full rank when A has run out of directions.
         length = vectors.norm(product)
         noise = jnp.where(length > 0, 8 * jnp.finfo(length.dtype).eps * length, 1)
@@ -245,6 +246,8 @@ class Reading(NamedTuple):
 class Exact(_Estimator):
     """One block of all n unit vectors."""
 
+    name = "reading the diagonal"
+
     def init(self, inputs: Inputs, start: None) -> Reading:
         block = jax.vmap(self.space.from_flat)(jnp.eye(self.width, dtype=self.space.dtype))
         return Reading(block, self._zero_sums(), self._zero_sums(), jnp.int32(0), jnp.bool_(False))
@@ -270,14 +273,15 @@ def prepare(
     A: Operator, name: str, detail: Detail, budget: int, rtol: Any, atol: Any, key: Any
 ) -> tuple[Solver, Inputs]:
     """The method that suits the budget and the memory, and its inputs."""
-    sums = 8 if detail == "entry" else 4  # vectors beside the blocks and the basis
+    blocks = 5 + arguments.temporaries(A, 5)
+    sums = 4 * (detail == "entry") + arguments.temporaries(A, 4)  # beside the blocks and the basis
     space, room = A._space, arguments.affordable_vectors(A) - sums
     inputs = Inputs(rtol, atol, np.array(A.eps, A.dtype), np.int32(budget), arguments.seed(key))
     if space.size <= min(budget, _LARGEST_EXACT, room // 4):
         return Exact(space, detail, space.size), inputs
-    width = max(1, min(budget // 10, 16, space.size // 4, room // (2 * _WORK_BLOCKS)))
-    rows = min(budget // 2, space.size // 2, _LARGEST_SUBSPACE, room - _WORK_BLOCKS * width)
+    width = max(1, min(budget // 10, 16, space.size // 4, room // (2 * blocks)))
+    rows = min(budget // 2, space.size // 2, _LARGEST_SUBSPACE, room - blocks * width)
     capacity = rows - rows % width if rows >= 2 * width else 0
-    held = capacity + _WORK_BLOCKS * width + sums
+    held = capacity + blocks * width + sums
     A._reserve(held, name, "choose fewer entries with wrt")
     return Sampling(space, detail, width, capacity), inputs

@@ -11,11 +11,13 @@ from hvp._caches import jit
 from hvp._estimators import data_error, probing
 from hvp._operators.base import Operator
 from hvp._results import plots
+from hvp._results.archive import FilePath
 from hvp._results.base import Result
 from hvp._results.display import Table
 from hvp._results.status import Status, warn
 from hvp._solvers import arguments, derivatives
-from hvp._solvers.driver import progress_bar, run
+from hvp._solvers.driver import run
+from hvp._solvers.watch import read_watch
 
 
 @jax.tree_util.register_dataclass
@@ -77,6 +79,8 @@ def trace(
     by: str | None = None,
     key: Any = None,
     progress: bool | None = None,
+    checkpoint: FilePath | None = None,
+    checkpoint_every: int | None = None,
 ) -> TraceResult:
     """Estimate tr(A) without bias, as tr(PAP) + the mean of zᵀ(I − P)A(I − P)z over random z.
 
@@ -92,6 +96,8 @@ def trace(
         by: "leaf" also gives each leaf's share of the trace, from the same products.
         key: The source of the probes. The default is fixed.
         progress: Whether to show a bar. By default, at a terminal or in a notebook.
+        checkpoint: A folder to save the run's state in, and to resume from if it holds one.
+        checkpoint_every: The products between two saves. By default, one every five minutes.
     """
     A = arguments.operator(A)
     if by is not None and not (isinstance(by, str) and by == "leaf"):
@@ -106,12 +112,14 @@ def trace(
     blocks, width = data_error.probes_for(A, budget) if has_batches else (0, 0)
     detail: probing.Detail = "leaf" if by else "total"
     solver, inputs = probing.prepare(A, "trace", detail, budget - blocks * width, rtol, atol, key)
-    bar = progress_bar(progress, "trace")
+    watch = read_watch(A, "trace", None, progress, checkpoint, checkpoint_every)
 
     def estimate(A: Operator, inputs: probing.Inputs) -> tuple[probing.Outcome, jax.Array | None]:
         inputs = arguments.on_device(inputs, A._space)
-        outcome = run(solver, A, inputs, bar=bar)
-        return outcome, data_error.data_stderr(A, inputs.seed, blocks, width) if blocks else None
+        outcome = run(solver, A, inputs, watch=watch)
+        if not blocks:
+            return outcome, None
+        return outcome, data_error.data_stderr(A, inputs.seed, blocks, width, watch.checkpoint)
 
     outcome, data_stderr = derivatives.without_derivative("trace", estimate, A, inputs)
     ok, products, pairs = _summarize(outcome, blocks * width)

@@ -70,6 +70,15 @@ class Operator(abc.ABC):
         """Refuse, before anything is allocated, to hold more vectors than the limit allows."""
         return
 
+    def _settled(self) -> Self:
+        """The operator with the shardings that it got, if it was built without knowing them."""
+        return self
+
+    def _replace(self, **fields: Any) -> Self:
+        operator = object.__new__(type(self))
+        operator.__dict__.update(self.__dict__, **fields)
+        return operator
+
     def _non_finite_hint(self) -> str:
         """A sentence on where NaN or infinity comes from, for warnings. Never called under jit."""
         return ""
@@ -183,6 +192,12 @@ def _multiply(operator: Operator, form: Form, arrays: list[jax.Array]) -> list[A
     return space.leave(form, apply(space.enter(form, arrays)))
 
 
+def apply(operator: Operator, vector: Vector) -> Vector:
+    """One product in the library's own form of vectors, compiled if it can be."""
+    return _apply_compiled(operator, vector) if operator.traceable else operator._apply(vector)
+
+
+_apply_compiled = jit(lambda operator, vector: operator._apply(vector))
 _multiply_compiled = jit(_multiply, static_argnums=1)
 _reciprocal = jit(lambda x: 1 / x)
 
@@ -216,16 +231,16 @@ class _Combination(Operator):
     def _apply(self, vector: Vector) -> Vector:
         products = []
         for term in self._terms:
-            product = term._apply(_convert(vector, self._space, term._space))
-            products.append(_convert(product, term._space, self._space))
+            product = term._apply(term._space.convert(vector, self._space))
+            products.append(self._space.convert(product, term._space))
         return self._combine(vector, *products)
 
     def _apply_block(self, block: Vector) -> Vector:
-        convert = jax.vmap(_convert, in_axes=(0, None, None))
+        convert = jax.vmap(Space.convert, in_axes=(None, 0, None))
         products = []
         for term in self._terms:
-            product = term._apply_block(convert(block, self._space, term._space))
-            products.append(convert(product, term._space, self._space))
+            product = term._apply_block(convert(term._space, block, self._space))
+            products.append(convert(self._space, product, term._space))
         return self._combine(block, *products)
 
     @property
@@ -241,6 +256,12 @@ class _Combination(Operator):
         for term in self._terms:
             term._reserve(vectors, purpose, remedy)
 
+    def _settled(self) -> Self:
+        fields = {name: getattr(self, name) for name in self._dynamic}
+        terms = {name: x._settled() for name, x in fields.items() if isinstance(x, Operator)}
+        source = next(name for name in terms if fields[name]._space == self._space)
+        return self._replace(**terms, _space=terms[source]._space)
+
     def _non_finite_hint(self) -> str:
         return next(filter(None, (term._non_finite_hint() for term in self._terms)), "")
 
@@ -251,12 +272,6 @@ class _Combination(Operator):
     @property
     def traceable(self) -> bool:
         return all(term.traceable for term in self._terms)
-
-
-def _convert(vector: Vector, source: Space, target: Space) -> Vector:
-    if source.piece_shapes == target.piece_shapes:
-        return tuple(piece.astype(target.dtype) for piece in vector)
-    return target.from_flat(source.to_flat(vector))
 
 
 class _Sum(_Combination):
@@ -272,7 +287,8 @@ class _Sum(_Combination):
                 "the same params and wrt."
             )
         self._left, self._right = left, right
-        self._space = trees[0] if trees else left._space
+        spaces = trees or [left._space, right._space]
+        self._space = max(spaces, key=lambda space: space.layout.mesh is not None)
 
     @property
     def _terms(self) -> tuple[Operator, ...]:

@@ -1,7 +1,7 @@
 """Reading a caller's batches: their arrays, their weights, and the programs for each shape."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,22 +12,12 @@ from hvp._caches import jit
 from hvp._compiler.call import Call
 from hvp._compiler.linearization import Linearization, linearize
 from hvp._compiler.options import Batching, Options
-from hvp._compiler.program import to_device
+from hvp._operators import feeding
+from hvp._operators.feeding import Batch
 from hvp._operators.options import require_choice
-from hvp._params.forms import LeafType
+from hvp._params.space import Vector
 from hvp._params.trees import is_array, take_apart
-
-
-@dataclass(frozen=True)
-class Batch:
-    tree: Any
-    arrays: list[Any]  # the leaves that a call traces, still where the caller keeps them
-    signature: Hashable  # equal for batches that share a trace
-    weight: Any
-
-    @property
-    def bytes(self) -> int:
-        return sum(getattr(array, "nbytes", 4) for array in self.arrays)
+from hvp._xla import is_top_level
 
 
 @dataclass(frozen=True)
@@ -49,6 +39,7 @@ class BatchProblem:
         wrt: Any,
         reduction: str,
         weight: Callable[[Any], Any] | None,
+        sharding: Any,
     ) -> None:
         _require_re_iterable(batches)
         require_choice(reduction, "reduction", ("mean", "sum"))
@@ -63,18 +54,31 @@ class BatchProblem:
             raise ValueError("weight applies to reduction='mean' only. Scale the loss instead.")
         self.batches, self.is_mean = batches, reduction == "mean"
         self._functions, self._wrt, self._weight = functions, wrt, weight
+        self._sharding = feeding.read_sharding(sharding)
         # Copies on the device, which later changes to the caller's containers cannot reach.
-        call = Call(functions, params, args, wrt)
+        call = Call(functions, params, args, wrt, self._sharding)
         # Large arrays are shared instead, and fail loudly if the caller donates them.
         is_small = 16 * sum(array.nbytes for array in call.arrays) < call.target.memory
         self._params, *self._args = call.rebuild(_copy(call.arrays) if is_small else call.arrays)
-        self.space = call.space
+        self.space, self._is_prepared = call.space, False
+
+    def like_params(self, vector: Vector) -> Vector:
+        if not self.space.layout.is_open:
+            return vector
+        call = Call(self._functions, self._params, (), self._wrt, self.space.layout.sharding())
+        return call.like_params(vector)
 
     def read(self) -> Iterator[Batch]:
-        """One pass. A batch without weight is left out, since its mean loss may well be NaN."""
+        """One pass, over the batches of all processes."""
+        if self.space.is_global and is_top_level():
+            return feeding.join(self._read_own(), self._sharding, self.is_mean)
+        return feeding.spread(self._read_own(), self._sharding)
+
+    def _read_own(self) -> Iterator[Batch]:
+        """A batch without weight is left out, since its mean loss may well be NaN."""
         for number, given in enumerate(self.batches):
             tree = jax.tree.map(_from_torch, given)
-            leaves, structure = take_apart(tree)
+            leaves = take_apart(tree)[0]
             if not any(map(Call.is_traced_argument, leaves)):
                 raise TypeError(
                     f"Batch {number} holds no array: it is a {type(given).__name__}. Each batch "
@@ -82,11 +86,14 @@ class BatchProblem:
                 )
             weight = self._weigh(given, leaves, number)
             if isinstance(weight, jax.core.Tracer) or weight > 0:
-                arrays = list(filter(Call.is_traced_argument, leaves))
-                yield Batch(tree, arrays, (structure, *map(_leaf_signature, leaves)), weight)
+                yield Batch(tree, weight)
 
     def prepare(self, batch: Batch, options: Options, batching: Batching) -> Prepared:
-        call = Call(self._functions, self._params, (batch.tree, *self._args), self._wrt)
+        """For a batch that has been sent. The first also settles `space`, if it brings a mesh."""
+        arguments, beside = (batch.tree, *self._args), self.space.layout.sharding()
+        call = Call(self._functions, self._params, arguments, self._wrt, beside)
+        if not self._is_prepared:
+            self.space, self._is_prepared = call.space, True
         linearization, data = linearize(call, replace(options, batching=batching))
         first = call.owners.index(1)
         after = call.arrays[first + len(batch.arrays) :]
@@ -122,15 +129,6 @@ def no_batches_error() -> ValueError:
     return ValueError("batches is empty, or all of its batches have weight 0.")
 
 
-def stack(arrays: Sequence[Any]) -> Any:
-    """The same leaf of several batches as one array on the device."""
-    if any(isinstance(array, jax.Array) for array in arrays):
-        pieces = [to_device(array) for array in arrays]
-        chunks = [jax.numpy.stack(pieces[i : i + 64]) for i in range(0, len(pieces), 64)]
-        return jax.numpy.concatenate(chunks)
-    return to_device(np.stack(arrays))
-
-
 def _require_re_iterable(batches: Any) -> None:
     if isinstance(batches, Iterator):
         raise TypeError(
@@ -154,9 +152,3 @@ def _from_torch(leaf: Any) -> Any:
     if str(tensor.dtype) == "torch.bfloat16":
         return tensor.float().numpy().astype(jax.numpy.bfloat16)
     return tensor.numpy()
-
-
-def _leaf_signature(leaf: Any) -> Hashable:
-    if Call.is_traced_argument(leaf):
-        return LeafType.of(leaf)
-    return (type(leaf), leaf) if isinstance(leaf, Hashable) else object()

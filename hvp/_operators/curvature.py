@@ -8,6 +8,7 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
+from hvp import _processes as processes
 from hvp._compiler.call import Call
 from hvp._compiler.curvature import Curvature
 from hvp._compiler.linearization import linearize
@@ -52,6 +53,7 @@ class _OneBatch(Planned):
         error, self._value, self._gradient, computed = run_once(
             linearization, inputs, len(call.space.piece_shapes)
         )
+        self._gradient = call.like_params(self._gradient)
         if linearization.is_half:
             require_float16_range(error)
         self._residuals = [inputs[position] for position in linearization.shared] + computed
@@ -63,7 +65,8 @@ class _OneBatch(Planned):
         )
 
     def _apply(self, vector: Vector) -> Vector:
-        return run_each(self._program, self._is_half, self._residuals, vector)
+        product = run_each(self._program, self._is_half, self._residuals, vector)
+        return self._space.follow(product, self._gradient)
 
 
 class Hessian(_OneBatch):
@@ -110,7 +113,7 @@ class Hessian(_OneBatch):
                 "jit or grad. Build the operator outside, and pass it in."
             )
         u, w = np.random.default_rng(0).standard_normal((2, self._space.size), self.dtype)
-        hu, hw, both = (jax.device_get(self @ v) for v in (u, w, u + w))
+        hu, hw, both = (processes.to_host(self @ v) for v in (u, w, u + w))
         size = np.hypot(np.linalg.norm(hu), np.linalg.norm(hw))
         noise = 3 * float(np.linalg.norm(both - hu - hw) / size) if size > 0 else 0.0
         least = 10 * float(np.finfo(self.dtype).eps) ** (2 / 3)
@@ -126,6 +129,7 @@ class Hessian(_OneBatch):
         args: Sequence[Any] = (),
         reduction: Reduction = "mean",
         weight: Callable[[Any], Any] | None = None,
+        sharding: jax.NamedSharding | None = None,
         wrt: Any = None,
         precision: Precision | Literal["auto"] = "auto",
         memory_limit: int | str | None = None,
@@ -141,10 +145,12 @@ class Hessian(_OneBatch):
             reduction: "mean" is right for a loss that averages over its batch, and "sum" (Σ Hᵢ)
                 for one that sums.
             weight: Gives wᵢ from a batch. By default it is the leading size of the batch's arrays.
+            sharding: Splits each batch's leading axis over a mesh. With several processes, each
+                then passes its own batches, and those at the same position are joined into one.
             precision: "auto" is "mixed" on the device, and None when streamed.
         """
         functions = {"loss": loss}
-        problem = BatchProblem(functions, params, batches, args, wrt, reduction, weight)
+        problem = BatchProblem(functions, params, batches, args, wrt, reduction, weight, sharding)
         return _over_batches(problem, Curvature.HESSIAN, precision, memory_limit, has_aux)
 
 
@@ -181,6 +187,7 @@ class GaussNewton(_OneBatch):
         args: Sequence[Any] = (),
         reduction: Reduction = "mean",
         weight: Callable[[Any], Any] | None = None,
+        sharding: jax.NamedSharding | None = None,
         wrt: Any = None,
         precision: Precision | Literal["auto"] = "auto",
         memory_limit: int | str | None = None,
@@ -188,7 +195,7 @@ class GaussNewton(_OneBatch):
     ) -> Planned:
         """As `Hessian.from_batches`. Both functions take the batch as their second argument."""
         functions = {"forward": forward, "criterion": criterion}
-        problem = BatchProblem(functions, params, batches, args, wrt, reduction, weight)
+        problem = BatchProblem(functions, params, batches, args, wrt, reduction, weight, sharding)
         return _over_batches(problem, Curvature.GAUSS_NEWTON, precision, memory_limit, has_aux)
 
 
@@ -221,6 +228,7 @@ class EmpiricalFisher(_OneBatch):
         args: Sequence[Any] = (),
         reduction: Reduction = "mean",
         weight: Callable[[Any], Any] | None = None,
+        sharding: jax.NamedSharding | None = None,
         wrt: Any = None,
         precision: Precision | Literal["auto"] = "auto",
         memory_limit: int | str | None = None,
@@ -228,5 +236,5 @@ class EmpiricalFisher(_OneBatch):
     ) -> Planned:
         """As `Hessian.from_batches`, for `losses(params, batch, *args)`."""
         functions = {"losses": losses}
-        problem = BatchProblem(functions, params, batches, args, wrt, reduction, weight)
+        problem = BatchProblem(functions, params, batches, args, wrt, reduction, weight, sharding)
         return _over_batches(problem, Curvature.EMPIRICAL_FISHER, precision, memory_limit, has_aux)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from hvp import _processes as processes
 from hvp._caches import jit
 
 if TYPE_CHECKING:
@@ -44,10 +45,10 @@ def to_scipy(operator: "Operator") -> Any:
     from scipy.sparse.linalg import LinearOperator
 
     def matmat(block: np.ndarray) -> np.ndarray:
-        return np.array(jax.device_get(operator.matmat(np.asarray(block))))
+        return np.array(processes.to_host(operator.matmat(np.asarray(block))))
 
     def matvec(vector: np.ndarray) -> np.ndarray:
-        return np.array(jax.device_get(operator @ np.asarray(vector).reshape(-1)))
+        return np.array(processes.to_host(operator @ np.asarray(vector).reshape(-1)))
 
     return LinearOperator(
         operator.shape, matvec, rmatvec=matvec, matmat=matmat, rmatmat=matmat, dtype=operator.dtype

@@ -2,16 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from hvp._caches import jit
 from hvp._compiler.memory import show_bytes
 from hvp._compiler.plan import Plan
-from hvp._operators.base import Operator
+from hvp._operators.base import Operator, apply
 from hvp._operators.linearized import in_blocks
-from hvp._params.space import Vector
+from hvp._params.space import Vector, zero_vector
 from hvp._params.trees import list_paths
 
 
@@ -56,6 +58,10 @@ class Planned(Operator):
     def _may_overlap_kernels(self) -> bool:
         return self._plan.overlaps_kernels
 
+    def _settled(self) -> Self:
+        space = self._space.settled(self._gradient)
+        return self if space is self._space else self._replace(_space=space)
+
     def _apply_block(self, block: Vector) -> Vector:
         return in_blocks(self._apply, block, self._plan.block_size)
 
@@ -83,17 +89,16 @@ class Planned(Operator):
         if paths := self._non_finite_paths(self._gradient):
             return f"The gradient is not finite in {list_paths(paths)}. {cause}"
         # A finite operator maps zero to zero, and ∞·0 shows where a second derivative is infinite.
-        zero = np.zeros(self._space.size, self.dtype)
-        if paths := self._non_finite_paths(self._space.to_vector(self @ zero, "v")[0]):
+        if paths := self._non_finite_paths(apply(self, zero_vector(self._space))):
             return f"The second derivatives are not finite in {list_paths(paths)}. {cause}"
         return ""
 
     def _non_finite_paths(self, vector: Vector) -> list[str]:
-        flat = np.concatenate([piece.ravel() for piece in jax.device_get(vector)])
-        segments = self._space.segments
-        parts = np.split(flat, np.cumsum([segment.size for segment in segments])[:-1])
-        return [
-            segment.path or "params"
-            for segment, part in zip(segments, parts, strict=True)
-            if not np.isfinite(part).all()
-        ]
+        flags = jax.device_get(_are_finite(self._space, vector))
+        pairs = zip(self._space.segments, flags, strict=True)
+        return [segment.path or "params" for segment, is_finite in pairs if not is_finite]
+
+
+_are_finite = jit(
+    lambda space, v: [jnp.isfinite(x).all() for x in space.by_segment(v)], static_argnums=0
+)

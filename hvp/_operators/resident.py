@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from hvp._caches import jit
 from hvp._compiler.linearization import Linearization
 from hvp._compiler.options import Batching, Options
-from hvp._operators.batches import Batch, BatchProblem, Prepared, stack
+from hvp._operators.batches import BatchProblem, Prepared
+from hvp._operators.feeding import Batch, stack
 from hvp._operators.linearized import (
     in_blocks,
     quadratics,
@@ -53,8 +54,8 @@ class Resident(Planned):
 
     def __init__(self, problem: BatchProblem, batches: Sequence[Batch], options: Options) -> None:
         """Raises MemoryError, before it allocates, if the batches do not fit."""
-        self._name, self._space = options.curvature.value, problem.space
         groups = _group(problem, batches, options)
+        self._name, self._space = options.curvature.value, problem.space
         weights = _normalize(
             [stack([batch.weight for batch in members]) for _, members in groups],
             problem.is_mean,
@@ -63,7 +64,8 @@ class Resident(Planned):
         self._groups, summaries = [], []
         for (prepared, members), shares in zip(groups, weights, strict=True):
             linearization = prepared.linearization
-            stacked = [stack(leaves) for leaves in zip(*(b.arrays for b in members), strict=True)]
+            columns = zip(*(batch.arrays for batch in members), strict=True)
+            stacked = [stack(leaves, members[0].sharding) for leaves in columns]
             error, summary, computed = _linearize_all(
                 linearization,
                 len(self._space.piece_shapes),
@@ -80,7 +82,8 @@ class Resident(Planned):
             is_stacked = (*(i in span for i in linearization.shared), *linearization.varying)
             self._groups.append(_Group(residuals, shares, is_stacked, linearization))
             summaries.append(summary)
-        self._value, self._gradient = _total(summaries)
+        self._value, gradient = _total(summaries)
+        self._gradient = problem.like_params(gradient)
 
         plans = [group.linearization.plan for group in self._groups]
         note = f"{len(batches)} batches stay on the device; loops over them: {len(plans)}"
@@ -90,10 +93,14 @@ class Resident(Planned):
         def add(total: Vector, multiply: Any, weight: Any) -> tuple[Vector, None]:
             return _add(total, weight, multiply(vector)), None
 
-        total = tuple(map(jnp.zeros_like, vector))
+        total = self._space.zeros()
         for group in self._groups:
             total, _ = group.scan(add, total)
-        return total
+        return self._space.follow(total, self._gradient)
+
+    @property
+    def _batch_count(self) -> int:
+        return sum(len(group.weights) for group in self._groups)
 
     def _batch_quadratics(self, block: Vector) -> tuple[jax.Array, jax.Array]:
         """zᵀ·H_b·z for each batch b and vector z, and the weights with which H = Σ w_b·H_b."""
@@ -113,13 +120,13 @@ def _group(
     by_signature: dict[Any, Prepared] = {}
     groups: dict[Any, tuple[Prepared, list[Batch]]] = {}
     for batch in batches:
-        if batch.signature not in by_signature:
+        if (signature := batch.signature) not in by_signature:
             # Each shape is planned as if all the data had it, so that together they fit.
             batching = Batching(copies=everything / max(batch.bytes, 1))
-            by_signature[batch.signature] = problem.prepare(batch, options, batching)
-        prepared = by_signature[batch.signature]
+            by_signature[signature] = problem.prepare(batch.sent(), options, batching)
+        prepared = by_signature[signature]
         # Signatures that differ in what the loss never reads, such as file names, share a loop.
-        same = (prepared.linearization, *map(id, prepared.before))
+        same = (prepared.linearization, batch.sharding, *map(id, prepared.before))
         groups.setdefault(same, (prepared, []))[1].append(batch)
     return list(groups.values())
 

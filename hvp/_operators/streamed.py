@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from hvp import _processes as processes
 from hvp._caches import jit
 from hvp._compiler.linearization import Linearization
 from hvp._compiler.options import Batching, Options
@@ -17,7 +18,7 @@ from hvp._compiler.program import to_device
 from hvp._operators.batches import BatchProblem, Prepared, no_batches_error
 from hvp._operators.linearized import in_blocks, quadratics, run_once
 from hvp._operators.planned import Planned
-from hvp._params.space import Space, Vector
+from hvp._params.space import Space, Vector, jit_on_mesh
 
 _IN_FLIGHT = 2  # batches; the next one is loaded and sent while the device works on these
 _MOST_SIGNATURES = 256
@@ -73,12 +74,13 @@ class _Stream:
 
     def _sent(self) -> Iterator[tuple[Prepared, list[Any], float]]:
         for batch in self.problem.read():
-            prepared = self.prepared.get(batch.signature)
+            signature, sent = batch.signature, batch.sent()
+            prepared = self.prepared.get(signature)
             if prepared is None:
-                prepared = self.problem.prepare(batch, self._options, Batching(is_streamed=True))
+                prepared = self.problem.prepare(sent, self._options, Batching(is_streamed=True))
                 if len(self.prepared) < _MOST_SIGNATURES:
-                    self.prepared[batch.signature] = prepared
-            yield prepared, [to_device(array) for array in batch.arrays], batch.weight
+                    self.prepared[signature] = prepared
+            yield prepared, sent.arrays, batch.weight
 
     def _compare(self, now: _Tally) -> None:
         first = self.first
@@ -117,17 +119,18 @@ class Streamed(Planned):
     _static = ("_name", "_stream", "_space", "_plan")
 
     def __init__(self, problem: BatchProblem, options: Options, why: str = "") -> None:
-        self._name, self._space = options.curvature.value, problem.space
         self._stream = stream = _Stream(problem, options)
-        total = _zero_summary(self._space)
+        total = None
 
         def add(linearization: Linearization, inputs: list[Any], span: range, weight: Any) -> Any:
             nonlocal total
             _require_concrete(inputs)
+            total = total or _zero_summary(problem.space)
             total, receipt = _add_gradient(linearization, span, inputs, weight, total)
             return receipt
 
         stream.run(add)
+        self._name, self._space = options.curvature.value, problem.space
         self._value, self._gradient = self._divided(total)
         plans = [known.linearization.plan for known in stream.prepared.values()]
         note = f"{stream.count} batches are streamed from the host for each product{why}"
@@ -145,7 +148,7 @@ class Streamed(Planned):
 
     def _multiply(self, vectors: Vector, block_size: int | None) -> Vector:
         _require_concrete(vectors)
-        total = _zeros_like(vectors)
+        total = _zeros_like(self._space, vectors)
         if not vectors[0].size:
             return total
 
@@ -159,6 +162,10 @@ class Streamed(Planned):
         self._stream.run(add)
         return self._divided(total)
 
+    @property
+    def _batch_count(self) -> int:
+        return self._stream.count
+
     def _batch_quadratics(self, block: Vector) -> tuple[jax.Array, jax.Array]:
         """zᵀ·H_b·z for each batch b and vector z, and the weights with which H = Σ w_b·H_b."""
         rows, weights = [], []
@@ -170,7 +177,7 @@ class Streamed(Planned):
             return receipt
 
         self._stream.run(add)
-        values, shares = (to_device(np.stack(x)) for x in jax.device_get((rows, weights)))
+        values, shares = (to_device(np.stack(x)) for x in processes.to_host((rows, weights)))
         return values, self._divided(shares)
 
     def _divided(self, tree: Any) -> Any:
@@ -253,6 +260,6 @@ def _summary_of_nothing(space: Space) -> tuple[jax.Array, Vector]:
 _add_gradient = jit(_gradient_step, static_argnums=(0, 1), donate_argnums=4)
 _add_product = jit(_product_step, static_argnums=(0, 1, 2), donate_argnums=6)
 _quadratics = jit(_quadratics_step, static_argnums=(0, 1, 2))
-_zero_summary = jit(_summary_of_nothing, static_argnums=0)
-_zeros_like = jit(lambda vector: tuple(map(jnp.zeros_like, vector)))
+_zero_summary = jit_on_mesh(_summary_of_nothing)
+_zeros_like = jit_on_mesh(lambda space, v: space.constrain(tuple(map(jnp.zeros_like, v))))
 _divide = jit(lambda tree, divisor: jax.tree.map(lambda x: x / divisor, tree))

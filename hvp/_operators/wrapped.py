@@ -71,7 +71,7 @@ def as_operator(
         )
     space = _space(n, like, dtype)
     form = ArrayForm.FLAT if like is None else space.template
-    kind = _TracedFunction if traceable else _HostFunction
+    kind = TracedFunction if traceable else _HostFunction
     return kind(a, space, form, float(eps or rounding_noise(space.dtype)))
 
 
@@ -123,9 +123,11 @@ class _Dense(_Wrapped):
 _asymmetry = jit(lambda a: jnp.max(jnp.abs(a - a.T)) / jnp.max(jnp.abs(a)))
 
 
-def _call(function: Callable[[Any], Any], space: Space, form: Form, vector: Vector) -> Vector:
+def _call(
+    function: Callable[[Any], Any], space: Space, form: Form, vector: Vector, name: str = "function"
+) -> Vector:
     result = function(space.from_vector(vector, form))
-    return space.to_vector(result, "The function's result")[0]
+    return space.to_vector(result, f"The {name}'s result")[0]
 
 
 class _HostFunction(_Wrapped):
@@ -146,17 +148,24 @@ class _HostFunction(_Wrapped):
         return tuple(map(jnp.stack, zip(*products, strict=True))) if products else block
 
 
-class _TracedFunction(_Wrapped):
+class TracedFunction(_Wrapped):
     _dynamic = ("_data",)
     _static = ("_program", "_space", "_eps")
 
-    def __init__(self, function: Callable[[Any], Any], space: Space, form: Form, eps: float):
+    def __init__(
+        self,
+        function: Callable[[Any], Any],
+        space: Space,
+        form: Form,
+        eps: float,
+        name: str = "function",
+    ):
         def multiply(*vector: jax.Array) -> Sequence[jax.Array]:
             with jax.default_matmul_precision("highest"):
-                return _call(function, space, form, vector)
+                return _call(function, space, form, vector, name)
 
         try:
-            self._program, self._data = Program.trace(multiply, jax.eval_shape(space.zeros))
+            self._program, self._data = Program.trace(multiply, space.types)
         except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
             raise TypeError(
                 "JAX cannot trace this function, because it needs the vector's values. Write it "

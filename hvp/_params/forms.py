@@ -1,7 +1,7 @@
 """The forms in which callers hand vectors over, and get them back: flat, block or tree."""
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -56,22 +56,23 @@ class Template:
     def is_one_array(self) -> bool:
         return self.structure.paths == ("",)
 
-    def fill(self, counted: Sequence[jax.Array]) -> list[Any]:
-        """All leaves, given those that count: zero for other arrays, None for the rest."""
+    def fill(self, counted: Sequence[jax.Array], place: Callable[..., jax.Array]) -> list[Any]:
+        """All leaves, given those that count: zero for other arrays, None for the rest.
+
+        `place(zeros, (path, shape))` shards the zeros.
+        """
+
+        def zeros(path: str, kind: LeafType | None) -> Any:
+            if kind is None or kind.dtype == jax.dtypes.float0:
+                return None
+            return place(jnp.zeros(kind.shape, kind.dtype), (path, kind.shape))
+
         given = dict(zip(self.positions, counted, strict=True))
-        return [
-            given[position] if position in given else _zeros(kind)
-            for position, kind in enumerate(self.types)
-        ]
+        leaves = enumerate(zip(self.structure.paths, self.types, strict=True))
+        return [given[i] if i in given else zeros(*leaf) for i, leaf in leaves]
 
 
 Form = ArrayForm | Template
-
-
-def _zeros(kind: LeafType | None) -> Any:
-    if kind is None or kind.dtype == jax.dtypes.float0:
-        return None
-    return jnp.zeros(kind.shape, kind.dtype)
 
 
 def require_real(dtype: Any, what: str) -> None:

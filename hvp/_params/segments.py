@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+Leaf = tuple[str, tuple[int, ...]]  # a path and a shape
+
 
 @dataclass(frozen=True)
 class Mask:
@@ -41,6 +43,10 @@ class Segment:
         return before * len(indices) * after
 
     @property
+    def leaf(self) -> Leaf:
+        return self.path, self.shape
+
+    @property
     def part_shape(self) -> tuple[int, ...]:
         return self.shape if self.mask is None else (self.size,)
 
@@ -58,6 +64,27 @@ class Segment:
         chosen = part.reshape(grouped[0], len(indices), grouped[2])
         leaf = jnp.zeros(grouped, part.dtype).at[:, indices]
         return leaf.set(chosen, indices_are_sorted=True, unique_indices=True).reshape(self.shape)
+
+    def masked(self, leaf: jax.Array) -> jax.Array:
+        """`place(pick(leaf))`, without moving any entry, so that a sharded leaf stays as it is."""
+        return leaf if self.mask is None else jnp.where(self.mask.to_array(), leaf, 0)
+
+    def ranks(self) -> jax.Array:
+        """For each entry of the leaf that counts, its index in the part, as uint32."""
+        ranks, stride, axes = jnp.zeros(self.shape, np.uint32), 1, range(len(self.shape))
+        varying = [axis for axis in axes if self.mask and self.mask.shape[axis] > 1]
+        for axis in reversed(axes):
+            if not varying or not varying[0] <= axis <= varying[-1]:
+                ranks += jax.lax.broadcasted_iota(np.uint32, self.shape, axis) * np.uint32(stride)
+                stride *= self.shape[axis]
+            elif axis == varying[0]:
+                (_, between, _), indices = self._selection
+                table = np.zeros(between, np.uint32)
+                table[indices] = stride * np.arange(len(indices))
+                extents = (self.shape[a] if axis <= a <= varying[-1] else 1 for a in axes)
+                ranks += table.reshape(tuple(extents))
+                stride *= len(indices)
+        return ranks
 
     @cached_property
     def _selection(self) -> tuple[tuple[int, int, int], np.ndarray]:

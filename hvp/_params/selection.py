@@ -9,8 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from hvp import _processes as processes
 from hvp._caches import memoize
 from hvp._params.forms import LeafType, Template
+from hvp._params.layout import Layout, mesh_of, sharding_of
 from hvp._params.segments import Mask, Segment
 from hvp._params.space import Space
 from hvp._params.trees import Structure, is_array, list_paths, nnx_params, show_path, take_apart
@@ -26,23 +28,21 @@ class _Masks:
     by_path: tuple[tuple[str, Mask | None], ...]  # None for a leaf that is not boolean
 
 
-def space_of(leaves: Sequence[Any], structure: Structure, wrt: Any, name: str = "params") -> Space:
-    """The vector space of the entries of a container that count."""
+def space_of(
+    leaves: Sequence[Any],
+    structure: Structure,
+    wrt: Any,
+    name: str = "params",
+    beside: Sequence[Any] = (),
+) -> Space:
+    """The vector space of the entries of a container that count.
+
+    Its vectors lie on the mesh of the container, or else on that of the shardings `beside` it.
+    """
     types = tuple(LeafType.of(leaf) for leaf in leaves)
-    shardings = tuple(_spread(leaf) for leaf in leaves)
-    return _space_of(
-        structure.as_states(), structure.modules is not None, types, shardings, _read_wrt(wrt), name
-    )
-
-
-def _spread(leaf: Any) -> Any:
-    """The leaf's sharding, if it is known to lie on several devices."""
-    if isinstance(leaf, jax.core.Tracer):
-        sharding = jax.typeof(leaf).sharding
-        return sharding if sharding.mesh.explicit_axes else None
-    if isinstance(leaf, jax.Array) and leaf.sharding.num_devices > 1:
-        return leaf.sharding
-    return None
+    shardings = tuple(map(sharding_of, leaves))
+    mesh, is_nnx = mesh_of(shardings) or mesh_of(beside), structure.modules is not None
+    return _space_of(structure.as_states(), is_nnx, types, shardings, mesh, _read_wrt(wrt), name)
 
 
 def _read_wrt(wrt: Any) -> _Globs | _Masks | None:
@@ -63,7 +63,7 @@ def _read_mask(leaf: Any) -> Mask | None:
             "traced value. Build the masks with NumPy, outside jit."
         )
     if isinstance(leaf, bool) or (is_array(leaf) and leaf.dtype == bool):
-        return Mask.of(np.asarray(jax.device_get(leaf)))
+        return Mask.of(np.asarray(processes.to_host(leaf)))
     return None
 
 
@@ -73,6 +73,7 @@ def _space_of(
     is_nnx: bool,
     types: tuple[LeafType | None, ...],
     shardings: tuple[Any, ...],
+    mesh: Any,
     wrt: _Globs | _Masks | None,
     name: str,
 ) -> Space:
@@ -104,14 +105,15 @@ def _space_of(
                 "have a symmetric Hessian. Keep the real and imaginary parts as separate real "
                 "leaves, or leave this one out with wrt."
             )
-    spread = tuple(shardings[position] for position in chosen)
+    segments = tuple(chosen.values())
+    placed = [((paths[i], kind.shape), shardings[i]) for i, kind in enumerate(types) if kind]
     everything = Template(structure, types, tuple(chosen))
     has_state = is_nnx and not all(structure.trainable)
     return Space(
         np.dtype(np.float64 if np.dtype(np.float64) in dtypes.values() else np.float32),
-        tuple(chosen.values()),
+        segments,
+        Layout.choose(segments, mesh, placed),
         _without_state(everything) if has_state else everything,
-        spread if any(sharding is not None for sharding in spread) else None,
         everything if has_state else None,
     )
 

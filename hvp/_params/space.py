@@ -1,31 +1,28 @@
-"""The vector space that an operator acts on."""
+"""The vector space that an operator acts on, and the way from callers' vectors into it and back."""
 
-import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from hvp import _processes as processes
 from hvp._caches import jit
 from hvp._params.forms import ArrayForm, Form, LeafType, Template, match_tree, require_real
+from hvp._params.layout import Layout
+from hvp._params.pieces import Pieces, Vector
 from hvp._params.segments import Segment
 from hvp._params.trees import is_array, take_apart
+from hvp._xla import is_top_level
 
-Vector = tuple[jax.Array, ...]
-"""A vector inside the library: one flat array, or one part for each segment when the parameters
-are sharded. A block of vectors has one more axis, in front, on every piece."""
+__all__ = ["Space", "Vector", "jit_on_mesh", "rebuild", "zero_vector"]
 
 
 @dataclass(frozen=True)
-class Space:
-    dtype: np.dtype
-    segments: tuple[Segment, ...]
+class Space(Pieces):
     template: Template  # the tree form of the parameters; for NNX, of their `Param`s
-    shardings: tuple[Any, ...] | None = None  # one for each segment; None on a single device
     whole: Template | None = None  # all of an NNX object, if it has other variables
 
     @classmethod
@@ -33,64 +30,19 @@ class Space:
         """The space of plain arrays of one length."""
         dtype = np.dtype(dtype)
         template = Template(take_apart(0)[1], (LeafType((size,), dtype),), (0,))
-        return cls(dtype, (Segment("", (size,)),), template)
+        return cls(dtype, (Segment("", (size,)),), Layout(), template)
 
     def __hash__(self) -> int:
         return self._hash
 
     @cached_property
     def _hash(self) -> int:
-        return hash((self.dtype, self.segments, self.template, self.shardings))
-
-    @cached_property
-    def size(self) -> int:
-        return sum(segment.size for segment in self.segments)
+        return hash((self.dtype, self.segments, self.template, self.layout))
 
     @property
     def positions(self) -> tuple[int, ...]:
         """Where each segment's leaf is among all the leaves of the parameters."""
         return (self.whole or self.template).positions
-
-    @property
-    def vector_bytes(self) -> int:
-        return self.size * self.dtype.itemsize
-
-    @property
-    def piece_shapes(self) -> tuple[tuple[int, ...], ...]:
-        if self.shardings is None:
-            return ((self.size,),)
-        return tuple(segment.part_shape for segment in self.segments)
-
-    def zeros(self) -> Vector:
-        return self.constrain(tuple(jnp.zeros(shape, self.dtype) for shape in self.piece_shapes))
-
-    def constrain(self, vector: Vector) -> Vector:
-        """Lay a vector, or a block of them, out over the devices like the parameters."""
-        if self.shardings is None:
-            return vector
-        return tuple(map(_shard_like, vector, self.segments, self.shardings))
-
-    def to_parts(self, vector: Vector) -> list[jax.Array]:
-        """One array for each segment."""
-        return self._cut(vector[0]) if self.shardings is None else list(vector)
-
-    def from_parts(self, parts: Sequence[jax.Array]) -> Vector:
-        parts = [part.astype(self.dtype) for part in parts]
-        return (_join(parts),) if self.shardings is None else self.constrain(tuple(parts))
-
-    def to_flat(self, vector: Vector) -> jax.Array:
-        return vector[0] if self.shardings is None else _join(vector)
-
-    def from_flat(self, flat: jax.Array) -> Vector:
-        flat = flat.astype(self.dtype)
-        return (flat,) if self.shardings is None else self.from_parts(self._cut(flat))
-
-    def to_leaves(self, vector: Vector) -> list[jax.Array]:
-        """The leaves that count, each in its full shape."""
-        return list(map(Segment.place, self.segments, self.to_parts(vector)))
-
-    def from_leaves(self, leaves: Sequence[jax.Array]) -> Vector:
-        return self.from_parts(list(map(Segment.pick, self.segments, leaves)))
 
     def to_vector(self, given: Any, name: str, *, block: bool = False) -> tuple[Vector, Form]:
         """Check a caller's vector and bring it into the library's form."""
@@ -113,7 +65,7 @@ class Space:
                     f"params, but is a {type(given).__name__}."
                 )
             tree = match_tree(self.whole or self.template, self.segments, structure, types, name)
-            return [self._on_device(leaves[position]) for position in tree.positions], tree
+            return self._on_device([leaves[i] for i in tree.positions], tree, name), tree
 
         if given.dtype != self.dtype:
             require_real(given.dtype, name)
@@ -131,7 +83,7 @@ class Space:
                 f"{name} has shape {given.shape}, but {self.size} entries of params count. Pass "
                 f"an array of shape {shapes}, or a tree like params."
             )
-        return [self._on_device(given)], form
+        return self._on_device([given], form, name), form
 
     def enter(self, form: Form, arrays: Sequence[jax.Array]) -> Vector:
         if form is ArrayForm.FLAT:
@@ -143,7 +95,8 @@ class Space:
     def leave(self, form: Form, vector: Vector) -> list[Any]:
         """The arrays of a vector in a caller's form. `rebuild` takes what this returns."""
         if isinstance(form, Template):
-            return form.fill(self.to_leaves(vector))
+            leaves = map(self.layout.place, self.to_leaves(vector), (s.leaf for s in self.segments))
+            return form.fill(list(leaves), self.layout.place)
         if form is ArrayForm.BLOCK:
             return [jax.vmap(self.to_flat, out_axes=1)(vector)]
         return [self.to_flat(vector)]
@@ -152,51 +105,49 @@ class Space:
         """`to_leaves(enter(...))`, without joining a tree only to cut it again."""
         if not isinstance(form, Template):
             return self.to_leaves(self.enter(form, arrays))
-        return [s.place(s.pick(x)) for s, x in zip(self.segments, arrays, strict=True)]
+        pairs = zip(self.segments, arrays, strict=True)
+        return [s.masked(self.layout.place(x, s.leaf)) for s, x in pairs]
 
     def leave_from_leaves(self, form: Form, leaves: Sequence[jax.Array]) -> list[Any]:
         """`leave(from_leaves(...))`, likewise."""
         if not isinstance(form, Template):
             return self.leave(form, self.from_leaves(leaves))
-        return form.fill([x.astype(self.dtype) for x in self.enter_to_leaves(form, leaves)])
+        counted = [x.astype(self.dtype) for x in self.enter_to_leaves(form, leaves)]
+        return form.fill(counted, self.layout.place)
 
-    def _on_device(self, array: Any) -> Any:
-        if isinstance(array, jax.Array):
-            return array
-        return jax.device_put(np.array(array, self.dtype))
+    def _on_device(self, arrays: list[Any], form: Form, name: str) -> list[Any]:
+        if self.is_global:
+            processes.require_same(arrays, name, "Give all of them the same, or a global array.")
 
-    def _cut(self, flat: jax.Array) -> list[jax.Array]:
-        stops = itertools.accumulate(segment.size for segment in self.segments)
-        return [
-            jax.lax.slice(flat, (stop - segment.size,), (stop,)).reshape(segment.part_shape)
-            for segment, stop in zip(self.segments, stops, strict=True)
-        ]
+        def send(array: Any, segment: Segment) -> jax.Array:
+            array = np.array(array, self.dtype)
+            if not (self.layout.is_concrete and isinstance(form, Template)):
+                return jax.device_put(array)
+            sharding = self.layout.sharding(segment.leaf)
+            assert sharding is not None
+            return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
+
+        pairs = zip(arrays, self.segments, strict=False)
+        return [x if isinstance(x, jax.Array) else send(x, segment) for x, segment in pairs]
 
 
 def rebuild(form: Form, arrays: Sequence[Any]) -> Any:
     return form.structure.build(arrays) if isinstance(form, Template) else arrays[0]
 
 
-def _join(parts: Sequence[jax.Array]) -> jax.Array:
-    return jax.lax.concatenate([_gather(part).reshape(-1) for part in parts], 0)
+def jit_on_mesh(function: Callable[..., Any], static_argnums: Any = 0) -> Callable[..., Any]:
+    """`jit` for a function of a space and of arrays that need not be on its mesh yet."""
+    compiled = jit(function, static_argnums=static_argnums)
+
+    def call(space: Space, *arguments: Any) -> Any:
+        if not (space.layout.is_concrete and is_top_level()):
+            return compiled(space, *arguments)
+        with jax.set_mesh(space.layout.mesh):
+            return compiled(space, *arguments)
+
+    return call
 
 
-def _gather(part: jax.Array) -> jax.Array:
-    sharding = jax.typeof(part).sharding
-    if not sharding.mesh.explicit_axes:
-        return part
-    return jax.sharding.reshard(part, sharding.update(spec=jax.P()))
-
-
-def _shard_like(piece: jax.Array, segment: Segment, sharding: Any) -> jax.Array:
-    if not isinstance(sharding, jax.NamedSharding) or segment.mask is not None:
-        return piece
-    block_axes = (None,) * (piece.ndim - len(segment.shape))
-    sharding = sharding.update(spec=jax.P(*block_axes, *sharding.spec))
-    if sharding.mesh.explicit_axes:
-        return jax.sharding.reshard(piece, sharding)
-    return jax.lax.with_sharding_constraint(piece, sharding)
-
-
-_enter = jit(Space.enter, static_argnums=(0, 1))
-_leave = jit(Space.leave, static_argnums=(0, 1))
+zero_vector = jit_on_mesh(Space.zeros)
+_enter = jit_on_mesh(Space.enter, (0, 1))
+_leave = jit_on_mesh(Space.leave, (0, 1))

@@ -84,15 +84,22 @@ def take_apart(container: Any) -> tuple[list[Any], Structure]:
     states = outer.unflatten(items)
     leaves, treedef = jax.tree.flatten(states)
     return leaves, Structure(
-        treedef, _survey(states, treedef), _Modules(graphdef, outer, positions)
+        treedef, _survey(states, treedef, (outer, positions)), _Modules(graphdef, outer, positions)
     )
 
 
 def nnx_params(states: Structure) -> tuple[list[int], Structure]:
     """The leaves that are left when each NNX state keeps only its `Param`s, and their structure."""
     nnx = _nnx()
+
+    def filtered(item: Any) -> Any:
+        has_state = not all(states.trainable[position] for position in jax.tree.leaves(item))
+        return (
+            nnx.filter_state(item, nnx.Param) if isinstance(item, nnx.State) and has_state else item
+        )
+
     tree = jax.tree.map(
-        lambda item: nnx.filter_state(item, nnx.Param) if isinstance(item, nnx.State) else item,
+        filtered,
         states.build(range(states.treedef.num_leaves)),
         is_leaf=lambda item: isinstance(item, nnx.State),
     )
@@ -128,9 +135,13 @@ def _is_nnx_module(node: Any) -> bool:
 _surveys: Recent[_Survey] = Recent(128)
 
 
-def _survey(container: Any, treedef: Any) -> _Survey:
-    if known := _surveys.get(treedef):
+def _survey(
+    container: Any, treedef: Any, modules: tuple[Any, Sequence[int]] | None = None
+) -> _Survey:
+    """`modules` is an outer treedef, and the positions in it of states that were NNX modules."""
+    if known := _surveys.get((treedef, modules)):
         return known
+    of_modules = [modules[0].flatten_up_to(container)[i] for i in modules[1]] if modules else []
     paths: list[str] = []
     trainable: list[bool] = []
     nodes: list[Any] = []
@@ -145,7 +156,11 @@ def _survey(container: Any, treedef: Any) -> _Survey:
         nodes.append(node)
         is_variable, is_linen = _is_nnx(node, "Variable"), _is_linen_variables(node)
         counts = counts and (not is_variable or _is_nnx(node, "Param"))
-        in_state = (in_state or _is_nnx(node, "State")) and not is_variable
+        # A State without Variables is one of plain parameters, as nnx.Optimizer makes.
+        opens_state = _is_nnx(node, "State") and (
+            _has_variables(node) or any(node is state for state in of_modules)
+        )
+        in_state = (in_state or opens_state) and not is_variable
         for keys, child in children:
             name = jax.tree_util.keystr(keys, simple=True)
             is_collection = is_linen and name != "params" and isinstance(child, Mapping)
@@ -159,8 +174,15 @@ def _survey(container: Any, treedef: Any) -> _Survey:
     visit(container, (), counts=True, in_state=False)
     is_custom = any(type(node) not in (dict, list, tuple, type(None)) for node in nodes)
     survey = _Survey(tuple(paths), tuple(trainable), is_custom, any(map(_is_nnx_module, nodes)))
-    _surveys.put(treedef, survey)
+    _surveys.put((treedef, modules), survey)
     return survey
+
+
+def _has_variables(state: Any) -> bool:
+    def is_variable(node: Any) -> bool:
+        return _is_nnx(node, "Variable")
+
+    return any(map(is_variable, jax.tree.leaves(state, is_leaf=is_variable)))
 
 
 def _is_linen_variables(node: Any) -> bool:

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Self
 import jax
 import numpy as np
 
+from hvp import _processes as processes
 from hvp._results import archive, display
 
 _kinds: dict[str, type["Result"]] = {}
@@ -28,10 +29,15 @@ class Result:
         _kinds.setdefault(cls._kind, cls)
 
     def save(self, path: archive.FilePath) -> None:
-        """Write an `.npz` file at exactly this path, atomically. `load` reads it."""
+        """Write an `.npz` file at exactly this path, atomically. `load` reads it.
+
+        For a result of several processes, all of them call this, and the first writes.
+        """
         self._require_single("save")
         plain = {name: to_host(getattr(self, name)) for name in self._plain_fields()}
-        archive.write(path, self._kind, plain | self._pack())
+        entries = plain | self._pack()
+        if processes.is_first() or not processes.is_global(self):
+            archive.write(path, self._kind, entries)
 
     def _pack(self) -> dict[str, Any]:
         """The special fields, as NumPy arrays and JSON values."""
@@ -82,7 +88,7 @@ class Result:
 
 
 def to_host(array: Any) -> np.ndarray | None:
-    return None if array is None else np.asarray(jax.device_get(array))
+    return None if array is None else np.asarray(processes.to_host(array))
 
 
 def load(path: archive.FilePath) -> Any:

@@ -28,7 +28,8 @@ def describe(name: str, value: Any) -> str:
             return repr(value)
         count = len(value) if name == "parts" else len(jax.tree.leaves(value))
         return f"<{count} {'leaf' if count == 1 else 'leaves'}>"
-    if value.size > _MOST_ROWS or value.ndim > 1:
+    is_at_hand = getattr(value, "is_fully_addressable", True) or value.is_fully_replicated  # type: ignore[union-attr]
+    if value.size > _MOST_ROWS or value.ndim > 1 or not is_at_hand:
         return _shape(value)
     items = np.ravel(jax.device_get(value)).tolist()
     names = {int(status): status.name for status in Status} if name == "status" else {}

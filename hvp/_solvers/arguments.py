@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from hvp import _processes as processes
 from hvp._caches import jit
 from hvp._operators.base import Operator
 from hvp._operators.wrapped import as_operator
@@ -22,7 +23,7 @@ _DEFAULT_SEED = np.array([0x68767021, 0x9E3779B9], np.uint32)
 
 def operator(a: Any, name: str = "A") -> Operator:
     if isinstance(a, Operator) or is_array(a):
-        return as_operator(a)
+        return as_operator(a)._settled()
     raise TypeError(
         f"{name} must be an Operator or a square array, but is a {type(a).__name__}. Build one "
         "with Hessian(loss, params, *args) or as_operator(function, n)."
@@ -48,6 +49,13 @@ def flag(value: Any, name: str) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False, but is {value!r}.")
     return bool(value)
+
+
+def switch(value: Any, name: str) -> Any:
+    """A flag that may be traced."""
+    if isinstance(value, jax.Array) and value.shape == () and value.dtype == np.dtype(bool):
+        return value if is_traced(value) else np.bool_(jax.device_get(value))
+    return np.bool_(flag(value, name))
 
 
 def real(value: Any, name: str, dtype: np.dtype, *, least: float = -math.inf) -> Any:
@@ -112,10 +120,7 @@ def on_device(tree: Any, space: Space | None = None) -> Any:
     If the space is sharded, each of its devices gets a copy.
     """
     leaves = jax.tree.leaves(tree)
-    shardings = (space and space.shardings) or ()
-    meshes = (getattr(sharding, "mesh", None) for sharding in shardings)
-    mesh = next((mesh for mesh in meshes if isinstance(mesh, jax.sharding.Mesh)), None)
-    everywhere = None if mesh is None else jax.NamedSharding(mesh, jax.P())
+    everywhere = space.layout.sharding() if space and space.layout.is_concrete else None
     moved = iter(jax.device_put([x for x in leaves if not isinstance(x, jax.Array)], everywhere))
     return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else next(moved), tree)
 
@@ -128,12 +133,17 @@ def fetch(*arrays: Any) -> Any:
     """The arrays on the host, in one transfer, or None under jit and vmap."""
     if is_traced(arrays):
         arrays = jax.lax.stop_gradient(arrays)  # under `grad` alone, this uncovers the values
-    return None if is_traced(arrays) else jax.device_get(arrays)
+    return None if is_traced(arrays) else processes.to_host(arrays)
 
 
 def non_finite_hint(A: Operator) -> str:
     A = jax.lax.stop_gradient(A) if is_traced(A) else A
     return "" if is_traced(A) else A._non_finite_hint()
+
+
+def temporaries(A: Operator, count: int) -> int:
+    """The room, in vectors, for some temporaries that XLA makes for one piece after another."""
+    return count * max(A._space.piece_bytes) // A._space.vector_bytes
 
 
 def spare_vectors(A: Operator) -> int:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from hvp._params.space import Vector
+from hvp._results.archive import FilePath
 from hvp._results.status import Status
 from hvp._solvers import linear, vectors
 from hvp._solvers.driver import first_of
@@ -78,6 +79,8 @@ def cg(
     max_products: int | None = None,
     key: Any = None,
     progress: bool | None = None,
+    checkpoint: FilePath | None = None,
+    checkpoint_every: int | None = None,
 ) -> SolveResult:
     """Solve (A + damping·I)·x = b for a positive definite system, by conjugate gradients.
 
@@ -98,6 +101,8 @@ def cg(
             By default 10·n, within 100 and 10,000.
         key: Accepted as by every solver. This one draws nothing.
         progress: Whether to show a bar. By default, at a terminal or in a notebook.
+        checkpoint: A folder to save the run's state in, and to resume from if it holds one.
+        checkpoint_every: The products between two saves. By default, one every five minutes.
     """
     return linear.solve(
         ConjugateGradients,
@@ -110,5 +115,5 @@ def cg(
         radius=radius,
         max_products=max_products,
         key=key,
-        progress=progress,
+        watching=(progress, checkpoint, checkpoint_every),
     )

@@ -6,9 +6,8 @@ holds the operator once, and the same code serves operators that JAX cannot trac
 
 import abc
 import functools
-import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,14 +16,16 @@ import numpy as np
 from hvp._caches import jit
 from hvp._operators.base import Operator
 from hvp._params.space import Vector
-from hvp._results.progress import Bar, wants_bar
+from hvp._results.checkpoints import Checkpoint
 from hvp._results.status import RUNNING
+from hvp._solvers import identity
 from hvp._solvers.arguments import is_traced, on_device
+from hvp._solvers.watch import Stride, Watch, spans_processes
 
 State = TypeVar("State")
 
 _NO_LIMIT = np.iinfo(np.int32).max
-_SECONDS_BETWEEN_UPDATES = 0.25
+_UNWATCHED = Watch()
 
 
 class Solver(abc.ABC):
@@ -32,12 +33,19 @@ class Solver(abc.ABC):
 
     `inputs` is a pytree that stays fixed during a run. `state` is a pytree of plain arrays with
     the scalars `products` and `done`; together with the inputs it is all that a run needs to go on.
+    Checkpoints hold the state, and the names of its fields, of the inputs and of a solver's own.
     """
+
+    name: ClassVar[str]
+
+    @property
+    def block_width(self) -> int | None:
+        """How many vectors `request` gives, or None for one that is not in a block."""
+        return None
 
     @property
     def takes_blocks(self) -> bool:
-        """Whether `request` gives a block of vectors."""
-        return False
+        return self.block_width is not None
 
     @property
     def fixed_steps(self) -> int | None:
@@ -68,6 +76,10 @@ class Solver(abc.ABC):
     @abc.abstractmethod
     def finish(self, inputs: Any, state: Any) -> Any: ...
 
+    def hand_over(self, state: Any, outcome: Any) -> Any:
+        """Move into the outcome what `finish` would have to copy. This alone is not compiled."""
+        return outcome
+
 
 def first_of(*cases: tuple[Any, Any]) -> jax.Array:
     """The status of the first case that holds, or RUNNING."""
@@ -84,45 +96,79 @@ def when(flag: jax.Array, change: Callable[[State], State], state: State) -> Sta
     )[1]
 
 
-def run(solver: Solver, A: Operator, inputs: Any, start: Any = None, bar: Bar | None = None) -> Any:
+def run(
+    solver: Solver, A: Operator, inputs: Any, start: Any = None, watch: Watch = _UNWATCHED
+) -> Any:
     """Take a solver from `init` to `finish`."""
     inputs, start, no_limit = on_device((inputs, start, np.int32(_NO_LIMIT)), A._space)
-    state = _init(solver, inputs, start)
-    if is_traced((A, inputs, state)):
-        if not A.traceable:
-            raise TypeError(
-                "This operator's products run on the host (A.traceable is False), so a solver "
-                "cannot use it under jit, vmap or grad. Call the solver outside them."
-            )
-        bar = None
-    if bar is None and A.traceable and solver.fixed_steps is not None:
-        state = _advance_fixed(solver, A, inputs, state)
-    elif bar is None and A.traceable:
-        state = _advance(solver, A, inputs, state, no_limit)
+    checkpoint = watch.checkpoint
+    if not is_traced((A, inputs, start, no_limit)):
+        if checkpoint is not None:
+            state = _resume(solver, A, inputs, start, checkpoint)
+        else:
+            state = _init(solver, inputs, start)
+        # Processes must run the same programs, and only the first may have a bar.
+        is_watched = watch != _UNWATCHED or not A.traceable or spans_processes(A)
     else:
-        state = _run_from_host(solver, A, inputs, state, bar)
-    return _finish(solver, inputs, state)
+        _require_traceable(A, checkpoint)
+        state, is_watched = _init(solver, inputs, start), False
+    if is_watched:
+        state = _run_from_host(solver, A, inputs, state, watch)
+    elif solver.fixed_steps is not None:
+        state = _advance_fixed(solver, A, inputs, state)
+    else:
+        state = _advance(solver, A, inputs, state, no_limit)
+    return solver.hand_over(state, _finish(solver, inputs, state))
 
 
-def progress_bar(progress: Any, label: str, total: int | None = None) -> Bar | None:
-    return Bar(label, total, at_once=progress is True) if wants_bar(progress) else None
+def _require_traceable(A: Operator, checkpoint: Checkpoint | None) -> None:
+    if not A.traceable:
+        raise TypeError(
+            "This operator's products run on the host (A.traceable is False), so a solver "
+            "cannot use it under jit, vmap or grad. Call the solver outside them."
+        )
+    if checkpoint is not None:
+        raise TypeError(
+            "A checkpoint is written from the host, so it cannot be used under jit or vmap. Call "
+            "the solver outside them: its loop is compiled anyway."
+        )
 
 
-def _run_from_host(solver: Solver, A: Operator, inputs: Any, state: Any, bar: Bar | None) -> Any:
+def _resume(solver: Solver, A: Operator, inputs: Any, start: Any, checkpoint: Checkpoint) -> Any:
+    saved = checkpoint.read_identity()
+    checkpoint.identity = identity.identify(solver, A, inputs, start)
+    if saved is None:
+        return _init(solver, inputs, start)
+    if difference := identity.difference(saved, checkpoint.identity, A):
+        raise checkpoint.refusal(difference)
+    checkpoint.identity = saved  # or small changes could add up over many resumptions
+    # Only a real state shows the shardings. It is freed before the saved one takes its place.
+    types = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding),
+        _init(solver, inputs, start),
+    )
+    return checkpoint.restore(types)
+
+
+def _run_from_host(solver: Solver, A: Operator, inputs: Any, state: Any, watch: Watch) -> Any:
+    (bar, checkpoint), width = watch, solver.block_width or 1
     multiply = A._apply_block if solver.takes_blocks else A._apply
-    stride, products = 16, 0
-    done = jax.device_get(_standing(state))[0]
+    stride = Stride(spans_processes(A))
+    done, products = map(int, jax.device_get(_standing(state)))
     try:
         while not done:
-            began = time.monotonic()
             if A.traceable:
-                limit = on_device(np.int32(min(products + stride, _NO_LIMIT)), A._space)
+                limit = products + stride.next()
+                if checkpoint is not None and checkpoint.every is not None:
+                    last = checkpoint.saved_at + checkpoint.every - width + 1
+                    limit = max(products + 1, min(limit, last))
+                limit = on_device(np.int32(min(limit, _NO_LIMIT)), A._space)
                 state = _advance(solver, A, inputs, state, limit)
             else:
                 state = _absorb(solver, inputs, state, multiply(_request(solver, inputs, state)))
             done, products = map(int, jax.device_get(_standing(state)))
-            pace = _SECONDS_BETWEEN_UPDATES / max(time.monotonic() - began, 1e-6)
-            stride = min(max(1, int(stride * min(pace, 16))), _NO_LIMIT)
+            if checkpoint is not None and (done or checkpoint.is_due(products + width)):
+                checkpoint.save(products, state)
             if bar is not None:
                 bar.show(products)
     finally:
@@ -138,7 +184,8 @@ def _review_if_due(solver: Solver, inputs: Any, state: Any) -> Any:
 
 def _step(solver: Solver, A: Operator, inputs: Any, state: Any) -> Any:
     multiply = A._apply_block if solver.takes_blocks else A._apply
-    product = A._space.constrain(multiply(solver.request(inputs, state)))
+    constrain = A._space.constrain
+    product = constrain(multiply(constrain(solver.request(inputs, state))))
     return solver.step(inputs, state, product)
 
 

@@ -12,18 +12,20 @@ import numpy as np
 from hvp._caches import jit
 from hvp._operators.base import Operator
 from hvp._params.forms import ArrayForm
-from hvp._params.space import Space, Vector
+from hvp._params.space import Space, Vector, jit_on_mesh
 from hvp._results import plots
+from hvp._results.archive import FilePath
 from hvp._results.base import Result
 from hvp._results.display import Table
 from hvp._results.status import Status, warn
 from hvp._solvers import arguments, derivatives, packing, vectors
-from hvp._solvers.driver import progress_bar, run
+from hvp._solvers.driver import run
 from hvp._solvers.ritz import WHICH
 from hvp._solvers.thick_restart import Inputs, Outcome, ThickRestart, rows_kept
+from hvp._solvers.watch import read_watch
 
-_WORK_VECTORS = 9  # the chain's two, a product, a random start, and XLA's temporaries
-_SMALL_VECTOR = 2**22  # bytes; up to here a pass over the basis costs less than a launch or two
+_TEMPORARIES = 5  # beside the rows that a restart keeps
+_SMALL_VECTOR = 2**20  # entries; up to here a pass over the basis costs less than a launch or two
 
 
 @jax.tree_util.register_dataclass
@@ -87,9 +89,11 @@ def eigsh(
     init: Any = None,
     max_products: int | None = None,
     basis_size: int | None = None,
-    verify: bool = True,
+    verify: bool | jax.Array = True,
     key: Any = None,
     progress: bool | None = None,
+    checkpoint: FilePath | None = None,
+    checkpoint_every: int | None = None,
 ) -> EigshResult:
     """Solve A·v = λ·v for k eigenvalues at an end of the spectrum, by restarted Lanczos.
 
@@ -110,6 +114,8 @@ def eigsh(
             at the wrong one.
         key: The source of the random starts. The default is fixed.
         progress: Whether to show a bar. By default, at a terminal or in a notebook.
+        checkpoint: A folder to save the run's state in, and to resume from if it holds one.
+        checkpoint_every: The products between two saves. By default, one every five minutes.
     """
     A = arguments.operator(A)
     space = A._space
@@ -126,35 +132,36 @@ def eigsh(
         tol=arguments.tolerance(tol, A),
         eps=np.array(A.eps, space.dtype),
         max_products=np.int32(arguments.budget(max_products, 2000 + 100 * wanted, wanted)),
-        verify=np.bool_(arguments.flag(verify, "verify")),
+        verify=arguments.switch(verify, "verify"),
         seed=arguments.seed(key),
     )
-    capacity = _capacity(A, wanted, which, basis_size)
-    solver = ThickRestart(space, wanted, which, capacity)
-    solve = functools.partial(run, solver, bar=progress_bar(progress, "eigsh"))
+    solver = _fitted(A, wanted, which, basis_size)
+    watch = read_watch(A, "eigsh", None, progress, checkpoint, checkpoint_every)
+    solve = functools.partial(run, solver, watch=watch)
     outcome = derivatives.with_derivative(solve, _tangent, A, inputs, _warm_start(space, init))
     _report(A, inputs.tol, outcome)
     values, residuals, converged, block, status, ok, products = outcome
     return EigshResult(ok, products, values, residuals, converged, status, block, space)
 
 
-def _capacity(A: Operator, wanted: int, which: str, basis_size: Any) -> int:
-    size = A._space.size
-    least = min(wanted + 4, size)
+def _fitted(A: Operator, wanted: int, which: str, basis_size: Any) -> ThickRestart:
+    """The solver whose basis is as large as is useful, or else as fits."""
+    size, spare = A._space.size, arguments.spare_vectors(A)
+    least = min(wanted + (2 if which in ("largest", "smallest") else 4), size)
 
     def held(capacity: int) -> int:
-        return capacity + rows_kept(wanted, capacity, size) + _WORK_VECTORS
+        return capacity + arguments.temporaries(A, rows_kept(wanted, capacity, size) + _TEMPORARIES)
 
     if basis_size is None:
         # A Hessian's low end converges slowly, and twice as fast with room for the top outliers.
-        is_roomy = which in ("smallest", "both") or A._space.vector_bytes <= _SMALL_VECTOR
+        is_roomy = which in ("smallest", "both") or A._space.size <= _SMALL_VECTOR
         capacity = min(max(2 * wanted + 12, 32 if is_roomy else 20), size)
-        while capacity > least and held(capacity) > arguments.spare_vectors(A):
+        while capacity > least and held(capacity) > spare:
             capacity -= 1
     else:
         capacity = min(arguments.count(basis_size, "basis_size", least), size)
     A._reserve(held(capacity), "eigsh", "lower k" + (" or basis_size" if basis_size else ""))
-    return capacity
+    return ThickRestart(A._space, wanted, which, capacity, keeps_tail=held(capacity + 1) < spare)
 
 
 def _warm_start(space: Space, init: Any) -> Vector | None:
@@ -166,9 +173,9 @@ def _warm_start(space: Space, init: Any) -> Vector | None:
                 f"init is the result for an operator of size {init._space.size}, but A has size "
                 f"{space.size}."
             )
-        if (init._space.piece_shapes, init._space.dtype) == (space.piece_shapes, space.dtype):
+        if init._space == space:
             return init._block
-        init = init.vectors
+        return _convert(space, arguments.on_device(init._block), init._space)
     start, form = space.to_vector(init, "init", block=True)
     if form is not ArrayForm.BLOCK:
         return _as_block(start)
@@ -177,6 +184,7 @@ def _warm_start(space: Space, init: Any) -> Vector | None:
     return start
 
 
+_convert = jit_on_mesh(jax.vmap(Space.convert, in_axes=(None, 0, None)), (0, 2))
 _as_block = jit(lambda vector: tuple(piece[None] for piece in vector))
 
 

@@ -9,11 +9,13 @@ import jax.numpy as jnp
 
 from hvp._params.forms import ArrayForm
 from hvp._params.space import Space, Vector
+from hvp._results.archive import FilePath
 from hvp._results.base import Result
 from hvp._results.status import warn
-from hvp._solvers import arguments, derivatives, packing, recurrence, vectors
-from hvp._solvers.driver import Solver, progress_bar, run
+from hvp._solvers import arguments, derivatives, draws, packing, recurrence, vectors
+from hvp._solvers.driver import Solver, run
 from hvp._solvers.recurrence import Chain
+from hvp._solvers.watch import read_watch
 
 
 @jax.tree_util.register_dataclass
@@ -56,6 +58,8 @@ class State(NamedTuple):
 class Lanczos(Solver):
     """Its inputs are the seed alone."""
 
+    name = "lanczos"
+
     space: Space
     steps: int
     keep_basis: bool
@@ -65,7 +69,7 @@ class Lanczos(Solver):
         return None if self.keep_basis else self.steps
 
     def init(self, inputs: jax.Array, start: Vector | None) -> State:
-        start = vectors.normal(self.space, inputs, 0) if start is None else start
+        start = draws.normal(self.space, inputs, 0) if start is None else start
         start = vectors.scale(jnp.where(vectors.norm(start) > 0, 1, jnp.nan), start)
         chain = recurrence.begin(self.space, start, self.steps if self.keep_basis else None)
         unknown = jnp.full(self.steps, jnp.nan, self.space.dtype)
@@ -85,13 +89,16 @@ class Lanczos(Solver):
         return state.chain.needs_repair & ~state.done if self.keep_basis else None
 
     def review(self, inputs: jax.Array, state: State) -> State:
-        random = vectors.normal(self.space, inputs, state.products)
+        random = draws.normal(self.space, inputs, state.products)
         chain, factor = recurrence.repair(state.chain, state.products, random)
         return state._replace(chain=chain, beta=state.beta.at[state.products - 1].multiply(factor))
 
     def finish(self, inputs: jax.Array, state: State) -> tuple[Any, ...]:
         ok = jnp.isfinite(state.alpha).all() & jnp.isfinite(state.beta).all()
-        return ok, state.products, state.alpha, state.beta[:-1], state.chain.basis
+        return ok, state.products, state.alpha, state.beta[:-1]
+
+    def hand_over(self, state: State, outcome: tuple[Any, ...]) -> tuple[Any, ...]:
+        return (*outcome, state.chain.basis)
 
 
 def lanczos(
@@ -102,6 +109,8 @@ def lanczos(
     keep_basis: bool = True,
     key: Any = None,
     progress: bool | None = None,
+    checkpoint: FilePath | None = None,
+    checkpoint_every: int | None = None,
 ) -> LanczosResult:
     """Find an orthonormal basis V of span{v0, A·v0, A²·v0, …} in which VᵀAV is tridiagonal.
 
@@ -116,6 +125,8 @@ def lanczos(
             eigenvalues appear in the tridiagonal matrix more than once.
         key: The source of random directions. The default is fixed.
         progress: Whether to show a bar. By default, at a terminal or in a notebook.
+        checkpoint: A folder to save the run's state in, and to resume from if it holds one.
+        checkpoint_every: The products between two saves. By default, one every five minutes.
     """
     A = arguments.operator(A)
     space = A._space
@@ -123,12 +134,12 @@ def lanczos(
     if steps > space.size:
         raise ValueError(f"steps is {steps}, but cannot exceed the operator's size, {space.size}.")
     solver = Lanczos(space, steps, arguments.flag(keep_basis, "keep_basis"))
-    seed, bar = arguments.seed(key), progress_bar(progress, "lanczos", steps)
+    seed = arguments.seed(key)
+    watch = read_watch(A, "lanczos", steps, progress, checkpoint, checkpoint_every)
     start = None if v0 is None else space.to_vector(v0, "v0")[0]
-    # Twice the basis, since the result's is a copy of the state's.
-    held = 2 * steps * keep_basis + recurrence.WORK_VECTORS
+    held = steps * keep_basis + recurrence.work_vectors(A)
     A._reserve(held, "lanczos", "lower steps, or pass keep_basis=False")
-    solve = functools.partial(run, solver, bar=bar)
+    solve = functools.partial(run, solver, watch=watch)
     ok, products, alpha, beta, block = derivatives.without_derivative(
         "lanczos", solve, A, seed, start
     )

@@ -10,14 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from hvp._operators.base import Operator, rounding_noise
-from hvp._operators.wrapped import as_operator
+from hvp._operators.wrapped import TracedFunction
 from hvp._params.forms import ArrayForm, Form, Template
 from hvp._params.space import Space, Vector
 from hvp._results.base import Result
 from hvp._results.status import Status, warn
 from hvp._solvers import arguments, derivatives, packing, vectors
-from hvp._solvers.driver import progress_bar, run
+from hvp._solvers.driver import run
 from hvp._solvers.refinement import Inputs, LinearSolver, Outcome
+from hvp._solvers.watch import read_watch
 
 
 @jax.tree_util.register_dataclass
@@ -59,12 +60,12 @@ def solve(
     radius: Any,
     max_products: Any,
     key: Any,
-    progress: Any,
+    watching: tuple[Any, Any, Any],
 ) -> SolveResult:
     A = arguments.operator(A)
     space = A._space
     arguments.seed(key)
-    bar = progress_bar(progress, method.name)
+    watch = read_watch(A, method.name, None, *watching)
     damping, tol = arguments.real(damping, "damping", A.dtype), arguments.tolerance(tol, A)
     limit = arguments.budget(max_products, min(max(10 * space.size, 100), 10_000))
     radius = _radius(radius, space)
@@ -87,7 +88,7 @@ def solve(
 
     solver = method(space, columns)
     outcome = derivatives.with_derivative(
-        functools.partial(run, solver, bar=bar),
+        functools.partial(run, solver, watch=watch),
         functools.partial(_tangent, solver),
         A,
         inputs,
@@ -118,12 +119,7 @@ def _preconditioner(given: Any, space: Space, form: Form) -> Operator | None:
         return None
     if callable(given) and not isinstance(given, Operator):
         inner = form if isinstance(form, Template) else ArrayForm.FLAT
-
-        def multiply(flat: jax.Array) -> jax.Array:
-            result = given(space.from_vector(space.from_flat(flat), inner))
-            return space.to_flat(space.to_vector(result, "The preconditioner's result")[0])
-
-        return as_operator(multiply, space.size, dtype=space.dtype)
+        return TracedFunction(given, space, inner, rounding_noise(space.dtype), "preconditioner")
     M = arguments.operator(given, "preconditioner")
     if M._space.size != space.size:
         raise ValueError(f"preconditioner has shape {M.shape}, but A has size {space.size}.")

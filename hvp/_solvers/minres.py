@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from hvp._operators.base import rounding_noise
 from hvp._params.space import Vector
+from hvp._results.archive import FilePath
 from hvp._results.status import Status
 from hvp._solvers import linear, vectors
 from hvp._solvers.driver import first_of
@@ -103,6 +104,8 @@ def minres(
     max_products: int | None = None,
     key: Any = None,
     progress: bool | None = None,
+    checkpoint: FilePath | None = None,
+    checkpoint_every: int | None = None,
 ) -> SolveResult:
     """Solve (A + damping·I)·x = b for a symmetric system that may be indefinite.
 
@@ -121,5 +124,5 @@ def minres(
         radius=None,
         max_products=max_products,
         key=key,
-        progress=progress,
+        watching=(progress, checkpoint, checkpoint_every),
     )

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from hvp._operators.base import Operator, rounding_noise
 from hvp._params.space import Space, Vector
-from hvp._solvers import arguments, derivatives, vectors
+from hvp._solvers import arguments, derivatives, draws, vectors
 from hvp._solvers.driver import Solver, run
 from hvp._solvers.vectors import matmul
 
@@ -45,15 +45,17 @@ class State(NamedTuple):
 
 @dataclass(frozen=True)
 class Sketch(Solver):
+    name = "nystrom"
+
     space: Space
     rank: int
 
     @property
-    def takes_blocks(self) -> bool:
-        return True
+    def block_width(self) -> int:
+        return self.rank
 
     def init(self, inputs: Inputs, start: None) -> State:
-        random = vectors.normal_block(self.space, inputs.seed, 0, self.rank)
+        random = draws.normal_block(self.space, inputs.seed, 0, self.rank)
         probes = vectors.orthonormal_span(random)
         return State(probes, vectors.zeros_like(probes), jnp.int32(0), jnp.bool_(False))
 

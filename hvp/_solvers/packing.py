@@ -8,7 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from hvp import _processes as processes
 from hvp._params.forms import LeafType, Template
+from hvp._params.layout import Layout
 from hvp._params.segments import Mask, Segment
 from hvp._params.space import Space, Vector
 from hvp._params.trees import take_apart
@@ -20,7 +22,7 @@ def pack_tree(name: str, tree: Any) -> dict[str, Any]:
         return {name: None}
     leaves, structure = take_apart(tree)
     kept = [
-        (path, np.asarray(jax.device_get(leaf)))
+        (path, np.asarray(processes.to_host(leaf)))
         for path, leaf in zip(structure.paths, leaves, strict=True)
         if jnp.issubdtype(leaf.dtype, jnp.floating)
     ]
@@ -41,12 +43,26 @@ def _by_path(paths: Sequence[str], leaves: Sequence[Any]) -> Any:
     return leaves[0] if list(paths) == [""] else dict(zip(paths, leaves, strict=True))
 
 
-def pack_block(name: str, block: Vector | None, space: Space) -> dict[str, Any]:
-    """An `(n, k)` array, and the leaves that its rows belong to."""
-    entries: dict[str, Any] = {name: None, "dtype": space.dtype.name, "segments": []}
-    if block is not None:
-        pieces = [piece.reshape(len(piece), -1) for piece in jax.device_get(block)]
-        entries[name] = np.concatenate(pieces, axis=1).T
+def flat_on_host(vector: Vector, space: Space) -> np.ndarray:
+    """A vector, or each one of a block, joined on the host, so that no device holds it whole."""
+    pieces = [np.asarray(processes.to_host(piece)) for piece in vector]
+    front = pieces[0].shape[: pieces[0].ndim - len(space.piece_shapes[0])]
+    apart = dict(zip(reversed(space.layout.apart), reversed(pieces), strict=False))
+    parts, start = [], 0
+    for i, segment in enumerate(space.segments):
+        if i not in apart:
+            parts.append(pieces[0][..., start : start + segment.size])
+            start += segment.size
+        elif segment.mask is None:
+            parts.append(apart[i].reshape(*front, segment.size))
+        else:
+            parts.append(apart[i][..., np.broadcast_to(segment.mask.to_array(), segment.shape)])
+    return np.concatenate(parts, axis=-1)
+
+
+def pack_space(space: Space) -> dict[str, Any]:
+    """The leaves that the entries of a flat vector belong to."""
+    entries: dict[str, Any] = {"dtype": space.dtype.name, "segments": []}
     for i, segment in enumerate(space.segments):
         entries["segments"].append({"path": segment.path, "shape": list(segment.shape)})
         if segment.mask is not None:
@@ -54,8 +70,7 @@ def pack_block(name: str, block: Vector | None, space: Space) -> dict[str, Any]:
     return entries
 
 
-def unpack_block(name: str, saved: dict[str, Any]) -> dict[str, Any]:
-    """The fields `_block` and `_space` of a result."""
+def unpack_space(saved: dict[str, Any]) -> Space:
     masks = (saved.get(f"mask.{i}") for i in itertools.count())
     segments = tuple(
         Segment(entry["path"], tuple(entry["shape"]), None if mask is None else Mask.of(mask))
@@ -64,7 +79,19 @@ def unpack_block(name: str, saved: dict[str, Any]) -> dict[str, Any]:
     dtype = np.dtype(jax.dtypes.canonicalize_dtype(saved["dtype"]))
     order, structure = take_apart(_by_path([s.path for s in segments], range(len(segments))))
     types = tuple(LeafType(segments[i].shape, dtype) for i in order)
-    space = Space(dtype, segments, Template(structure, types, tuple(np.argsort(order).tolist())))
+    return Space(
+        dtype, segments, Layout(), Template(structure, types, tuple(np.argsort(order).tolist()))
+    )
+
+
+def pack_block(name: str, block: Vector | None, space: Space) -> dict[str, Any]:
+    """An `(n, k)` array, and its space."""
+    return {name: None if block is None else flat_on_host(block, space).T} | pack_space(space)
+
+
+def unpack_block(name: str, saved: dict[str, Any]) -> dict[str, Any]:
+    """The fields `_block` and `_space` of a result."""
+    space = unpack_space(saved)
     if (columns := saved[name]) is None:
         return {"_block": None, "_space": space}
     if columns.ndim != 2 or len(columns) != space.size:

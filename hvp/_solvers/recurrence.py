@@ -5,10 +5,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from hvp._operators.base import Operator
 from hvp._params.space import Space, Vector
-from hvp._solvers import vectors
+from hvp._solvers import arguments, vectors
 
-WORK_VECTORS = 7  # beside the basis: the chain's two, a product, and XLA's temporaries
+
+def work_vectors(A: Operator) -> int:
+    """Beside the basis: the chain's two, a product, and XLA's temporaries."""
+    return 3 + arguments.temporaries(A, 4)
 
 
 class Chain(NamedTuple):
@@ -29,15 +33,22 @@ def begin(space: Space, vector: Vector, capacity: int | None) -> Chain:
     return Chain(vectors.unit(vector), vectors.zeros_like(vector), basis, jnp.zeros((), bool))
 
 
-def extend(chain: Chain, index: jax.Array, product: Vector) -> tuple[Chain, Coefficients]:
-    """One step. The vector that was multiplied becomes row `index` of the basis."""
-    vector, basis, drift = chain.vector, chain.basis, None
-    rest = vectors.add(product, -1, chain.tail)
+def extend(
+    chain: Chain, index: jax.Array, product: Vector, link: jax.Array | None = None
+) -> tuple[Chain, Coefficients]:
+    """One step. The vector that was multiplied becomes row `index` of the basis.
+
+    A chain with an empty tail needs `link`, the tail's weights on the rows of the basis.
+    """
+    vector, tail, basis, drift = chain.vector, chain.tail, chain.basis, None
+    if basis is not None:
+        basis = vectors.set_row(basis, index, vector)  # before any read, or XLA may copy the basis
+        tail = tail if tail or link is None else vectors.combine(link, basis)
+    rest = vectors.add(product, -1, tail)
     alpha = vectors.dot(vector, rest)
     rest = vectors.add(rest, -alpha, vector)
     if basis is not None:
         # The large terms are gone already, so one pass over the basis is nearly always enough.
-        basis = vectors.set_row(basis, index, vector)
         rest, drift = vectors.orthogonalize(rest, basis, index + 1)
     beta = vectors.norm(rest)
     following = vectors.divide(rest, beta)

@@ -13,7 +13,7 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from hvp._operators.base import Operator, _convert
+from hvp._operators.base import Operator
 from hvp._params.space import Space, Vector
 from hvp._results.status import RUNNING, Status
 from hvp._solvers import vectors
@@ -67,7 +67,6 @@ class Outcome(NamedTuple):
 
 @dataclass(frozen=True)
 class LinearSolver(Solver):
-    name: ClassVar[str]
     work_vectors: ClassVar[int]  # for each right-hand side
 
     space: Space
@@ -92,11 +91,11 @@ class LinearSolver(Solver):
     def precondition(self, inputs: Inputs, vector: Vector) -> Vector:
         if (M := inputs.preconditioner) is None:
             return vector
-        return _convert(M._apply(_convert(vector, self.space, M._space)), M._space, self.space)
+        return self.space.convert(M._apply(M._space.convert(vector, self.space)), M._space)
 
     @property
-    def takes_blocks(self) -> bool:
-        return self.columns is not None
+    def block_width(self) -> int | None:
+        return self.columns
 
     def _each(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return jax.vmap(function) if self.takes_blocks else function

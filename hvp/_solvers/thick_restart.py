@@ -18,9 +18,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from hvp._caches import jit
 from hvp._params.space import Space, Vector
 from hvp._results.status import RUNNING, Status
-from hvp._solvers import recurrence, vectors
+from hvp._solvers import draws, recurrence, vectors
 from hvp._solvers.driver import Solver, first_of, when
 from hvp._solvers.recurrence import Chain
 from hvp._solvers.ritz import Pairs, edges, presentation, rank, retained, ritz_pairs
@@ -84,13 +85,16 @@ def rows_kept(wanted: int, capacity: int, size: int) -> int:
 
 @dataclass(frozen=True)
 class ThickRestart(Solver):
+    name = "eigsh"
+
     space: Space
     wanted: int
     which: str
     capacity: int
+    keeps_tail: bool  # or makes it from the basis in each step, which saves a vector
 
     def init(self, inputs: Inputs, start: Vector | None) -> State:
-        vector = vectors.unit(vectors.normal(self.space, inputs.seed, 0))
+        vector = vectors.unit(draws.normal(self.space, inputs.seed, 0))
         first_review = 2 * self.wanted + 4
         if start is not None:
             # Unequal weights, so that given vectors cannot cancel.
@@ -106,7 +110,7 @@ class ThickRestart(Solver):
 
         count, capacity = jnp.zeros((), jnp.int32), self.capacity
         return State(
-            chain=recurrence.begin(self.space, vector, capacity),
+            chain=self._stored(recurrence.begin(self.space, vector, capacity)),
             size=count,
             locked=count,
             projected=zeros(capacity, capacity),
@@ -121,11 +125,16 @@ class ThickRestart(Solver):
             status=count + RUNNING,
         )
 
+    def _stored(self, chain: Chain) -> Chain:
+        return chain if self.keeps_tail else chain._replace(tail=())
+
     def request(self, inputs: Inputs, state: State) -> Vector:
         return state.chain.vector
 
     def step(self, inputs: Inputs, state: State, product: Vector) -> State:
-        chain, (alpha, beta, drift) = recurrence.extend(state.chain, state.size, product)
+        chain, (alpha, beta, drift) = recurrence.extend(
+            state.chain, state.size, product, state.link
+        )
         here = jnp.arange(self.capacity) == state.size
         column = jnp.where(here, alpha + drift, state.link)
         projected = jnp.where(here[:, None], column, state.projected)
@@ -137,7 +146,7 @@ class ThickRestart(Solver):
         cleared = check.cleared | (growth >= goal) | (beta == 0)
         has_news = (cleared.all() & ~check.cleared.all()) | chain.needs_repair | ~jnp.isfinite(beta)
         return state._replace(
-            chain=chain,
+            chain=self._stored(chain),
             size=state.size + 1,
             projected=jnp.where(here, column[:, None], projected),
             link=jnp.where(here, beta, 0),
@@ -238,12 +247,12 @@ class ThickRestart(Solver):
             for array in (pairs.values, pairs.residuals, pairs.links)
         )
         links = jnp.where(locks, 0, links)
-        ritz_vectors = vectors.combine(rotation.T[:count], state.chain.basis)
+        basis = vectors.rotate(rotation.T[:count], state.chain.basis)
         chain = Chain(
             # A zero vector makes the repair draw a random one.
             vectors.scale(jnp.where(locks, 0, 1), state.chain.vector),
-            vectors.combine(links[:count], ritz_vectors),
-            vectors.set_rows(state.chain.basis, 0, ritz_vectors),
+            vectors.combine(links, basis) if self.keeps_tail else (),
+            basis,
             state.chain.needs_repair | locks,
         )
         gaps = state.check.edges[:, None] - values
@@ -263,7 +272,7 @@ class ThickRestart(Solver):
         )
 
     def _repair(self, inputs: Inputs, state: State) -> State:
-        random = vectors.normal(self.space, inputs.seed, state.products)
+        random = draws.normal(self.space, inputs.seed, state.products)
         chain, factor = recurrence.repair(state.chain, state.size, random)
         # A chain that ran out of directions has shown every eigenvalue that its start overlaps.
         is_exhausted = (factor == 0) & (state.size > state.locked)
@@ -273,7 +282,6 @@ class ThickRestart(Solver):
         return state._replace(chain=chain, link=factor * state.link, check=check)
 
     def finish(self, inputs: Inputs, state: State) -> Outcome:
-        assert state.chain.basis is not None
         values = state.values[: self.wanted]
         poison = jnp.where(state.status == Status.NON_FINITE, jnp.nan, 1).astype(values.dtype)
         values = poison * values
@@ -283,6 +291,20 @@ class ThickRestart(Solver):
         converged = residuals <= jnp.maximum(inputs.tol * jnp.abs(values), floor)
         is_short = (state.status == Status.CONVERGED) & ~converged.all()
         status = jnp.where(is_short, jnp.int32(Status.STAGNATED), state.status)
-        block = tuple(poison * piece[: self.wanted] for piece in state.chain.basis)
         ok = status == Status.CONVERGED
-        return Outcome(values, residuals, converged, block, status, ok, state.products)
+        return Outcome(values, residuals, converged, (), status, ok, state.products)
+
+    def hand_over(self, state: State, outcome: Outcome) -> Outcome:
+        """Each piece of the basis is freed before the next is cut, so the two never add up."""
+        block = []
+        for piece in state.chain.basis or ():
+            block.append(_leading_rows(piece, outcome.status, self.wanted))
+            if not isinstance(piece, jax.core.Tracer):
+                piece.delete()
+        return outcome._replace(block=tuple(block))
+
+
+_leading_rows = jit(
+    lambda piece, status, count: jnp.where(status == Status.NON_FINITE, jnp.nan, piece[:count]),
+    static_argnums=2,
+)

@@ -76,30 +76,6 @@ def zeros(space: Space, rows: int) -> Vector:
     return space.constrain(tuple(pieces))
 
 
-def normal(space: Space, seed: jax.Array, draw: Any) -> Vector:
-    """The Gaussian vector numbered `draw` in the sequence that two seed words fix."""
-    return _sample(jax.random.normal, space, seed, draw)
-
-
-def normal_block(space: Space, seed: jax.Array, first: Any, count: int) -> Vector:
-    """The Gaussian vectors numbered from `first` on."""
-    return jax.vmap(lambda draw: normal(space, seed, draw))(first + jnp.arange(count))
-
-
-def sign_block(space: Space, seed: jax.Array, first: Any, count: int) -> Vector:
-    """Like `normal_block`, with entries ±1."""
-    draws = first + jnp.arange(count)
-    return jax.vmap(lambda draw: _sample(jax.random.rademacher, space, seed, draw))(draws)
-
-
-def _sample(law: Any, space: Space, seed: jax.Array, draw: Any) -> Vector:
-    key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), draw)
-    shapes = space.piece_shapes
-    keys = [key] if len(shapes) == 1 else jax.random.split(key, len(shapes))
-    pieces = (law(k, shape, dtype=space.dtype) for k, shape in zip(keys, shapes, strict=True))
-    return space.constrain(tuple(pieces))
-
-
 def row(block: Vector, index: Any) -> Vector:
     return tuple(jax.lax.dynamic_index_in_dim(piece, index, keepdims=False) for piece in block)
 
@@ -136,6 +112,17 @@ def gram(left: Vector, right: Vector) -> jax.Array:
 def combine(weights: jax.Array, block: Vector) -> Vector:
     """Σᵢ weights[..., i]·block[i]: a vector for 1-D weights, a block for 2-D ones."""
     return tuple(jnp.tensordot(weights, piece, 1, precision="highest") for piece in block)
+
+
+def rotate(weights: jax.Array, block: Vector) -> Vector:
+    """The block with `combine(weights, block)` in its leading rows, in place and piece by piece."""
+    rotated = []
+    for piece in block:
+        (piece,) = set_rows((piece,), 0, combine(weights, (piece,)))  # noqa: PLW2901
+        if len(block) > 1:  # left alone, XLA may make all the new rows before it writes any
+            weights, piece = jax.lax.optimization_barrier((weights, piece))  # noqa: PLW2901
+        rotated.append(piece)
+    return tuple(rotated)
 
 
 def orthogonalize(vector: Vector, basis: Vector, count: Any) -> tuple[Vector, jax.Array]:

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from hvp import _processes as processes
 from hvp._compiler.call import Call
 from hvp._compiler.trial import Leaves, Outcome
 from hvp._params.trees import take_apart
@@ -42,7 +43,7 @@ def find_batch(call: Call, args: Sequence[Any]) -> list[int]:
 def examine(
     call: Call, batch: list[int], probes: Probes, v: Leaves, whole: Outcome, noise: np.ndarray
 ) -> Iterator[Finding]:
-    arrays = jax.device_get([call.arrays[position] for position in batch])
+    arrays = processes.to_host([call.arrays[position] for position in batch])
     count = len(arrays[0])
     a, b, odd = np.split(np.arange(count), [count // 2, count // 2 * 2])
 

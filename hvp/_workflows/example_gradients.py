@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from hvp._compiler import returns
 from hvp._compiler.obstacles import has_unlowerable_tangent
 from hvp._compiler.program import Program, to_device
+from hvp._params.layout import gathered
 from hvp._params.space import Space, Vector
 from hvp._params.trees import show_path, take_apart
 from hvp._solvers import vectors
@@ -40,7 +41,9 @@ class ExampleGradients:
         """From the arrays of a chunk to the block of its examples' gradients."""
 
         def block(*arrays: Any) -> Vector:
-            return jax.lax.map(functools.partial(self._gradient, examples.layout), arrays)
+            return jax.lax.map(
+                functools.partial(self._gradient, examples.layout), list(map(gathered, arrays))
+            )
 
         return _trace(block, examples.chunk_types(size))[0]
 
@@ -61,14 +64,17 @@ class ExampleGradients:
                 return push([tangent.astype(leaf.dtype) for tangent, leaf in pairs])
 
             slopes = jax.lax.map(along, given[:pieces]).T.astype(self._space.dtype)
-            return [values, jnp.where(jnp.isfinite(values)[:, None], slopes, jnp.nan)]
+            slopes = jnp.where(jnp.isfinite(values)[:, None], slopes, jnp.nan)
+            return [gathered(values), gathered(slopes)]
 
         def reverse(*given: Any) -> list[jax.Array]:
             def row(example: Arrays) -> jax.Array:
                 return vectors.overlaps(given[:pieces], self._gradient(layout, example))
 
-            slopes = jax.lax.map(row, given[pieces:], batch_size=_GRADIENTS_AT_ONCE)
-            return [self._at(self._point, layout, given[pieces:]), slopes]
+            slopes = jax.lax.map(
+                row, list(map(gathered, given[pieces:])), batch_size=_GRADIENTS_AT_ONCE
+            )
+            return [gathered(self._at(self._point, layout, given[pieces:])), slopes]
 
         try:
             compiled, program = _trace(forward, types)

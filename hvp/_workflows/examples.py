@@ -8,9 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from hvp import _processes as processes
 from hvp._caches import jit
 from hvp._compiler.program import to_device
 from hvp._operators.batches import _from_torch
+from hvp._params.layout import gathered
 from hvp._params.trees import is_array
 from hvp._xla import is_top_level
 
@@ -92,7 +94,7 @@ def _is_numeric(leaf: Any) -> bool:
 
 
 def _slice_each(arrays: Sequence[Any], start: Any, size: int) -> list[jax.Array]:
-    return [jax.lax.dynamic_slice_in_dim(array, start, size) for array in arrays]
+    return [jax.lax.dynamic_slice_in_dim(gathered(array), start, size) for array in arrays]
 
 
 _slice = jit(_slice_each, static_argnums=2)
@@ -121,7 +123,7 @@ _without_overlap = jit(_join_chunks, static_argnums=1)
 class Batches:
     """One batch, a list of batches, or a loader."""
 
-    def __init__(self, given: Any, name: str) -> None:
+    def __init__(self, given: Any, name: str, is_global: bool) -> None:
         if isinstance(given, Iterator):
             raise TypeError(
                 f"{name} is a {type(given).__name__}, which is spent after one pass. Pass "
@@ -134,13 +136,16 @@ class Batches:
         shapes = set(map(jax.tree.structure, given)) if isinstance(given, list) else set()
         is_list = len(shapes) == 1 and not jax.tree_util.treedef_is_leaf(shapes.pop())
         self._name, self._is_one = name, not (self.is_loader or is_list)
-        self._batches = [given] if self._is_one else given
+        self._batches, self._is_global = [given] if self._is_one else given, is_global
 
     def __iter__(self) -> Iterator[Examples]:
         number = -1
         for number, batch in enumerate(self._batches):
-            yield Examples.of(
-                batch, self._name if self._is_one else f"{self._name}'s batch {number}"
-            )
+            name = self._name if self._is_one else f"{self._name}'s batch {number}"
+            examples = Examples.of(batch, name)
+            if self._is_global:
+                remedy = "Give all of them the same examples, or global arrays."
+                processes.require_same(examples.arrays, name, remedy)
+            yield examples
         if number < 0:
             raise ValueError(f"{self._name} has no batch.")

@@ -120,9 +120,10 @@ def influence(
     affordable = max(1, min(_WIDEST_BLOCK, arguments.affordable_vectors(A) // _VECTORS_A_COLUMN))
     width = affordable if block_size is None else arguments.count(block_size, "block_size")
     # A block is one (n, k) array, which would gather sharded parameters.
-    takes_trees = space is A._space and _may_be_sharded(params)
+    takes_trees = space is A._space and bool(space.layout.apart)
     gradients = ExampleGradients(losses, params, space)
-    scorer = _Scorer(gradients, Batches(train, "train"), arguments.count(batch_size, "batch_size"))
+    train, test = Batches(train, "train", space.is_global), Batches(test, "test", space.is_global)
+    scorer = _Scorer(gradients, train, arguments.count(batch_size, "batch_size"))
 
     def rows_of(examples: Examples) -> _Rows:
         size = examples.chunk_size(1 if takes_trees else width)
@@ -136,7 +137,7 @@ def influence(
 
         return examples.map(rows, size)
 
-    result, is_unexplained = _finish([rows_of(examples) for examples in Batches(test, "test")])
+    result, is_unexplained = _finish([rows_of(examples) for examples in test])
     if (known := arguments.fetch(is_unexplained)) is not None and known[0].any():
         culprits = np.flatnonzero(known[0])
         warn(
@@ -161,14 +162,6 @@ def _space(A: Operator, params: Any) -> Space:
             "that A was built from."
         )
     return A._space if space.segments == A._space.segments else space
-
-
-def _may_be_sharded(params: Any) -> bool:
-    return any(
-        jax.device_count() > 1 if isinstance(leaf, jax.core.Tracer) else len(leaf.devices()) > 1
-        for leaf in take_apart(params)[0]
-        if isinstance(leaf, jax.Array)
-    )
 
 
 def _solve_block(

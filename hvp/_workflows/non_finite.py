@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
+from hvp import _processes as processes
 from hvp._compiler.survey import Survey
 from hvp._compiler.trial import Outcome
 from hvp._params.trees import is_array, take_apart
@@ -18,7 +18,7 @@ TOPIC = "finite values"
 
 def _is_non_finite(leaf: Any) -> bool:
     if isinstance(leaf, float) or (is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.inexact)):
-        return not np.isfinite(jax.device_get(leaf)).all()
+        return not np.isfinite(processes.to_host(leaf)).all()
     return False
 
 

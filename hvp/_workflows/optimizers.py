@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -17,7 +16,7 @@ from hvp._operators.curvature import Hessian
 from hvp._operators.options import read_options
 from hvp._params.selection import space_of
 from hvp._params.space import Space
-from hvp._params.trees import is_array, take_apart
+from hvp._params.trees import take_apart
 from hvp._solvers import arguments
 from hvp._xla import is_top_level
 
@@ -117,22 +116,7 @@ def _key_at(seed: jax.Array, step: jax.Array) -> jax.Array:
 def transformation(init: Callable[..., Any], update: Callable[..., Any]) -> Any:
     import optax  # not at the top, since importing hvp must not load it
 
-    def update_any(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
-        wrapped = _with_variables(params)
-        new, state = update(updates, state, wrapped, **extra)
-        is_as_given = wrapped is params or new is updates
-        return new if is_as_given else refill(params, jax.tree.leaves(new)), state
-
-    return optax.GradientTransformationExtraArgs(lambda p: init(_with_variables(p)), update_any)
-
-
-def _with_variables(params: Any) -> Any:
-    """nnx.Optimizer passes a State of bare arrays, and in a State only `Param`s count."""
-    nnx = sys.modules.get("flax.nnx")
-    if nnx is None or not isinstance(params, nnx.State):
-        return params
-    leaves = jax.tree.leaves(params, is_leaf=lambda node: isinstance(node, nnx.Variable))
-    return jax.tree.map(nnx.Param, params) if all(map(is_array, leaves)) else params
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
 def require_match(stored: Any, shapes: Sequence[tuple[int, ...]]) -> None:

@@ -12,7 +12,7 @@ from hvp._compiler.options import Precision
 from hvp._operators.base import Operator
 from hvp._params.space import Space, Vector
 from hvp._params.trees import take_apart
-from hvp._solvers import arguments, vectors
+from hvp._solvers import arguments, draws, vectors
 from hvp._solvers.derivatives import as_constants
 from hvp._solvers.eigsh import EigshResult, eigsh
 from hvp._workflows.optimizers import Loss, Setup, branch, refill, require_match, transformation
@@ -203,17 +203,9 @@ class _Tracker:
         A, space = as_constants(A), A._space
         tol = max(1e-3, 3 * A.eps) if self.tol is None else self.tol
         start, key = _warm_start(space, state.vectors, self.setup.key_at(state.step))
-
-        def solve(verify: bool) -> EigshResult:
-            options: dict[str, Any] = {"tol": tol, "max_products": self.max_products, "key": key}
-            return eigsh(A, self.k, init=start, verify=verify, progress=False, **options)
-
         verifies = _needs_check(state, self.every, self.verify_every, tol)
-        if self.verify_every == 1:
-            found = solve(True)
-        else:
-            found = branch(verifies, lambda: solve(True), lambda: solve(False))
-
+        options: dict[str, Any] = {"tol": tol, "max_products": self.max_products, "key": key}
+        found = eigsh(A, self.k, init=start, verify=verifies, progress=False, **options)
         return state._replace(
             values=found.values,
             residuals=found.residuals,
@@ -246,7 +238,7 @@ def _mix(space: Space, known: tuple[Any, ...], key: jax.Array) -> tuple[Any, jax
     overtaken the known ones. It costs about one product, since it lies mostly in the bulk.
     """
     key, other = jax.random.split(key)
-    start = vectors.unit(vectors.normal(space, jax.random.key_data(other), 0))
+    start = vectors.unit(draws.normal(space, jax.random.key_data(other), 0))
     for tree in known:
         start = vectors.add(start, 1, space.from_leaves(jax.tree.leaves(tree)))
     return space.from_vector(start, space.template), key
@@ -263,7 +255,7 @@ class _Preconditioned(Operator):
 
     def __init__(self, inner: Operator, diagonal: Vector) -> None:
         self._inner, self._space = inner, inner._space
-        self._scale = tuple(map(jax.lax.rsqrt, diagonal))
+        self._scale = self._space.masked(tuple(map(jax.lax.rsqrt, diagonal)))
 
     def _apply(self, vector: Vector) -> Vector:
         product = self._inner._apply(vectors.multiply(self._scale, vector))

@@ -193,6 +193,18 @@ def test_nnx_modules_with_plain_arrays_inside_a_container():
     np.testing.assert_array_equal(params["first"].table, [0.5, 0.25])
 
 
+def test_a_state_of_bare_arrays_counts_but_not_those_of_a_module():
+    class Buffer(nnx.Module):
+        def __init__(self):
+            self.table = jnp.ones(3)
+
+    pure = nnx.State({"table": jnp.ones(3)})
+    assert hvp.Hessian(lambda p: jnp.sum(p["table"] ** 2), pure).shape == (3, 3)
+    assert hvp.Hessian(lambda p: p[0].table @ p[1]["table"], (Buffer(), pure)).shape == (3, 3)
+    with pytest.raises(ValueError, match="no floating-point array"):
+        hvp.Hessian(lambda module: jnp.sum(module.table**2), Buffer())
+
+
 def test_linen_variables_beside_other_leaves():
     variables = {"params": {"w": X[0]}, "batch_stats": {"mean": X[1]}, "step": 3, "scale": X[2, :1]}
     H = hvp.Hessian(lambda v: jnp.sum(v["params"]["w"] ** 2), variables)

@@ -104,11 +104,13 @@ def test_blocks_are_cut_and_bases_are_counted():
 
 
 @pytest.mark.usefixtures("gpu_rewrites")
-def test_kernels_overlap_only_with_memory_to_spare():
+def test_kernels_overlap_only_in_small_programs_with_memory_to_spare():
     roomy, tight = (hvp.Hessian(loss, PARAMS, X, memory_limit=limit) for limit in ("8GB", "100MB"))
     assert (roomy.plan.memory, roomy.plan.overlaps_kernels) == ("keep", True)
     assert (tight.plan.memory, tight.plan.overlaps_kernels) == ("keep", False)
     assert not (roomy + tight)._may_overlap_kernels
+    large = jax.eval_shape(lambda x: hvp.Hessian(loss, PARAMS, jnp.tile(x, (40, 1))), X).plan
+    assert (large.memory, large.overlaps_kernels) == ("keep", False)
 
 
 def test_equal_programs_give_equal_structures():

@@ -19,11 +19,11 @@ def distance(result, eigenvalues):
 def test_real_network_against_dense_eigh():
     problem = small_network()
     eigenvalues = np.linalg.eigvalsh(dense_hessian(*problem))
-    result = density(hvp.Hessian(*problem, precision="highest"), steps=40, probes=96)
-    assert (result.ok, result.products) == (True, 40 * 96)
-    assert result.nodes.shape == result.weights.shape == (96, 40)
+    result = density(hvp.Hessian(*problem, precision="highest"), steps=40, probes=192)
+    assert (result.ok, result.products) == (True, 40 * 192)
+    assert result.nodes.shape == result.weights.shape == (192, 40)
     np.testing.assert_allclose(result.weights.sum(axis=1), 1, rtol=1e-6)
-    assert len(np.unique(result.weights[:, 20])) > 90  # each block draws its own probes
+    assert len(np.unique(result.weights[:, 20])) > 180  # each block draws its own probes
     assert distance(result, eigenvalues) < 0.005
     ends = [result.nodes.min(), result.nodes.max()]
     np.testing.assert_allclose(ends, eigenvalues[[0, -1]], rtol=1e-4)

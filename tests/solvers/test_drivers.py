@@ -1,10 +1,5 @@
 """What holds for every solver: where it runs, what it compiles, and how much it holds."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -151,29 +146,3 @@ def test_under_vmap_and_scan():
     assert results.ok.all()
     np.testing.assert_allclose(results.values, shifts[..., None] + [5, 5, 4], rtol=1e-5)
     assert "float32[2, 2, 3]" in repr(results)
-
-
-SHARDED = """
-import jax, numpy as np, hvp
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
-
-mesh = jax.make_mesh((2,), ("x",), (AxisType.Explicit,))
-entries = {"a": np.linspace(1, 2, 96, dtype="f").reshape(8, 12), "b": np.float32([3, 3, 4, 5])}
-entries = jax.device_put(entries, NamedSharding(mesh, PartitionSpec("x")))
-A = hvp.as_operator(lambda v: jax.tree.map(jax.lax.mul, entries, v), like=entries)
-top, solved, total = hvp.eigsh(A, 3), hvp.cg(A, entries), hvp.trace(A, by="leaf")
-np.testing.assert_allclose(top.values, [5, 4, 3], rtol=1e-5)
-np.testing.assert_allclose(solved.x["a"], 1, rtol=1e-3)
-assert abs(total.parts["a"][0] - 144) < 4 * total.parts["a"][1]
-for tree in top.vector(0), solved.x:
-    assert tree["a"].addressable_shards[0].data.shape == (4, 12)
-"""
-
-
-@pytest.mark.slow
-def test_sharded_vectors_stay_sharded():
-    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
-    command = [sys.executable, "-c", SHARDED]
-    root = Path(__file__).parents[2]
-    done = subprocess.run(command, env=environment, cwd=root, capture_output=True, check=False)
-    assert done.returncode == 0, done.stderr.decode()

@@ -246,7 +246,7 @@ def test_float64(float64):
         ({"tol": np.nan}, ValueError, "tol must be finite"),
         ({"tol": "tight"}, TypeError, "tol must be a real scalar"),
         ({"max_products": 2}, ValueError, "max_products must be at least 3"),
-        ({"basis_size": 4}, ValueError, "basis_size must be at least 7"),
+        ({"basis_size": 4}, ValueError, "basis_size must be at least 5"),
         ({"init": np.ones(7)}, ValueError, r"init has shape \(7,\)"),
         ({"key": 0}, TypeError, "key must be one random key"),
         ({"verify": "no"}, TypeError, "verify must be True or False"),

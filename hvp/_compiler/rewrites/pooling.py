@@ -9,6 +9,7 @@ import itertools
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -61,7 +62,11 @@ def _pick_from_tiles(image: Any, best: Any, window: tuple[int, ...]) -> Any:
         if taps > 1:
             inner.append(len(shape))
             shape.append(taps)
-    tiled, count = image.reshape(shape), math.prod(window)
+    typed = jax.typeof(image).sharding  # Explicit axes must be told where they end up
+    outer = iter(typed.spec)
+    spec = [None if axis in inner else next(outer, None) for axis in range(len(shape))]
+    sharding = typed.update(spec=jax.P(*spec)) if any(spec) else None
+    tiled, count = lax.reshape(image, shape, out_sharding=sharding), math.prod(window)
     order = lax.iota(np.int8 if count < 128 else np.int32, count)
     order = order.reshape([extent if axis in inner else 1 for axis, extent in enumerate(shape)])
     winner = _rank(tiled, lax.expand_dims(best, inner), order, count).min(inner, keepdims=True)

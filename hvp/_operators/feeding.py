@@ -1,0 +1,196 @@
+"""Putting batches on a mesh, where several processes may each bring their own."""
+
+import itertools
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from hvp import _processes as processes
+from hvp._compiler.call import Call
+from hvp._compiler.program import to_device
+from hvp._params.forms import LeafType
+from hvp._params.layout import sharding_of, ways_of
+from hvp._params.trees import is_array, take_apart
+
+
+@dataclass(frozen=True)
+class Batch:
+    tree: Any  # still where the caller keeps it
+    weight: Any
+    sharding: NamedSharding | None = None  # that its arrays will get, if they have an axis
+
+    @property
+    def leaves(self) -> list[Any]:
+        return take_apart(self.tree)[0]
+
+    @property
+    def arrays(self) -> list[Any]:
+        """The leaves that a call traces."""
+        return list(filter(Call.is_traced_argument, self.leaves))
+
+    @property
+    def signature(self) -> Any:
+        """Equal for batches that share a trace."""
+        leaves, structure = take_apart(self.tree)
+        return (structure, self.sharding, *map(_leaf_signature, leaves))
+
+    @property
+    def bytes(self) -> int:
+        """On each device."""
+        sharding = self.sharding
+        shards = 1 if sharding is None else len(_shards_of(sharding)[jax.process_index()])
+        return (
+            sum(getattr(x, "nbytes", 4) // ways_of(sharding_of(x)) for x in self.arrays) // shards
+        )
+
+    def sent(self) -> "Batch":
+        """The batch with its arrays on the devices."""
+        leaves, structure = take_apart(self.tree)
+        sent = [_send(x, self.sharding) if Call.is_traced_argument(x) else x for x in leaves]
+        return replace(self, tree=structure.build(sent))
+
+
+def stack(arrays: Sequence[Any], sharding: NamedSharding | None = None) -> Any:
+    """The same leaf of several batches as one array on the devices."""
+    if not any(isinstance(array, jax.Array) for array in arrays):
+        return _send(np.stack(arrays), sharding, axis=1)
+    pieces = [_send(array, sharding) for array in arrays]
+    return jnp.concatenate([jnp.stack(pieces[i : i + 64]) for i in range(0, len(pieces), 64)])
+
+
+def read_sharding(sharding: Any) -> NamedSharding | None:
+    if sharding is None:
+        return None
+    if not isinstance(sharding, NamedSharding) or not isinstance(sharding.mesh, Mesh):
+        raise TypeError(
+            "sharding must be a jax.NamedSharding on a mesh of devices, such as "
+            f"NamedSharding(mesh, P('data')), but is {sharding!r}."
+        )
+    if any(sharding.spec[1:]):
+        raise ValueError(
+            f"sharding can split only the leading axis, but its spec is {sharding.spec}. For "
+            "anything else, pass batches that are sharded already."
+        )
+    return sharding.update(spec=PartitionSpec(*sharding.spec[:1]))
+
+
+def spread(batches: Iterable[Batch], sharding: NamedSharding | None) -> Iterator[Batch]:
+    """The batches of one process. One that does not split evenly goes whole to all devices."""
+    for batch in batches:
+        is_even = sharding is None or _splits_evenly(batch, sharding)
+        yield replace(batch, sharding=sharding if is_even else _whole(sharding))
+
+
+class _Offer(NamedTuple):
+    """What a process has next."""
+
+    form: int  # of all that must be equal for batches to be joined
+    splits_evenly: bool
+    weight: float
+    contents: int | None  # only where another process must have the same
+
+
+def join(
+    batches: Iterable[Batch], sharding: NamedSharding | None, is_mean: bool
+) -> Iterator[Batch]:
+    """The batches of all processes, which go through this in step.
+
+    Those at the same position become one batch, if they have the same form. Otherwise, and when
+    some process has run out, each is sent to all.
+    """
+    leaders = _leaders(sharding)
+    sources = sorted(set(leaders))
+    for number, batch in enumerate(itertools.chain(batches, itertools.repeat(None))):
+        offers = processes.exchange(batch and _offer(batch, sharding, len(sources) < len(leaders)))
+        if any(offer != offers[leader] for offer, leader in zip(offers, leaders, strict=True)):
+            raise _disagreement(number, sharding)
+        if not any(offers):
+            return
+        brought = [offers[source] for source in sources]
+        if batch and sharding is None:
+            yield batch
+        elif batch and all(x and x.splits_evenly and x.form == brought[0].form for x in brought):
+            weight = sum(offer.weight for offer in brought) if is_mean else 1.0
+            yield Batch(batch.tree, weight, sharding)
+        else:
+            for source in (source for source in sources if offers[source]):
+                tree = processes.broadcast(batch and jax.device_get(batch.tree), source)
+                yield Batch(tree, offers[source].weight, _whole(sharding))
+
+
+def _offer(batch: Batch, sharding: NamedSharding | None, has_twins: bool) -> _Offer:
+    leaves, structure = take_apart(batch.tree)
+    types = zip(structure.paths, map(LeafType.of, leaves), strict=True)
+    scalars = [leaf for leaf in leaves if not (is_array(leaf) and leaf.ndim)]
+    form = repr([(path, kind and (kind.shape, str(kind.dtype))) for path, kind in types])
+    return _Offer(
+        zlib.crc32(form.encode(), processes.checksum(scalars)),
+        sharding is not None and _splits_evenly(batch, sharding),
+        float(batch.weight),
+        processes.checksum(leaves) if has_twins else None,
+    )
+
+
+def _disagreement(number: int, sharding: NamedSharding | None) -> ValueError:
+    if sharding is None:
+        return ValueError(
+            f"Batch {number} differs between the processes, or some have none. For each to feed "
+            "its own batches, pass sharding=NamedSharding(mesh, P(the mesh's data axis))."
+        )
+    return ValueError(
+        f"Batch {number} differs between processes that hold the same shards of {sharding.spec}. "
+        "Give those the same batches, or split the batch over all axes that span processes."
+    )
+
+
+def _leaders(sharding: NamedSharding | None) -> list[int]:
+    """For each process, the first that holds the same shards of a batch."""
+    shards = [None] * jax.process_count() if sharding is None else _shards_of(sharding)
+    return [shards.index(own) for own in shards]  # type: ignore[arg-type]
+
+
+def _shards_of(sharding: NamedSharding) -> list[set[Any]]:
+    shards: list[set[Any]] = [set() for _ in range(jax.process_count())]
+    indices: Any = sharding.devices_indices_map((ways_of(sharding),))
+    for device, index in indices.items():
+        shards[device.process_index].add(index[0].start)
+    return shards
+
+
+def _splits_evenly(batch: Batch, sharding: NamedSharding) -> bool:
+    sizes = {array.shape[0] for array in batch.arrays if np.ndim(array)}
+    return len(sizes) == 1 and sizes.pop() % len(_shards_of(sharding)[jax.process_index()]) == 0
+
+
+def _whole(sharding: NamedSharding | None) -> NamedSharding | None:
+    return sharding and sharding.update(spec=PartitionSpec())
+
+
+def _send(array: Any, sharding: NamedSharding | None, axis: int = 0) -> Any:
+    """`axis` is the one along which the array holds this process's examples."""
+    if sharding is None or np.ndim(array) <= axis:
+        return to_device(array)
+    sharding = sharding.update(spec=PartitionSpec(*[None] * axis, *sharding.spec))
+    if sharding.is_fully_addressable or processes.is_global(array):
+        return jax.device_put(array if isinstance(array, jax.Array) else np.array(array), sharding)
+    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+        words = jax.make_array_from_process_local_data(sharding, jax.random.key_data(array))
+        return jax.random.wrap_key_data(words, impl=jax.random.key_impl(array))
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype)
+    return jax.make_array_from_process_local_data(sharding, np.array(jax.device_get(array), dtype))
+
+
+def _leaf_signature(leaf: Any) -> Any:
+    if Call.is_traced_argument(leaf):
+        return LeafType.of(leaf), sharding_of(leaf)
+    try:
+        hash(leaf)
+    except TypeError:
+        return object()
+    return type(leaf), leaf

@@ -1,0 +1,76 @@
+"""Random vectors. An entry depends on its flat index alone, so sharding changes no result."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from hvp._params.space import Space, Vector
+
+_MOST_INDICES = 2**32
+
+
+def normal(space: Space, seed: jax.Array, draw: Any) -> Vector:
+    """The Gaussian vector numbered `draw` in the sequence that two seed words fix."""
+    return _sample(_gaussian, space, seed, draw)
+
+
+def signs(space: Space, seed: jax.Array, draw: Any) -> Vector:
+    """Like `normal`, with entries ±1."""
+    return _sample(_sign, space, seed, draw)
+
+
+def normal_block(space: Space, seed: jax.Array, first: Any, count: int) -> Vector:
+    """The Gaussian vectors numbered from `first` on."""
+    return jax.vmap(lambda draw: normal(space, seed, draw))(first + jnp.arange(count))
+
+
+def sign_block(space: Space, seed: jax.Array, first: Any, count: int) -> Vector:
+    return jax.vmap(lambda draw: signs(space, seed, draw))(first + jnp.arange(count))
+
+
+def _sample(law: Callable[..., jax.Array], space: Space, seed: jax.Array, draw: Any) -> Vector:
+    words = jax.random.key_data(jax.random.fold_in(_key(seed), draw))
+    indices = space.flat_indices() if space.size < _MOST_INDICES else None
+    pieces: list[jax.Array] = []
+    for number, shape in enumerate(space.piece_shapes):
+        start = indices[number][0] if indices else np.uint32(number)
+        if pieces:
+            # In turn, and with `start` as data, pieces of one shape share one small kernel. Left
+            # alone, XLA joins them all in one, which is slow to compile.
+            words, start, pieces[-1] = jax.lax.optimization_barrier((words, start, pieces[-1]))
+        if indices:
+            bits = _hash(words, start + indices[number][1])
+        else:  # no one device holds such vectors, so there is no unsharded result to agree with
+            bits = jax.random.bits(jax.random.fold_in(_key(words), start), shape, np.uint32)
+        pieces.append(law(bits).astype(space.dtype))
+    return space.masked(tuple(pieces))
+
+
+def _key(words: jax.Array) -> jax.Array:
+    return jax.random.wrap_key_data(words, impl="threefry2x32")
+
+
+def _hash(words: jax.Array, bits: jax.Array) -> jax.Array:
+    """Three keyed rounds of MurmurHash3's finalizer.
+
+    Threefry, which makes the key, would double the time to compile a solver of many pieces.
+    """
+    for word in (words[0], words[1], words[0] + words[1]):
+        bits ^= word
+        bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
+        bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
+    return bits ^ (bits >> 16)
+
+
+def _gaussian(bits: jax.Array) -> jax.Array:
+    # The middles of 2²³ equal steps across (−1, 1).
+    uniform = ((bits >> 9).astype(np.float32) + 0.5) * 2.0**-22 - 1
+    return math.sqrt(2) * jax.lax.erf_inv(uniform)
+
+
+def _sign(bits: jax.Array) -> jax.Array:
+    return 1 - 2 * (bits >> 31).astype(np.float32)

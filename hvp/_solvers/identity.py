@@ -1,0 +1,116 @@
+"""Telling whether a checkpoint is of this very run.
+
+An operator is known by what it does to a fixed vector, and then to that product, in which its large
+eigenvalues stand out. Unlike a hash of its arrays, this survives another choice of kernels, other
+devices, and a loader that shuffles.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from hvp import _processes as processes
+from hvp._caches import jit
+from hvp._operators.base import Operator, apply, rounding_noise
+from hvp._params.space import Space, Vector
+from hvp._results.checkpoints import Identity
+from hvp._solvers import arguments, draws, vectors
+
+_SEED = np.array([0x69646E74, 0x9E3779B9], np.uint32)
+_PROJECTIONS = 16
+
+# What the caller knows each entry as.
+_SHOWN = {
+    "seed": "key",
+    "wanted": "the number of eigenvalues",
+    "eps": "the operator's eps",
+    "columns": "the number of right-hand sides",
+    "detail": "what is summed over",
+    "start": "the first guess",
+    "A": "the operator",
+    "preconditioner": "the preconditioner",
+}
+_SET_BY_MEMORY = {
+    "capacity": "the basis size",
+    "width": "the block size",
+    "keeps_tail": "having memory to spare",
+}
+
+
+def identify(solver: Any, A: Operator, inputs: Any, start: Any) -> Identity:
+    space = A._space
+    given = inputs._asdict() if isinstance(inputs, tuple) else {"seed": inputs}  # type: ignore[attr-defined]
+    options = {"the method": solver.name, "n": space.size, "the dtype": space.dtype.name}
+    options |= {f.name: getattr(solver, f.name) for f in dataclasses.fields(solver)}
+    del options["space"]
+    sketches = {}
+    for name, value in {"A": A, **given, "start": start}.items():
+        if isinstance(value, Operator):
+            sketches[name] = _of_operator(value)
+        elif isinstance(value, tuple):
+            sketches[name] = _of_vectors(space, value)
+        else:
+            options[name] = None if value is None else processes.to_host(value).tolist()
+    return {"options": options, "sketches": sketches, "apart": list(space.layout.apart)}
+
+
+def difference(saved: Identity, now: Identity, A: Operator) -> str | None:
+    """The first thing that differs, in words."""
+    for name in {**now["options"], **saved["options"]}:
+        if name in saved["sketches"] or name in now["sketches"]:
+            continue
+        was, present = saved["options"].get(name), now["options"].get(name)
+        if was != present:
+            shown = (_SHOWN | _SET_BY_MEMORY).get(name, name)
+            cause = " (by default it follows memory_limit)" if name in _SET_BY_MEMORY else ""
+            values = f"was {_show(was)} and is now {_show(present)}"
+            return f"{shown} {'differs' if name == 'seed' else values}{cause}"
+    if saved["apart"] != now["apart"]:
+        return "other leaves of the parameters were sharded"
+    noise = max(4 * A.eps, 30 * rounding_noise(A.dtype))
+    for name in {**saved["sketches"], **now["sketches"]}:
+        if not _are_close(saved["sketches"].get(name), now["sketches"].get(name), noise):
+            return f"{_SHOWN.get(name, name)} differs"
+    return None
+
+
+def _show(value: Any) -> str:
+    return f"{value:.7g}" if isinstance(value, float) else repr(value)
+
+
+def _are_close(saved: Any, now: Any, noise: float) -> bool:
+    if saved is None or now is None or np.shape(saved) != np.shape(now):
+        return False
+    saved, now = np.array(saved), np.array(now)
+    bound = 2 * noise * np.abs(saved).max(axis=1, keepdims=True)
+    return bool(((np.abs(saved - now) <= bound) | ~(np.isfinite(saved) | np.isfinite(now))).all())
+
+
+def _of_operator(A: Operator) -> list[list[float]]:
+    space, rows = A._space, []
+    vector = _first_probe(space, arguments.on_device(_SEED, space))
+    for _ in range(2):
+        vector = apply(A, _unit(vector))
+        rows += _of_vectors(space, vector)
+    return rows
+
+
+def _of_vectors(space: Space, given: Vector) -> list[list[float]]:
+    """A row of random projections for a vector, or for each one of a block."""
+    rows = processes.to_host(_project(space, arguments.on_device(_SEED, space), given))
+    return list(rows.reshape(_PROJECTIONS, -1).T.tolist())
+
+
+def _projections(space: Space, seed: jax.Array, given: Vector) -> jax.Array:
+    is_block = given[0].ndim > len(space.piece_shapes[0])
+    along = vectors.overlaps if is_block else vectors.dot
+    numbers = jnp.arange(1, 1 + _PROJECTIONS)
+    return jax.lax.map(lambda number: along(given, draws.signs(space, seed, number)), numbers)
+
+
+_project = jit(_projections, static_argnums=0)
+_first_probe = jit(lambda space, seed: draws.signs(space, seed, 0), static_argnums=0)
+_unit = jit(vectors.unit, donate_argnums=0)

@@ -1,0 +1,50 @@
+"""What makes a run stop now and then at the host: a progress bar, or checkpoints."""
+
+import math
+import time
+from typing import Any, NamedTuple
+
+from hvp import _processes as processes
+from hvp._operators.base import Operator
+from hvp._results.checkpoints import Checkpoint
+from hvp._results.progress import Bar, wants_bar
+from hvp._solvers import arguments
+
+_SECONDS_BETWEEN_STOPS = 0.25
+
+
+class Watch(NamedTuple):
+    bar: Bar | None = None
+    checkpoint: Checkpoint | None = None
+
+
+def read_watch(
+    A: Operator, label: str, total: int | None, progress: Any, checkpoint: Any, every: Any
+) -> Watch:
+    """From a caller's `progress`, `checkpoint` and `checkpoint_every`."""
+    is_global = spans_processes(A)
+    has_bar = wants_bar(progress) and (processes.is_first() or not is_global)
+    bar = Bar(label, total, at_once=progress is True) if has_bar else None
+    if every is not None:
+        every = arguments.count(every, "checkpoint_every")
+        if checkpoint is None:
+            raise ValueError("checkpoint_every needs checkpoint, the folder to write to.")
+    return Watch(bar, None if checkpoint is None else Checkpoint(checkpoint, every, is_global))
+
+
+def spans_processes(A: Operator) -> bool:
+    return A._space.is_global or processes.is_global(A)
+
+
+class Stride:
+    """How many products to run between two stops, so that they come a few times a second."""
+
+    def __init__(self, is_global: bool) -> None:
+        self._is_global, self._products, self._began = is_global, 1, -math.inf
+
+    def next(self) -> int:
+        began, self._began = self._began, time.monotonic()
+        pace = min(_SECONDS_BETWEEN_STOPS / max(self._began - began, 1e-6), 16)
+        products = min(max(1, int(self._products * pace)), arguments.MOST_PRODUCTS)
+        self._products = processes.exchange(products)[0] if self._is_global else products
+        return self._products

@@ -1,0 +1,46 @@
+"""Long runs on one matrix, for the tests of checkpoints and the processes that those kill."""
+
+import functools
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import hvp
+
+N = 120
+# Exact in float32, so that the operator is the same on every machine.
+ENTRIES = np.r_[9, 9, 5.5, 1 + np.arange(N - 3) / 32].astype(np.float32)
+MATRIX = (
+    np.diag(ENTRIES) + (np.eye(N, k=1, dtype=np.float32) + np.eye(N, k=-1, dtype=np.float32)) / 4
+)
+B = (np.arange(N) % 7 - 2).astype(np.float32)
+
+RUNS = {
+    "eigsh": functools.partial(hvp.eigsh, k=3, basis_size=8),
+    "cg": functools.partial(hvp.cg, b=B, damping=-0.55, tol=1e-5),
+    "density": functools.partial(hvp.density, steps=20, probes=3),
+    "trace": functools.partial(hvp.trace, rtol=0, atol=3.0, max_products=99),
+    "minres": functools.partial(hvp.minres, b=B, damping=-0.55, tol=1e-5),
+    "lanczos": functools.partial(hvp.lanczos, steps=24),
+    "diagonal": functools.partial(hvp.diagonal, max_products=49),
+}
+
+
+def tallied(tally):
+    """The matrix as an operator that adds a byte to a file for each product."""
+
+    def multiply(v):
+        with Path(tally).open("ab") as file:
+            file.write(b".")
+        return MATRIX @ jax.device_get(v)
+
+    return hvp.as_operator(multiply, N, traceable=False)
+
+
+def run_to_file(name, folder, every):
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_compilation_cache_dir", str(folder / "programs"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    A = tallied(folder / "tally")
+    RUNS[name](A, checkpoint=folder / "state", checkpoint_every=every).save(folder / "result.npz")

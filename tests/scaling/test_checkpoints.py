@@ -1,0 +1,271 @@
+"""A run that is cut off goes on from its checkpoint, and no other run does."""
+
+import json
+import multiprocessing
+import random
+import shutil
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import hvp
+from hvp._results import checkpoints
+from tests.oracles import error, flat
+from tests.scaling import networks as net
+from tests.scaling.runs import MATRIX, RUNS, B, N, run_to_file, tallied
+
+pytestmark = pytest.mark.filterwarnings("error::hvp.ConvergenceWarning")
+
+SAVED = Path(__file__).parent / "checkpoints"
+IDENTIFYING = 2  # the products with which a run recognizes its operator
+QUICK = ("eigsh", "trace")
+each_run = pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.system) for name in RUNS]
+)
+
+
+class CutOff(BaseException):
+    pass
+
+
+@pytest.fixture
+def saves(monkeypatch):
+    """The products at each save. The run is cut off after a save once the list has None in it."""
+    made, save = [], checkpoints.Checkpoint.save
+
+    def noted(self, products, state):
+        save(self, products, state)
+        made.append(products)
+        if None in made:
+            made.remove(None)
+            raise CutOff
+
+    monkeypatch.setattr(checkpoints.Checkpoint, "save", noted)
+    return made
+
+
+def begin(run, saves):
+    saves.append(None)
+    with pytest.raises(CutOff):
+        run()
+
+
+def assert_same(found, expected):
+    for ours, theirs in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_array_equal(ours, theirs)
+
+
+def steps_in(folder):
+    names = [path.name.removeprefix("products_") for path in folder.glob("products_*")]
+    return [int(name) for name in names if name.isdigit()]
+
+
+@each_run
+def test_a_resumed_run_equals_an_unbroken_one(name, tmp_path, saves):
+    folder = tmp_path / "a folder" / "é"
+    unbroken = RUNS[name](MATRIX)
+    every = int(unbroken.products) * 2 // 5
+
+    def run():
+        with jax.transfer_guard("disallow"):
+            return RUNS[name](MATRIX, checkpoint=folder, checkpoint_every=every)
+
+    begin(run, saves)
+    assert_same(run(), unbroken)
+    assert 0 < min(np.diff([0, *saves])) <= max(np.diff([0, *saves])) <= every
+    assert steps_in(folder) == [unbroken.products]
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("finished")
+    with net.on_cpu():
+        return folder, RUNS["cg"](MATRIX, checkpoint=folder)
+
+
+def test_a_finished_run_is_not_repeated(finished, tmp_path):
+    again = RUNS["cg"](tallied(tmp_path / "tally"), checkpoint=finished[0])
+    assert_same(again, finished[1])
+    assert (tmp_path / "tally").stat().st_size == IDENTIFYING
+
+
+def bumped(amount):
+    changed = MATRIX.copy()
+    changed[0, 0] += amount
+    return changed
+
+
+@pytest.mark.parametrize(
+    ("run", "difference"),
+    [
+        (lambda **c: RUNS["cg"](bumped(0.03), **c), "the operator differs"),
+        (lambda **c: RUNS["cg"](MATRIX * 1.001, **c), "the operator differs"),
+        (lambda **c: RUNS["cg"](MATRIX * np.nan, **c), "the operator differs"),
+        (lambda **c: RUNS["cg"](hvp.as_operator(MATRIX, eps=1e-5), **c), "the operator's eps was"),
+        (lambda **c: RUNS["cg"](MATRIX, b=B[::-1], **c), "b differs"),
+        (lambda **c: RUNS["cg"](MATRIX, x0=B, **c), "the first guess differs"),
+        (
+            lambda **c: RUNS["cg"](MATRIX, preconditioner=np.eye(N), **c),
+            "the preconditioner differs",
+        ),
+        (lambda **c: RUNS["cg"](MATRIX, tol=1e-3, **c), "tol was 1e-05 and is now 0.001"),
+        (lambda **c: RUNS["cg"](MATRIX, radius=2, **c), "radius was None and is now 2"),
+        (lambda **c: RUNS["minres"](MATRIX, **c), "the method was 'cg' and is now 'minres'"),
+    ],
+)
+def test_another_run_is_refused_and_nothing_is_lost(run, difference, finished):
+    folder = finished[0]
+    before = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    with pytest.raises(ValueError, match=f"another run: {difference}"):
+        run(checkpoint=folder)
+    assert before == {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize(
+    ("change", "difference"),
+    [
+        ({"key": jax.random.PRNGKey(1)}, "key differs"),
+        ({"k": 2}, "the number of eigenvalues was 3 and is now 2"),
+        ({"which": "magnitude"}, "which was 'largest'"),
+        ({"basis_size": 9}, "the basis size was 8 and is now 9"),
+    ],
+)
+def test_other_options_are_refused(change, difference, tmp_path):
+    shutil.unpack_archive(SAVED / "eigsh.zip", tmp_path)
+    with pytest.raises(ValueError, match=difference):
+        RUNS["eigsh"](MATRIX, checkpoint=tmp_path, **change)
+
+
+@each_run
+def test_checkpoints_of_format_1_resume(name, tmp_path):
+    shutil.unpack_archive(SAVED / f"{name}.zip", tmp_path / "state")
+    (saved_at,) = steps_in(tmp_path / "state")
+    resumed = RUNS[name](tallied(tmp_path / "tally"), checkpoint=tmp_path / "state")
+    assert (tmp_path / "tally").stat().st_size == IDENTIFYING + resumed.products - saved_at
+    assert error(essence(resumed), essence(RUNS[name](MATRIX))) < 1e-4
+
+
+def essence(result):
+    if hasattr(result, "nodes"):  # which rounding moves much more than it does their moments
+        return np.sum(result.weights * result.nodes**3, axis=1)
+    return next(getattr(result, f) for f in ("values", "x", "alpha", "value") if hasattr(result, f))
+
+
+def test_what_cannot_be_a_checkpoint_is_refused_at_once(tmp_path):
+    A = tallied(tmp_path / "tally")
+    (tmp_path / "training" / "1000").mkdir(parents=True)
+    (tmp_path / "file").touch()
+    for options, kind, message in (
+        ({"checkpoint": tmp_path / "training"}, ValueError, "holds '1000', which is no part"),
+        ({"checkpoint": tmp_path / "file"}, NotADirectoryError, "is a file"),
+        ({"checkpoint": tmp_path / "file" / "below"}, OSError, "Cannot write"),
+        ({"checkpoint": True}, TypeError, "path of a folder"),
+        ({"checkpoint_every": 5}, ValueError, "needs checkpoint"),
+        ({"checkpoint": tmp_path / "new", "checkpoint_every": 0}, ValueError, "at least 1"),
+    ):
+        with pytest.raises(kind, match=message):
+            hvp.cg(A, B, **options)
+    with pytest.raises(TypeError, match="cannot be used under jit"):
+        jax.jit(lambda b: hvp.cg(MATRIX, b, checkpoint=tmp_path / "new").x)(B)
+    assert sorted(path.name for path in tmp_path.rglob("*")) == ["1000", "file", "training"]
+
+
+def test_a_newer_or_damaged_checkpoint_says_so(finished, tmp_path):
+    newer, damaged = (shutil.copytree(finished[0], tmp_path / name) for name in "ab")
+    (header,) = newer.glob("*/run/metadata")
+    header.write_text(json.dumps(json.loads(header.read_text()) | {"version": 2}))
+    with pytest.raises(ValueError, match="version 2, from a newer release"):
+        RUNS["cg"](MATRIX, checkpoint=newer)
+    for path in damaged.glob("*/state/**/d/*"):
+        path.write_bytes(path.read_bytes()[:20])
+    with pytest.raises(ValueError, match=r"(?s)Cannot read the checkpoint.*may be damaged"):
+        RUNS["cg"](MATRIX, checkpoint=damaged)
+
+
+def test_by_default_the_clock_decides(tmp_path, monkeypatch, saves):
+    monkeypatch.setattr(checkpoints, "_SECONDS_BETWEEN_WRITES", 0)
+    monkeypatch.setattr(checkpoints, "_MOST_TIME_IN_WRITES", 1e-9)
+    result = RUNS["cg"](MATRIX, checkpoint=tmp_path)
+    assert len(saves) == 2  # the second is late, because the first was slow
+    assert saves[0] < saves[1] == result.products
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("placement", ["auto", "explicit"])
+def test_a_sharded_run_resumes_on_another_mesh(placement, tmp_path, saves):
+    params, x, y = net.place(placement)
+    H = hvp.Hessian(net.loss, params, x, y)
+    begin(lambda: hvp.eigsh(H, 2, checkpoint=tmp_path, checkpoint_every=20), saves)
+    params, x, y = net.place("explicit, all in the model" if placement == "explicit" else placement)
+    resumed = hvp.eigsh(hvp.Hessian(net.loss, params, x, y), 2, checkpoint=tmp_path)
+    assert error(resumed.values, hvp.eigsh(H, 2).values) < 1e-5
+    net.assert_sharded_like(resumed.vector(0), params)
+    with pytest.raises(ValueError, match="other leaves of the parameters were sharded"):
+        hvp.eigsh(hvp.Hessian(net.loss, *net.place(None)), 2, checkpoint=tmp_path)
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("wrap", [list, net.Loader])
+def test_the_error_from_the_data_resumes_too(wrap, tmp_path, saves):
+    batches = wrap([(net.X[i : i + 8], net.Y[i : i + 8]) for i in (0, 8, 16)])
+    H = hvp.Hessian.from_batches(net.batch_loss, net.PARAMS, batches, memory_limit="900kB")
+    unbroken = hvp.trace(H, rtol=0.1)
+    for _ in range(30):
+        saves.append(None)
+        try:
+            resumed = hvp.trace(H, rtol=0.1, checkpoint=tmp_path, checkpoint_every=16)
+            break
+        except CutOff:
+            pass
+    saves.remove(None)
+    assert error(flat(resumed), flat(unbroken)) < 1e-6
+    assert np.count_nonzero(np.diff(saves) < 0) == 1  # the second phase counts from zero
+    assert saves[-2] < saves[-1] < unbroken.products
+
+
+def wait_for(condition, process):
+    deadline = time.monotonic() + 300
+    while process.is_alive() and not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("name", ["eigsh", "cg", "density", "trace"])
+def test_a_run_survives_being_killed(name, tmp_path):
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["orbax.checkpoint", "tests.scaling.runs"])
+    tally, state, chance = tmp_path / "tally", tmp_path / "state", random.Random(name)
+    unbroken = RUNS[name](tallied(tmp_path / "unbroken"))
+    every, kills, kills_while_writing = 9 if name == "trace" else 3, 0, 0
+
+    def is_writing():
+        return any(state.glob("*tmp*/*"))
+
+    while True:
+        tally.write_bytes(b"")
+        resumed_at = max(steps_in(state), default=0)
+        process = context.Process(target=run_to_file, args=(name, tmp_path, every))
+        process.start()
+        wait_for(lambda: tally.stat().st_size > IDENTIFYING, process)
+        if kills == 8:
+            process.join()
+        elif kills % 2:
+            time.sleep(chance.uniform(0, 0.5))
+        else:
+            wait_for(is_writing, process)
+            time.sleep(chance.uniform(0, 0.1) * bool(kills))
+        process.kill()
+        process.join()
+        if process.exitcode != -9:
+            break
+        kills, kills_while_writing = kills + 1, kills_while_writing + is_writing()
+        reached = resumed_at + tally.stat().st_size - IDENTIFYING
+        assert 0 <= reached - max(steps_in(state), default=0) <= every
+    assert process.exitcode == 0
+    assert kills_while_writing > 0
+    unbroken.save(tmp_path / "unbroken.npz")
+    assert_same(hvp.load(tmp_path / "result.npz"), hvp.load(tmp_path / "unbroken.npz"))
