@@ -40,6 +40,11 @@ def bind(equation: Equation, arrays: Sequence[Any], **changes: Any) -> list[Any]
     return list(result) if primitive.multiple_results else [result]
 
 
+def bind_some(equation: Equation, arrays: Sequence[Any]) -> Callable[[dict[int, Any]], list[Any]]:
+    """An equation as a function of some operands, by position, so as to differentiate in those."""
+    return lambda changed: bind(equation, [changed.get(*pair) for pair in enumerate(arrays)])
+
+
 def arrays_of(values: Sequence[Value]) -> list[Any]:
     return [value.array for value in values]
 

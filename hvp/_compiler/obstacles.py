@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.extend import source_info_util
 
 from hvp._compiler.graph import Equation, Graph, trace, types_of
-from hvp._compiler.interpreter import Interpreter, Value, bind
+from hvp._compiler.interpreter import Interpreter, Value, bind_some
 from hvp._compiler.primitives import FUSIBLE, MATMULS, REDUCTIONS
 
 _NAMES = {"while": "a while_loop of unknown length", "custom_vjp_call": "a custom_vjp"}
@@ -48,8 +48,7 @@ def _reverse(function: Callable[..., Any], point: Any) -> Any:
 def _fails(mode: Callable[..., Any], equation: Equation, moving: list[int]) -> bool:
     def attempt(*arrays: Any) -> list[Any]:
         def function(changed: dict[int, Any]) -> list[Any]:
-            results = bind(equation, [changed.get(i, array) for i, array in enumerate(arrays)])
-            return list(filter(_is_floating, results))
+            return list(filter(_is_floating, bind_some(equation, arrays)(changed)))
 
         return jax.tree.leaves(mode(function, {i: arrays[i] for i in moving}))
 

@@ -12,7 +12,7 @@ import numpy as np
 from hvp._caches import Recent
 from hvp._compiler import residency
 from hvp._compiler.graph import Equation, Graph, trace, types_of
-from hvp._compiler.interpreter import Interpreter, bind
+from hvp._compiler.interpreter import Interpreter, bind_some
 from hvp._compiler.structure import content_of, structure_of
 from hvp._xla import Jitted
 
@@ -98,11 +98,7 @@ def _closed_over_by_rule(equation: Equation) -> list[Any]:
             for i, x in enumerate(arrays)
             if i >= skipped and jnp.issubdtype(x.dtype, jnp.floating)
         }
-
-        def call(changed: dict[int, Any]) -> list[Any]:
-            return bind(equation, [changed.get(i, array) for i, array in enumerate(arrays)])
-
-        return jax.jvp(call, (moving,), (moving,))[1]
+        return jax.jvp(bind_some(equation, arrays), (moving,), (moving,))[1]
 
     try:
         return flatten(*trace(slopes, types_of(equation.invars)))[1]

@@ -14,7 +14,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from hvp._compiler.graph import Equation, Graph, bodies, trace, types_of
-from hvp._compiler.interpreter import Interpreter, Value, arrays_of, bind, mark
+from hvp._compiler.interpreter import Interpreter, Value, arrays_of, bind, bind_some, mark
 from hvp._compiler.residency import is_callback
 
 FLOAT32 = np.dtype(np.float32)
@@ -104,9 +104,7 @@ class Widener(Interpreter):
             moving = [i for i, tangent in enumerate(tangents) if type(tangent) is not SymbolicZero]
 
             def original(*arrays: Any) -> list[Any]:
-                def of_moving(changed: dict[int, Any]) -> list[Any]:
-                    return bind(equation, [changed.get(i, arrays[i]) for i in range(len(types))])
-
+                of_moving = bind_some(equation, arrays[: len(types)])
                 along = dict(zip(moving, arrays[len(types) :], strict=True))
                 values, slopes = jax.jvp(of_moving, ({i: arrays[i] for i in moving},), (along,))
                 return [*values, *slopes]
