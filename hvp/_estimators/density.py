@@ -46,18 +46,29 @@ class DensityResult(Result):
         given = (self.nodes, self.weights, grid, self._width(sigma))
         return _evaluate(*arguments.on_device(given))
 
-    def plot(self, ax: Any = None, *, xscale: str = "linear", sigma: Any = None) -> Any:
+    def plot(
+        self,
+        ax: Any = None,
+        *,
+        xscale: str = "linear",
+        sigma: Any = None,
+        label: str | None = None,
+        color: Any = None,
+    ) -> Any:
         """Draw the density on a log axis, with the range over probes, and return the axes.
 
         Smoothing can hide a small negative tail, so each node is also a dot at the height of its
         own Gaussian. `xscale="symlog"` spreads out the bulk near zero, and by default smooths each
-        node in proportion to its size.
+        node in proportion to its size. To compare densities, draw them on one `ax`, each with
+        Matplotlib's `label`.
         """
         if xscale not in ("linear", "symlog"):
             raise ValueError(f"xscale must be 'linear' or 'symlog', but is {xscale!r}.")
         self._require_single("plot")
         nodes, weights = jax.device_get((self.nodes, self.weights))
-        return plots.density(nodes, weights, self._size, xscale, self._width(sigma), ax)
+        return plots.density(
+            nodes, weights, self._size, xscale, self._width(sigma), ax, label, color
+        )
 
     def _width(self, sigma: Any) -> Any:
         return None if sigma is None else arguments.positive(sigma, "sigma", self.nodes.dtype)

@@ -56,9 +56,17 @@ def smooth(nodes: Any, weights: Any, grid: Any, width: Any) -> Any:
 
 
 def density(
-    nodes: np.ndarray, weights: np.ndarray, size: int, xscale: str, sigma: float | None, ax: Any
+    nodes: np.ndarray,
+    weights: np.ndarray,
+    size: int,
+    xscale: str,
+    sigma: float | None,
+    ax: Any,
+    label: str | None,
+    color: Any,
 ) -> Any:
     ax = _axes(ax)
+    earlier = (ax.get_xlim(), ax.get_ylim()) if ax.has_data() else None
     ax.set(xlabel="eigenvalue", ylabel="density")
     if not np.isfinite(nodes).all():
         return _say_not_finite(ax)
@@ -73,7 +81,7 @@ def density(
             widths = 0.12 * np.maximum(np.abs(nodes), linear)
     scale = ax.xaxis.get_transform()
     left, right = scale.transform(
-        np.array([(nodes - 4 * widths).min(), (nodes + 4 * widths).max()])
+        np.array([(nodes - 6 * widths).min(), (nodes + 6 * widths).max()])
     )
     grid = scale.inverted().transform(np.linspace(left, right, 1000))
     grid = np.sort(np.concatenate([grid, nodes[0]]))
@@ -83,11 +91,17 @@ def density(
     # One eigenvalue has weight 1/n, and nodes with much less stand for none.
     bottom = 0.01 / (size * widths.max() * np.sqrt(2 * np.pi))
     low, mean, high = np.maximum([curves.min(0), curves.mean(0), curves.max(0)], bottom / 10)
-    ax.fill_between(grid, low, high, color="C0", alpha=0.25, linewidth=0, label="range of probes")
-    ax.plot(grid, mean, color="C0", label="mean")
-    shown = peaks > bottom
-    ax.plot(nodes[shown], peaks[shown], ".", color="0.15", markersize=2.5, label="nodes")
-    ax.set(yscale="log", ylim=(bottom, 3 * high.max()), xlim=(grid[0], grid[-1]))
+    names = ("mean", "range of probes", "nodes") if label is None else (label, None, None)
+    (curve,) = ax.plot(grid, mean, color=color, label=names[0])
+    color, shown = curve.get_color(), peaks > bottom
+    ax.fill_between(grid, low, high, color=color, alpha=0.25, linewidth=0, label=names[1])
+    dots = "0.15" if label is None else color
+    ax.plot(nodes[shown], peaks[shown], ".", color=dots, markersize=2.5, label=names[2])
+    across, up = (grid[0], grid[-1]), (bottom, 3 * high.max())
+    if earlier is not None:
+        across = min(across[0], earlier[0][0]), max(across[1], earlier[0][1])
+        up = min(up[0], earlier[1][0]) if earlier[1][0] > 0 else up[0], max(up[1], earlier[1][1])
+    ax.set(yscale="log", ylim=up, xlim=across)
     if grid[0] < 0 < grid[-1]:
         ax.axvline(0, color="0.7", linewidth=0.8, zorder=0)
     ax.legend(frameon=False)

@@ -18,10 +18,11 @@ def _in_notebook() -> bool:
 
 
 class Bar:
-    """Counts products on standard error. Unless asked for, it stays hidden in a short run."""
+    """Counts products on standard error. Unless asked for, it shows only during a long run."""
 
     def __init__(self, label: str, total: int | None, *, at_once: bool) -> None:
-        self._options = {"desc": label, "total": total, "delay": 0 if at_once else 1.0}
+        delay = 0 if at_once else 1.0
+        self._options = {"desc": label, "total": total, "delay": delay, "leave": at_once}
         self._bar: Any = None
 
     def show(self, products: int) -> None:

@@ -196,6 +196,15 @@ def test_density_plot_shows_a_small_negative_tail(xscale, ax):
     np.testing.assert_allclose(nodes.get_xdata().min(), -0.05, atol=1e-3)
 
 
+def test_a_second_density_does_not_clip_the_first(ax):
+    hvp.density(matrix(spectrum(100, -0.05))).plot(ax, label="wide")
+    limits = ax.get_xlim()
+    hvp.density(DENSE).plot(ax, label="narrow")
+    assert ax.get_xlim() == limits
+    assert [text.get_text() for text in ax.get_legend().get_texts()] == ["wide", "narrow"]
+    assert len({line.get_color() for line in ax.get_legend().get_lines()}) == 2
+
+
 @pytest.mark.filterwarnings("error::RuntimeWarning", "ignore::hvp.ConvergenceWarning")
 @pytest.mark.parametrize("entry", [0, 2, np.nan])
 def test_plots_of_degenerate_results(entry):
