@@ -57,7 +57,9 @@ def broadcast(message: Any, source: int) -> Any:
         return pickle.loads(np.asarray(words, np.uint32).tobytes())
 
 
-def require_same(arrays: Iterable[Any], what: str, remedy: str) -> None:
+def require_same(
+    arrays: Iterable[Any], what: str, remedy: str = "Give all of them the same."
+) -> None:
     """JAX takes it on trust that an array outside the mesh is the same in every process."""
     local = [array for array in arrays if not _is_global_array(array)]
     if is_top_level() and local and len(set(exchange(checksum(local)))) > 1:
@@ -73,8 +75,7 @@ def checksum(leaves: Iterable[Any]) -> int:
         if isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
             leaf = jax.random.key_data(leaf)  # noqa: PLW2901
         values = np.asarray(jax.device_get(leaf))
-        if values.dtype.kind not in "OSUMm":
-            total = zlib.crc32(repr(values.shape).encode() + values.tobytes(), total)
+        total = zlib.crc32(repr(values.shape).encode() + values.tobytes(), total)
     return total
 
 

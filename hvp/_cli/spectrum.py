@@ -81,6 +81,8 @@ def _solve(
         watching: dict[str, Any] = {} if processes.is_first() else {"progress": False}
         if checkpoint:
             watching |= {"checkpoint": checkpoint / name, **_given(options, "checkpoint_every")}
+            if any((checkpoint / name).glob("*[0-9]")):
+                report.say(f"\nresuming from {options.checkpoint / name}")
         with blaming_input("computing the spectrum"):
             result, duration = timed(lambda: solver(operator, **watching))
         tell(result, duration)

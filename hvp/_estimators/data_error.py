@@ -17,7 +17,7 @@ _MOST_PROBES = 32
 def probes_for(A: Any, budget: int) -> tuple[int, int]:
     """How many blocks of how many probes to spend: at most a quarter of the budget, or two."""
     probes = max(2, min(_MOST_PROBES, budget // 4))
-    width = max(1, min(probes, arguments.affordable_vectors(A) // 3))
+    width = max(2, min(probes, arguments.affordable_vectors(A) // 3))
     return probes // width, width
 
 
@@ -26,18 +26,19 @@ def data_stderr(
 ) -> jax.Array:
     if A.traceable and checkpoint is None:
         return _on_device(A, seed, blocks, width)
-    sequel = checkpoint and checkpoint.sequel()
-    values: list[jax.Array] = []
-    if sequel and sequel.read_identity() == sequel.identity:
-        values, weights = sequel.restore(_types(A, sequel.saved_at // width, width, seed))
-    while len(values) < blocks:
-        number = arguments.on_device(np.int32(len(values)), A._space)
+    sequel = checkpoint and checkpoint.sequel({"batches": A._batch_count, "width": width})
+    found: list[tuple[jax.Array, jax.Array]] = []
+    if sequel and (saved := sequel.read_identity()):
+        if saved != sequel.identity:
+            raise sequel.refusal("the data was cut into other batches, or the block size differs")
+        found = sequel.restore(_types(A, sequel.saved_at // width, width, seed))
+    while len(found) < blocks:
+        number = arguments.on_device(np.int32(len(found)), A._space)
         probes = _probes(A._space, seed, number, width)
-        block, weights = _quadratics(A, probes) if A.traceable else A._batch_quadratics(probes)
-        values.append(block)
-        if sequel and (len(values) == blocks or sequel.is_due((len(values) + 1) * width)):
-            sequel.save(len(values) * width, _beside(seed, (values, weights)))
-    return _from_blocks(values, weights)
+        found.append(_quadratics(A, probes) if A.traceable else A._batch_quadratics(probes))
+        if sequel and (len(found) == blocks or sequel.is_due((len(found) + 1) * width)):
+            sequel.save(len(found) * width, _beside(seed, found))
+    return _from_blocks(found, A._keeps_order)
 
 
 def _types(A: Any, blocks: int, width: int, seed: jax.Array) -> Any:
@@ -46,7 +47,7 @@ def _types(A: Any, blocks: int, width: int, seed: jax.Array) -> Any:
     def kind(*shape: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape, A.dtype, sharding=seed.sharding)
 
-    return [kind(A._batch_count, width)] * blocks, kind(A._batch_count)
+    return [(kind(A._batch_count, width), kind(A._batch_count))] * blocks
 
 
 def _beside(seed: jax.Array, arrays: Any) -> Any:
@@ -62,24 +63,29 @@ def _measure(A: Any, seed: jax.Array, blocks: int, width: int) -> jax.Array:
     values, weights = jax.lax.map(
         lambda number: A._batch_quadratics(_draw(A._space, seed, number, width)), jnp.arange(blocks)
     )
-    return _spread(list(values), weights[0])
+    return _spread(list(zip(values, weights, strict=True)), keeps_order=True)
 
 
-def _spread(blocks: list[jax.Array], weights: jax.Array) -> jax.Array:
-    """The standard error of Σ weights·tr(H_b), if a batch's variance goes as 1/weight."""
-    values = jnp.concatenate(blocks, axis=1)
-    probes = values.shape[1]
-    total = jnp.sum(weights)
+def _spread(blocks: list[tuple[jax.Array, jax.Array]], keeps_order: bool) -> jax.Array:
+    """The standard error of Σ weights·tr(H_b), from each block's values and weights by batch."""
+    if keeps_order:  # otherwise a row is another batch in each block
+        blocks = [(jnp.concatenate([values for values, _ in blocks], axis=1), blocks[0][1])]
+    scale = jnp.max(jnp.abs(jnp.stack([values for values, _ in blocks])))
+    unit = jnp.where(scale > 0, scale, 1)
+    variance = jnp.stack([_variance(values / unit, weights) for values, weights in blocks]).mean()
+    return scale * jnp.sqrt(jnp.maximum(variance, 0))
+
+
+def _variance(values: jax.Array, weights: jax.Array) -> jax.Array:
+    """Without bias, if a batch's variance goes as 1/weight. NaN for a single batch."""
+    probes, total, count = values.shape[1], jnp.sum(weights), jnp.sum(weights > 0)
     deviations = values - jnp.sum(weights[:, None] * values, axis=0) / total
-    scale = jnp.max(jnp.abs(deviations))
-    deviations /= jnp.where(scale > 0, scale, 1)
     # The square of a mean over probes is too large by the variance of that mean.
     squares = jnp.mean(deviations, axis=1) ** 2 - jnp.var(deviations, axis=1, ddof=1) / probes
-    variance = total * jnp.sum(weights * squares) / (jnp.sum(weights > 0) - 1)
-    return jnp.where(jnp.sum(weights > 0) > 1, scale * jnp.sqrt(jnp.maximum(variance, 0)), jnp.nan)
+    return jnp.where(count > 1, total * jnp.sum(weights * squares) / (count - 1), jnp.nan)
 
 
 _probes = jit(_draw, static_argnums=(0, 3))
 _quadratics = jit(lambda A, probes: A._batch_quadratics(probes))
 _on_device = jit(_measure, static_argnums=(2, 3))
-_from_blocks = jit(_spread)
+_from_blocks = jit(_spread, static_argnums=1)

@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from hvp._caches import jit
 from hvp._operators.base import Operator
 from hvp._params.space import Space, Vector
 from hvp._results.status import RUNNING, Status
@@ -233,6 +234,20 @@ class Sampling(_Estimator):
         stderr = jax.tree.map(jnp.maximum, stderr, noise)
         value, stderr = vectors.scale(state.scale, value), vectors.scale(state.scale, stderr)
         return _checked(Outcome(value, stderr, status, state.products))
+
+    def reopen(self, inputs: Inputs, state: State, multiply: Any) -> State:
+        return state._replace(status=_status_now(self.width, inputs, state))
+
+
+def _with_budget(width: int, inputs: Inputs, state: State) -> jax.Array:
+    """The status, given that the budget may have grown."""
+    has_room = state.products + width <= inputs.max_products
+    return first_of(
+        ((state.status == Status.MAX_PRODUCTS) & has_room, RUNNING), (True, state.status)
+    )
+
+
+_status_now = jit(_with_budget, static_argnums=0)
 
 
 class Reading(NamedTuple):

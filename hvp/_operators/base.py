@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from hvp import _processes as processes
 from hvp._caches import jit
 from hvp._compiler import residency
 from hvp._compiler.precision import rounding_noise
@@ -74,6 +75,11 @@ class Operator(abc.ABC):
         """The operator with the shardings that it got, if it was built without knowing them."""
         return self
 
+    @property
+    def _scalars(self) -> list[jax.Array]:
+        """The shifts and factors that the operator was made with."""
+        return []
+
     def _replace(self, **fields: Any) -> Self:
         operator = object.__new__(type(self))
         operator.__dict__.update(self.__dict__, **fields)
@@ -115,6 +121,8 @@ class Operator(abc.ABC):
             )
         if residency.demand.is_active:
             residency.refuse_host_operator(self)
+        if processes.is_global(self):
+            processes.require_same(jax.tree.leaves(self), "the operator")
         arrays, form = self._space.accept(v, "v", block=True)
         multiply = _multiply_compiled if self.traceable else _multiply
         return rebuild(form, multiply(self, form, arrays))
@@ -192,12 +200,16 @@ def _multiply(operator: Operator, form: Form, arrays: list[jax.Array]) -> list[A
     return space.leave(form, apply(space.enter(form, arrays)))
 
 
-def apply(operator: Operator, vector: Vector) -> Vector:
+def apply(operator: Operator, vector: Vector, is_block: bool = False) -> Vector:
     """One product in the library's own form of vectors, compiled if it can be."""
-    return _apply_compiled(operator, vector) if operator.traceable else operator._apply(vector)
+    return (_apply_compiled if operator.traceable else _apply)(operator, vector, is_block)
 
 
-_apply_compiled = jit(lambda operator, vector: operator._apply(vector))
+def _apply(operator: Operator, vector: Vector, is_block: bool) -> Vector:
+    return operator._apply_block(vector) if is_block else operator._apply(vector)
+
+
+_apply_compiled = jit(_apply, static_argnums=2)
 _multiply_compiled = jit(_multiply, static_argnums=1)
 _reciprocal = jit(lambda x: 1 / x)
 
@@ -256,6 +268,10 @@ class _Combination(Operator):
         for term in self._terms:
             term._reserve(vectors, purpose, remedy)
 
+    @property
+    def _scalars(self) -> list[jax.Array]:
+        return [scalar for term in self._terms for scalar in term._scalars]
+
     def _settled(self) -> Self:
         fields = {name: getattr(self, name) for name in self._dynamic}
         terms = {name: x._settled() for name, x in fields.items() if isinstance(x, Operator)}
@@ -288,7 +304,9 @@ class _Sum(_Combination):
             )
         self._left, self._right = left, right
         spaces = trees or [left._space, right._space]
-        self._space = max(spaces, key=lambda space: space.layout.mesh is not None)
+        self._space = min(
+            spaces, key=lambda space: (space.layout.mesh is None, -len(space.layout.shardings))
+        )
 
     @property
     def _terms(self) -> tuple[Operator, ...]:
@@ -316,6 +334,10 @@ class _WithScalar(_Combination):
     @property
     def _terms(self) -> tuple[Operator, ...]:
         return (self._inner,)
+
+    @property
+    def _scalars(self) -> list[jax.Array]:
+        return [*self._inner._scalars, self._scalar]
 
 
 class _Scaled(_WithScalar):

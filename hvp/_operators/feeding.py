@@ -127,13 +127,15 @@ def join(
 def _offer(batch: Batch, sharding: NamedSharding | None, has_twins: bool) -> _Offer:
     leaves, structure = take_apart(batch.tree)
     types = zip(structure.paths, map(LeafType.of, leaves), strict=True)
-    scalars = [leaf for leaf in leaves if not (is_array(leaf) and leaf.ndim)]
-    form = repr([(path, kind and (kind.shape, str(kind.dtype))) for path, kind in types])
+    scalars = [leaf for leaf in batch.arrays if not np.ndim(leaf)]
+    # The loss may read a string or a number, and would then be another program in each process.
+    statics = [x.tolist() if is_array(x) else x for x in leaves if not Call.is_traced_argument(x)]
+    form = repr([statics, *((path, x and (x.shape, str(x.dtype))) for path, x in types)])
     return _Offer(
         zlib.crc32(form.encode(), processes.checksum(scalars)),
         sharding is not None and _splits_evenly(batch, sharding),
         float(batch.weight),
-        processes.checksum(leaves) if has_twins else None,
+        processes.checksum(batch.arrays) if has_twins else None,
     )
 
 

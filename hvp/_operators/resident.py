@@ -51,6 +51,7 @@ class _Group:
 class Resident(Planned):
     _dynamic = ("_groups", "_value", "_gradient")
     _static = ("_name", "_space", "_plan")
+    _keeps_order = True
 
     def __init__(self, problem: BatchProblem, batches: Sequence[Batch], options: Options) -> None:
         """Raises MemoryError, before it allocates, if the batches do not fit."""

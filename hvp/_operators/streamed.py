@@ -46,7 +46,8 @@ class _Stream:
         self.problem, self._options = problem, options
         self.prepared: dict[Any, Prepared] = {}
         self.first: _Tally | None = None
-        self.count = 0
+        self.order: list[int] = []  # the checksums of the batches in the last pass
+        self.keeps_order = True
 
     @property
     def divisor(self) -> float:
@@ -70,7 +71,9 @@ class _Stream:
         terms = [w * float(receipt.value) for w, receipt in zip(weights, receipts, strict=True)]
         checksum = sum(int(receipt.checksum) for receipt in receipts) % 2**32
         self._compare(_Tally(math.fsum(weights), checksum, sum(terms), sum(map(abs, terms))))
-        self.count = len(weights)
+        order = [int(receipt.checksum) for receipt in receipts]
+        self.keeps_order &= order == (self.order or order)
+        self.order = order
 
     def _sent(self) -> Iterator[tuple[Prepared, list[Any], float]]:
         for batch in self.problem.read():
@@ -133,7 +136,7 @@ class Streamed(Planned):
         self._name, self._space = options.curvature.value, problem.space
         self._value, self._gradient = self._divided(total)
         plans = [known.linearization.plan for known in stream.prepared.values()]
-        note = f"{stream.count} batches are streamed from the host for each product{why}"
+        note = f"{len(stream.order)} batches are streamed from the host for each product{why}"
         self._plan = self._joint_plan(plans, note)
 
     @property
@@ -149,7 +152,7 @@ class Streamed(Planned):
     def _multiply(self, vectors: Vector, block_size: int | None) -> Vector:
         _require_concrete(vectors)
         total = _zeros_like(self._space, vectors)
-        if not vectors[0].size:
+        if not any(piece.size for piece in vectors):
             return total
 
         def add(linearization: Linearization, inputs: list[Any], span: range, weight: Any) -> Any:
@@ -164,7 +167,12 @@ class Streamed(Planned):
 
     @property
     def _batch_count(self) -> int:
-        return self._stream.count
+        return len(self._stream.order)
+
+    @property
+    def _keeps_order(self) -> bool:
+        """Whether every pass so far has given the same batches in the same order."""
+        return self._stream.keeps_order
 
     def _batch_quadratics(self, block: Vector) -> tuple[jax.Array, jax.Array]:
         """zᵀ·H_b·z for each batch b and vector z, and the weights with which H = Σ w_b·H_b."""

@@ -41,10 +41,10 @@ class Checkpoint:
         self._next_write = time.monotonic() + _SECONDS_BETWEEN_WRITES
         _require_own_folder(self._folder)
 
-    def sequel(self) -> "Checkpoint":
+    def sequel(self, identity: Identity) -> "Checkpoint":
         """For a second phase of the same run, with a state of another form."""
         sequel = Checkpoint(self._folder / _SEQUEL, self.every, self._is_global)
-        sequel.identity = self.identity
+        sequel.identity = identity
         return sequel
 
     def is_due(self, products: int) -> bool:

@@ -13,8 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from hvp import _processes as processes
 from hvp._caches import jit
-from hvp._operators.base import Operator
+from hvp._operators.base import Operator, apply
 from hvp._params.space import Vector
 from hvp._results.checkpoints import Checkpoint
 from hvp._results.status import RUNNING
@@ -76,6 +77,14 @@ class Solver(abc.ABC):
     @abc.abstractmethod
     def finish(self, inputs: Any, state: Any) -> Any: ...
 
+    def is_dead_end(self, state: Any) -> Any:
+        """Whether a run that is done would do better to resume from an earlier state."""
+        return False
+
+    def reopen(self, inputs: Any, state: Any, multiply: Callable[[Vector], Vector]) -> Any:
+        """A finished state from a checkpoint, made to go on if the run can now get further."""
+        return state
+
     def hand_over(self, state: Any, outcome: Any) -> Any:
         """Move into the outcome what `finish` would have to copy. This alone is not compiled."""
         return outcome
@@ -100,6 +109,9 @@ def run(
     solver: Solver, A: Operator, inputs: Any, start: Any = None, watch: Watch = _UNWATCHED
 ) -> Any:
     """Take a solver from `init` to `finish`."""
+    if spans_processes(A):
+        for name, value in identity.arguments_of(A, inputs, start).items():
+            processes.require_same(jax.tree.leaves(value), identity.shown(name))
     inputs, start, no_limit = on_device((inputs, start, np.int32(_NO_LIMIT)), A._space)
     checkpoint = watch.checkpoint
     if not is_traced((A, inputs, start, no_limit)):
@@ -141,13 +153,17 @@ def _resume(solver: Solver, A: Operator, inputs: Any, start: Any, checkpoint: Ch
         return _init(solver, inputs, start)
     if difference := identity.difference(saved, checkpoint.identity, A):
         raise checkpoint.refusal(difference)
-    checkpoint.identity = saved  # or small changes could add up over many resumptions
+    # The first sketches stay, or small changes could add up over many resumptions.
+    checkpoint.identity["sketches"] = saved["sketches"]
     # Only a real state shows the shardings. It is freed before the saved one takes its place.
     types = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding),
         _init(solver, inputs, start),
     )
-    return checkpoint.restore(types)
+    state = checkpoint.restore(types)
+    if not jax.device_get(_standing(state))[0]:
+        return state
+    return solver.reopen(inputs, state, lambda v: apply(A, v, is_block=solver.takes_blocks))
 
 
 def _run_from_host(solver: Solver, A: Operator, inputs: Any, state: Any, watch: Watch) -> Any:
@@ -167,7 +183,11 @@ def _run_from_host(solver: Solver, A: Operator, inputs: Any, state: Any, watch: 
             else:
                 state = _absorb(solver, inputs, state, multiply(_request(solver, inputs, state)))
             done, products = map(int, jax.device_get(_standing(state)))
-            if checkpoint is not None and (done or checkpoint.is_due(products + width)):
+            if checkpoint is not None and (
+                not jax.device_get(_is_lost(solver, inputs, state))
+                if done
+                else checkpoint.is_due(products + width)
+            ):
                 checkpoint.save(products, state)
             if bar is not None:
                 bar.show(products)
@@ -215,6 +235,13 @@ def _step_and_review(solver: Solver, inputs: Any, state: Any, product: Vector) -
     return _review_if_due(solver, inputs, solver.step(inputs, state, product))
 
 
+def _is_worthless(solver: Solver, inputs: Any, state: Any) -> jax.Array:
+    """Whether a final state should not replace the last checkpoint. NaN may not come again."""
+    has_nan = [jnp.isnan(leaf).any() for leaf in jax.tree.leaves(solver.finish(inputs, state))]
+    return jnp.stack(has_nan).any() | solver.is_dead_end(state)
+
+
+_is_lost = jit(_is_worthless, static_argnums=0)
 _init = jit(lambda solver, inputs, start: solver.init(inputs, start), static_argnums=0)
 _request = jit(lambda solver, inputs, state: solver.request(inputs, state), static_argnums=0)
 _finish = jit(lambda solver, inputs, state: solver.finish(inputs, state), static_argnums=0)

@@ -31,6 +31,7 @@ _SHOWN = {
     "detail": "what is summed over",
     "start": "the first guess",
     "A": "the operator",
+    "scalars": "the list of the operator's shifts and factors",
     "preconditioner": "the preconditioner",
 }
 _SET_BY_MEMORY = {
@@ -40,14 +41,23 @@ _SET_BY_MEMORY = {
 }
 
 
+def shown(name: str) -> str:
+    return (_SHOWN | _SET_BY_MEMORY).get(name, name)
+
+
+def arguments_of(A: Operator, inputs: Any, start: Any) -> dict[str, Any]:
+    named: Any = inputs._asdict() if hasattr(inputs, "_asdict") else {"seed": inputs}
+    return {"A": A, **named, "start": start}
+
+
 def identify(solver: Any, A: Operator, inputs: Any, start: Any) -> Identity:
     space = A._space
-    given = inputs._asdict() if isinstance(inputs, tuple) else {"seed": inputs}  # type: ignore[attr-defined]
     options = {"the method": solver.name, "n": space.size, "the dtype": space.dtype.name}
     options |= {f.name: getattr(solver, f.name) for f in dataclasses.fields(solver)}
     del options["space"]
+    options["scalars"] = [float(scalar) for scalar in jax.device_get(A._scalars)]
     sketches = {}
-    for name, value in {"A": A, **given, "start": start}.items():
+    for name, value in arguments_of(A, inputs, start).items():
         if isinstance(value, Operator):
             sketches[name] = _of_operator(value)
         elif isinstance(value, tuple):
@@ -63,17 +73,16 @@ def difference(saved: Identity, now: Identity, A: Operator) -> str | None:
         if name in saved["sketches"] or name in now["sketches"]:
             continue
         was, present = saved["options"].get(name), now["options"].get(name)
-        if was != present:
-            shown = (_SHOWN | _SET_BY_MEMORY).get(name, name)
+        if was != present and not (name == "max_products" and was < present):
             cause = " (by default it follows memory_limit)" if name in _SET_BY_MEMORY else ""
             values = f"was {_show(was)} and is now {_show(present)}"
-            return f"{shown} {'differs' if name == 'seed' else values}{cause}"
+            return f"{shown(name)} {'differs' if name == 'seed' else values}{cause}"
     if saved["apart"] != now["apart"]:
         return "other leaves of the parameters were sharded"
     noise = max(4 * A.eps, 30 * rounding_noise(A.dtype))
     for name in {**saved["sketches"], **now["sketches"]}:
         if not _are_close(saved["sketches"].get(name), now["sketches"].get(name), noise):
-            return f"{_SHOWN.get(name, name)} differs"
+            return f"{shown(name)} differs"
     return None
 
 

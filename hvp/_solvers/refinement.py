@@ -13,6 +13,7 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from hvp._caches import jit
 from hvp._operators.base import Operator
 from hvp._params.space import Space, Vector
 from hvp._results.status import RUNNING, Status
@@ -167,6 +168,29 @@ class LinearSolver(Solver):
             status=status,
         )
 
+    def reopen(self, inputs: Inputs, state: State, multiply: Callable[[Vector], Vector]) -> State:
+        """A change in A or b that is too small to recognize can still be large in x."""
+        return _reopened(self, inputs, state, multiply(state.columns.iterate.x))
+
+    def _checked_again(self, inputs: Inputs, state: State, product: Vector) -> State:
+        def check(b: Vector, column: Column, product: Vector) -> Column:
+            product = vectors.add(product, inputs.damping, column.iterate.x)
+            length = vectors.norm(vectors.add(vectors.divide(b, column.scale), -1, product))
+            is_stale = (column.status == Status.CONVERGED) & ~(length <= 1.1 * inputs.tol)
+            has_room = (column.status == Status.MAX_PRODUCTS) & (
+                state.steps + 1 < inputs.max_products
+            )
+            running = column._replace(
+                residual=jnp.full_like(length, jnp.inf),
+                verifying=jnp.bool_(True),
+                reason=first_of(),
+                status=first_of(),
+            )
+            return vectors.select(is_stale | has_room, running, column)
+
+        columns = self._each(check)(inputs.b, state.columns, product)
+        return state._replace(columns=columns, done=jnp.all(columns.status != RUNNING))
+
     def finish(self, inputs: Inputs, state: State) -> Outcome:
         def unscale(column: Column) -> tuple[Vector, Vector | None, jax.Array, jax.Array]:
             x = vectors.scale(column.scale, column.iterate.x)
@@ -186,6 +210,9 @@ class LinearSolver(Solver):
         if inputs.radius is not None:
             is_good |= (status == Status.BOUNDARY) | (status == Status.NEGATIVE_CURVATURE)
         return Outcome(x, direction, residual, converged, status, is_good.all(), state.products)
+
+
+_reopened = jit(LinearSolver._checked_again, static_argnums=0, donate_argnums=2)
 
 
 def _query(column: Column) -> Vector:

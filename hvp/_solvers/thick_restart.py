@@ -294,6 +294,9 @@ class ThickRestart(Solver):
         ok = status == Status.CONVERGED
         return Outcome(values, residuals, converged, (), status, ok, state.products)
 
+    def is_dead_end(self, state: State) -> jax.Array:
+        return state.status == Status.MAX_PRODUCTS  # its pairs were locked before they converged
+
     def hand_over(self, state: State, outcome: Outcome) -> Outcome:
         """Each piece of the basis is freed before the next is cut, so the two never add up."""
         block = []

@@ -6,7 +6,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from hvp import _processes as processes
 from hvp._compiler import returns
 from hvp._compiler.obstacles import has_unlowerable_tangent
 from hvp._compiler.program import Program, to_device
@@ -15,11 +17,13 @@ from hvp._params.space import Space, Vector
 from hvp._params.trees import show_path, take_apart
 from hvp._solvers import vectors
 from hvp._workflows.examples import Examples, Layout
+from hvp._xla import is_top_level
 
 Arrays = Sequence[Any]
 Compiled = Callable[..., list[jax.Array]]
 
 _GRADIENTS_AT_ONCE = 8
+_EXAMPLES_COMPARED = 8
 
 
 class ExampleGradients:
@@ -36,6 +40,25 @@ class ExampleGradients:
         """Raise now what would otherwise be raised only after the first solves."""
         types = examples.chunk_types(examples.chunk_size(most))
         jax.eval_shape(lambda arrays: self._at(self._point, examples.layout, arrays), types)
+        if is_top_level() and len(examples) > 1:
+            self._require_independent(examples.first(_EXAMPLES_COMPARED))
+
+    def _require_independent(self, examples: Examples) -> None:
+        def both_ways(*arrays: Any) -> list[jax.Array]:
+            at = functools.partial(self._at, self._point, examples.layout)
+            arrays = tuple(map(gathered, arrays))
+            alone = jax.lax.map(lambda example: at([x[None] for x in example])[0], arrays)
+            return [gathered(at(arrays)), alone]
+
+        compiled = _trace(both_ways, examples.chunk_types(len(examples)))[0]
+        together, alone = np.array(processes.to_host(compiled(*examples.arrays)), np.float64)
+        noise = 0.05 * np.abs(together).max() + 1e-5  # enough for 16-bit arithmetic
+        if (np.abs(together - alone) > noise).any():
+            raise ValueError(
+                "losses gives an example another loss alone than in a batch, so it has no one "
+                "gradient. Turn dropout off and use BatchNorm's stored statistics, as with "
+                "model.eval()."
+            )
 
     def gradients(self, examples: Examples, size: int) -> Compiled:
         """From the arrays of a chunk to the block of its examples' gradients."""

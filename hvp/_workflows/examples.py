@@ -61,6 +61,11 @@ class Examples:
     def __len__(self) -> int:
         return len(self.arrays[0])
 
+    def first(self, most: int) -> "Examples":
+        """The leading examples, on the device."""
+        size = min(most, len(self))
+        return Examples(self.layout, [_cut(array, np.int32(0), size) for array in self.arrays])
+
     def chunk_size(self, most: int) -> int:
         """The size of the fewest equal chunks, of at most so many examples, that cover all."""
         chunks = -(-len(self) // most)

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from hvp import _processes as processes
 from hvp._caches import jit
 from hvp._compiler.curvature import Curvature
 from hvp._operators.curvature import Hessian
@@ -62,6 +63,8 @@ class Setup:
                 f"value_fn must be a function of params, but is a {type(value_fn).__name__}. Pass "
                 "the function itself, not its value."
             )
+        if self.key is not None and processes.is_global(params):
+            processes.require_same([self.key], "key")
         return Loss(functools.partial(_call, value_fn), _keywords_of(value_fn, extra), self)
 
     def key_at(self, step: jax.Array) -> jax.Array:

@@ -1,5 +1,6 @@
 """A run that is cut off goes on from its checkpoint, and no other run does."""
 
+import itertools
 import json
 import multiprocessing
 import random
@@ -89,7 +90,40 @@ def finished(tmp_path_factory):
 def test_a_finished_run_is_not_repeated(finished, tmp_path):
     again = RUNS["cg"](tallied(tmp_path / "tally"), checkpoint=finished[0])
     assert_same(again, finished[1])
-    assert (tmp_path / "tally").stat().st_size == IDENTIFYING
+    assert (tmp_path / "tally").stat().st_size == IDENTIFYING + 1  # for the residual
+
+
+def test_a_finished_solve_does_not_vouch_for_a_slightly_different_system(tmp_path):
+    options = {"damping": -0.55, "tol": 1e-5, "checkpoint": tmp_path}
+    hvp.cg(hvp.as_operator(MATRIX, eps=1e-6), B, **options)
+    nearby = MATRIX + np.float32(3e-5) * np.eye(N, dtype=np.float32)
+    x = hvp.cg(nearby, B, **options).x
+    assert error((nearby.astype(float) - 0.55 * np.eye(N)) @ np.asarray(x), B) < 1.1e-5
+
+
+@pytest.mark.parametrize("name", ["eigsh", "cg", "trace"])
+def test_a_run_that_reached_its_budget_goes_on_with_a_larger_one(name, tmp_path, saves):
+    small, large, options = (300, 900, {"atol": 0.9}) if name == "trace" else (25, 999, {})
+    options |= {"checkpoint": tmp_path, "checkpoint_every": small // 2}
+    with pytest.warns(hvp.ConvergenceWarning, match="max_products"):
+        RUNS[name](MATRIX, max_products=small, **options)
+    earlier = len(saves)
+    result = RUNS[name](MATRIX, max_products=large, **options)
+    assert result.ok
+    assert saves[earlier] > saves[earlier - 1] >= small * 0.9
+    assert error(essence(result), essence(RUNS[name](MATRIX))) < (0.03 if name == "trace" else 1e-4)
+
+
+@pytest.mark.parametrize("name", ["cg", pytest.param("density", marks=pytest.mark.system)])
+def test_a_passing_nan_does_not_replace_the_last_good_state(name, tmp_path):
+    calls = itertools.count()
+    A = hvp.as_operator(
+        lambda v: MATRIX @ v * (np.nan if next(calls) == 25 else 1), N, traceable=False
+    )
+    with pytest.warns(hvp.ConvergenceWarning, match="NaN"):
+        RUNS[name](A, checkpoint=tmp_path, checkpoint_every=18)
+    assert steps_in(tmp_path) == [18]
+    assert_same(RUNS[name](A, checkpoint=tmp_path), RUNS[name](A))
 
 
 def bumped(amount):
@@ -105,6 +139,8 @@ def bumped(amount):
         (lambda **c: RUNS["cg"](MATRIX * 1.001, **c), "the operator differs"),
         (lambda **c: RUNS["cg"](MATRIX * np.nan, **c), "the operator differs"),
         (lambda **c: RUNS["cg"](hvp.as_operator(MATRIX, eps=1e-5), **c), "the operator's eps was"),
+        (lambda **c: RUNS["cg"](hvp.as_operator(MATRIX).shift(1e-7), **c), "the list of.*shifts"),
+        (lambda **c: RUNS["cg"](MATRIX, max_products=99, **c), "max_products was 1200"),
         (lambda **c: RUNS["cg"](MATRIX, b=B[::-1], **c), "b differs"),
         (lambda **c: RUNS["cg"](MATRIX, x0=B, **c), "the first guess differs"),
         (
@@ -224,6 +260,10 @@ def test_the_error_from_the_data_resumes_too(wrap, tmp_path, saves):
     assert error(flat(resumed), flat(unbroken)) < 1e-6
     assert np.count_nonzero(np.diff(saves) < 0) == 1  # the second phase counts from zero
     assert saves[-2] < saves[-1] < unbroken.products
+    halves = wrap([(net.X[i : i + 12], net.Y[i : i + 12]) for i in (0, 12)])
+    H = hvp.Hessian.from_batches(net.batch_loss, net.PARAMS, halves, memory_limit="900kB")
+    with pytest.raises(ValueError, match="another run"):
+        hvp.trace(H, rtol=0.1, checkpoint=tmp_path)
 
 
 def wait_for(condition, process):

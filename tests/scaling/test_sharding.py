@@ -215,6 +215,18 @@ def test_host_batches_are_split_over_the_mesh(placement, wrap):
         }
 
 
+def test_an_empty_leaf_beside_sharded_ones():
+    params, x, _ = place("auto")
+    params = {"a": params["a"], "empty": np.zeros(0, np.float32)}
+    H = hvp.Hessian.from_batches(lambda p, x: jnp.mean((x @ p["a"]) ** 2), params, net.Loader([x]))
+    assert error((H @ params)["a"], X.T @ X @ PARAMS["a"] / (12 * 64)) < 1e-5
+
+
+def test_a_sum_is_sharded_if_either_term_is():
+    params, x, y = place("auto")
+    assert_sharded_like((hessian(PARAMS, x, y) + hessian(params, x, y)) @ V, params)
+
+
 def test_a_wrong_sharding_is_refused():
     build = functools.partial(hvp.Hessian.from_batches, net.batch_loss, PARAMS, [(X, Y)])
     with pytest.raises(TypeError, match=r"sharding must be a jax\.NamedSharding"):

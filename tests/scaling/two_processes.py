@@ -74,6 +74,19 @@ def refuse_what_differs(H, own_folder):
         hvp.eigsh(H, 2, checkpoint=own_folder)
     with pytest.raises(ValueError, match="train differs between the processes"):
         hvp.influence(H, net.losses, params, (own_x, own_y), (X, Y), damping=1.0)
+    with pytest.raises(ValueError, match="key differs between the processes"):
+        hvp.trace(H, key=jax.random.key(jax.process_index()))
+    with pytest.raises(ValueError, match="damping differs between the processes"):
+        hvp.cg(H, V, damping=jax.process_index())
+    with pytest.raises(ValueError, match="the operator differs between the processes"):
+        H.shift(jax.process_index()) @ V
+
+    def by_task(params, batch):
+        return len(batch[0]) * net.loss(params, *batch[1:])
+
+    tasks = [("a" * (1 + jax.process_index()), X, Y)]
+    mixed = hvp.Hessian.from_batches(by_task, params, tasks, sharding=x.sharding)
+    np.testing.assert_allclose(mixed.value, 1.5 * float(H.value), rtol=1e-6)
     same = hvp.Hessian.from_batches(net.batch_loss, params, [(X, Y)], reduction="sum")
     np.testing.assert_allclose(same.value, H.value, rtol=1e-6)
     assert hvp.check(net.loss, params, x, y).ok

@@ -8,6 +8,7 @@ from planted import TF32_EPS, N, host, matrix, noisy, over_tree, spectrum, vecto
 
 import hvp
 from hvp import ConvergenceWarning, diagonal, trace
+from hvp._estimators import data_error
 from hvp._params.space import Space
 
 pytestmark = pytest.mark.filterwarnings("error::hvp.ConvergenceWarning")
@@ -139,7 +140,7 @@ def test_non_finite_operator(estimate):
 class OverBatches(hvp.Operator):
     _dynamic = ("_matrices", "_weights")
     _static = ("_space", "_traceable")
-    eps = 1e-6
+    _keeps_order, eps = True, 1e-6
 
     def __init__(self, matrices, weights, traceable=True):
         self._matrices, self._weights = jnp.asarray(matrices), jnp.asarray(weights, jnp.float32)
@@ -190,3 +191,20 @@ def test_error_from_sampling_the_data():
 def test_wrong_calls(options, message):
     with pytest.raises(ValueError, match=message):
         trace(np.eye(N), **options)
+
+
+def test_the_error_from_the_data_with_a_shuffling_loader_and_little_memory():
+    scales = np.random.default_rng(0).lognormal(size=(6, 1)).astype(np.float32)
+    rng = np.random.default_rng(1)
+
+    class Shuffled:
+        def __iter__(self):
+            return iter(rng.permutation(scales))
+
+    def loss(w, scale):
+        return scale[0] * (w @ w) / 2
+
+    H = hvp.Hessian.from_batches(loss, np.ones(2000, np.float32), Shuffled(), memory_limit="270kB")
+    assert data_error.probes_for(H, 1000)[0] > 2
+    expected = 2000 * scales.std(ddof=1) / np.sqrt(6)
+    np.testing.assert_allclose(hvp.trace(H).data_stderr, expected, rtol=1e-4)

@@ -238,3 +238,14 @@ def test_scores_predict_leaving_one_out():
 def test_bad_calls(H, changes, kind, message):
     with pytest.raises(kind, match=message):
         influence(**({"A": H} | changes))
+
+
+@pytest.mark.parametrize(
+    "mix",
+    [lambda x: x - x.mean(0), lambda x: x * jax.random.bernoulli(jax.random.key(0), 0.5, x.shape)],
+    ids=["batch statistics", "dropout"],
+)
+def test_losses_that_depend_on_the_batch_are_refused(mix):
+    x = np.random.default_rng(0).standard_normal((9, 3)).astype(np.float32)
+    with pytest.raises(ValueError, match="another loss alone than in a batch"):
+        hvp.influence(np.eye(3), lambda w, x: (mix(x) @ w) ** 2, x[0], x, x, damping=0.0)
