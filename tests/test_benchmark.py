@@ -30,7 +30,7 @@ def test_the_tables_derive_their_figures_from_the_rows():
     assert "fast" not in text
 
 
-@pytest.mark.slow
+@pytest.mark.system
 def test_every_method_of_the_benchmark_computes_the_same_thing(monkeypatch):
     monkeypatch.setattr(measure, "milliseconds", lambda function: function() is not None)
     rows = {row["method"]: row for row in measure.products("lenet", tiny=True)}

@@ -342,7 +342,7 @@ def test_an_unwritable_compilation_cache_is_only_a_warning(jax_settings, capsys)
     assert "running without a compilation cache" in capsys.readouterr().err
 
 
-@pytest.mark.slow
+@pytest.mark.system
 def test_a_noisy_file_in_an_awkward_folder_gives_clean_json_and_fills_the_cache():
     noisy = """
         import atexit, os

@@ -69,7 +69,7 @@ def test_gauss_newton_through_a_custom_vjp():
     assert error(G @ V, 2 * np.cos(W) ** 2 * V) < 1e-6
 
 
-@pytest.mark.slow
+@pytest.mark.system
 def test_odeint():
     start, a = np.array([1.0, -0.5], np.float32), 0.5 * normal(0, 2, 2)
 

@@ -73,7 +73,7 @@ MODELS = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.system
 @pytest.mark.usefixtures("gpu_rewrites")
 @pytest.mark.parametrize("name", MODELS)
 def test_fast_stays_within_its_eps(name):

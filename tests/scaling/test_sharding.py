@@ -136,7 +136,7 @@ def test_products_are_exact(placement):
         assert_sharded_like((*trees, H.gradient), [params] * 3)
 
 
-@pytest.mark.slow
+@pytest.mark.system
 @pytest.mark.parametrize("placement", ["auto", "explicit"])
 def test_fast_precision_and_check(placement):
     problem = place(placement)

@@ -34,7 +34,7 @@ def test_real_network_against_dense_eigh():
     np.testing.assert_allclose(np.trapezoid(result.evaluate(grid), grid), 1, rtol=1e-3)
 
 
-@pytest.mark.slow
+@pytest.mark.system
 def test_spiked_wishart_against_dense_eigh():
     z = np.random.default_rng(0).standard_normal((2000, 2000))
     dense = np.diag(np.r_[5, 4, 3, np.zeros(1997)]) + z @ z.T / 2000

@@ -57,7 +57,7 @@ def test_progress_bar_counts_and_changes_nothing(name, capsys, compilations):
     np.testing.assert_array_equal(getattr(shown, part), getattr(quiet, part))
 
 
-@pytest.mark.slow
+@pytest.mark.system
 @pytest.mark.parametrize("name", ["eigsh", "cg", "density"])
 def test_host_loop_agrees_and_counts_its_products(name):
     (call, part), calls = CALLS[name], []
@@ -117,7 +117,7 @@ def test_huge_program_has_one_product_no_callback_and_no_overflow(name):
     assert "callback" not in text
 
 
-@pytest.mark.slow
+@pytest.mark.system
 @pytest.mark.parametrize("name", ["eigsh", "density", "trace"])
 def test_program_fits_the_spare_memory(name):
     size, spare = 2**24, 24
@@ -133,7 +133,7 @@ def test_what_cannot_fit_is_refused_before_it_runs(name, compilations):
     assert "jit(_loop)" not in compilations
 
 
-@pytest.mark.slow
+@pytest.mark.system
 def test_under_vmap_and_scan():
     def top(shift, earlier):
         return hvp.eigsh(hvp.as_operator(DENSE).shift(shift), 3, init=earlier, tol=1e-4 + 0 * shift)

@@ -106,7 +106,7 @@ def test_nearly_all_eigenvalues_of_a_small_matrix():
 
 
 @pytest.mark.parametrize("width", [1e-5, 1e-3, 1e-1])
-@pytest.mark.slow
+@pytest.mark.system
 def test_small_negative_eigenvalue_under_a_cluster(width):
     A = diagonal_operator(np.r_[100, -0.05, np.linspace(width / 100, width, 300_000)])
     result = eigsh(A, 1, which="smallest")
@@ -114,7 +114,7 @@ def test_small_negative_eigenvalue_under_a_cluster(width):
     np.testing.assert_allclose(result.values, [-0.05], atol=1e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.system
 @pytest.mark.parametrize(("top", "rest"), [(10, (0, 1)), (1.05, (1, 1))])
 def test_one_outlier_among_a_million(top, rest):
     result = eigsh(diagonal_operator(np.r_[top, np.linspace(*rest, 10**6 - 1)]), 1)
@@ -128,7 +128,7 @@ def test_any_scale(scale):
     assert_right(matrix(values), eigsh(matrix(values), 3), values[:3])
 
 
-@pytest.mark.slow
+@pytest.mark.system
 def test_smallest_basis_restarts_to_the_right_answer():
     for top in [(5, 5, 5, 4), (1.3, 1.2, 1.1)]:
         dense = matrix(spectrum(*top))
@@ -150,7 +150,7 @@ def test_warm_start_from_the_wrong_eigenvectors_finds_the_top():
     assert_right(dense, eigsh(dense, 1, init=rotation()[:, 1]), [5])
 
 
-@pytest.mark.slow
+@pytest.mark.system
 def test_warm_start_saves_products():
     values = spectrum(1.1)
     earlier, dense = eigsh(matrix(values), 1), matrix(values) + 1e-5 * matrix(values, seed=5)
@@ -226,7 +226,7 @@ def test_non_finite_operator(bad):
     assert not result.converged.any()
 
 
-@pytest.mark.slow
+@pytest.mark.system
 def test_float64(float64):
     dense = (rotation() * spectrum(5, 5, 1.1)) @ rotation().T
     result = eigsh(dense, 3)

@@ -258,7 +258,7 @@ def test_tolerance_below_rounding_stagnates(solve):
 
 
 @both
-@pytest.mark.slow
+@pytest.mark.system
 def test_float64(solve, float64):
     dense = host(DEFINITE)
     result = solve(dense, host(vector()), tol=1e-13)

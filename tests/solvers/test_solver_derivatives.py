@@ -22,7 +22,7 @@ def test_eigenvalues_in_both_modes():
     np.testing.assert_allclose(tangent, np.diag(axes.T @ change @ axes), rtol=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.system
 def test_sharpness_penalty_against_finite_differences():
     loss, params, *data = small_network()
 

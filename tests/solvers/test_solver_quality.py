@@ -2,7 +2,7 @@ import pytest
 
 from benchmarks import solver_quality
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.system
 
 
 def test_top_ten_of_lenet_in_twice_the_ideal_products():
