@@ -80,7 +80,12 @@ def test_noisy_products():
     values = spectrum(3, 2, -0.5)
     result = density(noisy(matrix(values)), key=jax.random.key(1))
     assert distance(result, values) < 0.015
-    np.testing.assert_allclose([result.nodes.min(), result.nodes.max()], [-0.5, 3], atol=3e-3)
+    # Without a basis an outlier takes several nodes, which the noise scatters about it.
+    nodes, weights = host(result.nodes), host(result.weights)
+    centres = [np.average(nodes, weights=weights * (abs(nodes - end) < 0.1)) for end in (-0.5, 3)]
+    np.testing.assert_allclose(centres, [-0.5, 3], atol=1e-3)
+    nodes = density(noisy(matrix(values)), key=jax.random.key(1), keep_basis=True).nodes
+    np.testing.assert_allclose([nodes.min(), nodes.max()], [-0.5, 3], atol=3e-3)
 
 
 def test_non_finite_operator():
