@@ -8,7 +8,7 @@ from jax import lax
 
 import hvp
 from hvp._compiler import rewrites
-from hvp._compiler.rewrites import alignment, channel_scale, softmax, substitution
+from hvp._compiler.rewrites import alignment, channel_scale, convolution, softmax, substitution
 from tests.compiler.cases import quick_and_system
 from tests.oracles import error, exact_product, flat, in_float64, normal, to_float64, weights
 
@@ -115,7 +115,7 @@ def test_random_pooling_with_ties(seed):
     assert error(H.to_dense(), -winners.T @ (np.sin(angles)[:, None] * winners)) < 1e-5
 
 
-@pytest.mark.parametrize("dilation", [None, (1, 2, 1, 1)])
+@pytest.mark.parametrize("dilation", [None, (1, 2, 1, 1), (1, 3, 5, 1)])
 def test_pooling_without_ties(dilation):
     def loss(image):
         return jnp.sum(jnp.sin(pool(image, (1, 3, 2, 1), (1, 2, 2, 1), "SAME", dilation)))
@@ -182,6 +182,29 @@ def test_a_wide_image_is_folded_both_ways_and_data_becomes_patches():
     assert checked_plan(loss, params, normal(1, 1, 43, 44, 1)) == (
         "conv 5×5 1→16 folded by 1×4, as patches; conv 5×5 16→16 folded by 2×4"
     )
+
+
+def test_a_large_batch_at_full_width_is_folded_once_more(monkeypatch):
+    monkeypatch.setattr(convolution, "_FEWEST_POSITIONS_TO_WIDEN", 100)
+
+    def loss(p, x):
+        return jnp.mean(jnp.sin(conv(jnp.tanh(p["gain"] * x), p["w"] / 16)))
+
+    params = weights(0, gain=(), w=(3, 3, 64, 64))
+    assert checked_plan(loss, params, normal(1, 2, 3, 17, 64)) == "conv 3×3 64→64 folded by 1×2"
+
+
+@pytest.mark.parametrize(
+    ("window", "outputs", "padding"),
+    [((16, 16), 40, "VALID"), ((3, 2), 4, "SAME"), ((1, 5), 3, ((1, 0), (-1, 2)))],
+)
+def test_windows_that_lie_side_by_side_become_patches_at_any_size(window, outputs, padding):
+    def loss(p, x):
+        y = lax.conv_general_dilated(x, p["w"], window, padding, dimension_numbers=NHWC)
+        return jnp.mean(jnp.sin(y + p["b"]))
+
+    params = weights(0, w=(*window, 3, outputs), b=(1, 1, 1, outputs))
+    assert "as patches" in checked_plan(loss, params, normal(1, 2, 35, 49, 3))
 
 
 @pytest.mark.parametrize("training", [False, True])

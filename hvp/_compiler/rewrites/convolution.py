@@ -26,6 +26,7 @@ FULL_WIDTH = 64  # channels
 _WIDEST = 128
 _SPEED_AT_WIDEST = 1.4  # of cuDNN's arithmetic, against full width
 _COST_OF_MOVING = 1.08
+_FEWEST_POSITIONS_TO_WIDEN = 2**17
 _MOST_PATCH_ENTRIES = 256
 _MOST_PATCH_TAPS = 64
 
@@ -124,8 +125,12 @@ def _columns_to_fold(conv: _Convolution) -> int:
 
 def _cheapest_fold(conv: _Convolution) -> tuple[int, ...]:
     """Folding rows too wastes less arithmetic, but moves data, and needs a large image."""
-    *window, _, outputs = conv.kernel.shape
+    *window, inputs, outputs = conv.kernel.shape
     plain = (*(1,) * (len(window) - 1), _columns_to_fold(conv))
+    is_dense = conv.strides[-1] == conv.dilation[-1] == conv.groups == 1 and window[-1] >= 3
+    is_large = len(conv.image) * math.prod(conv.extents) >= _FEWEST_POSITIONS_TO_WIDEN
+    if inputs == outputs == FULL_WIDTH and is_dense and is_large and conv.extents[-1] >= 16:
+        return (*plain[:-1], _WIDEST // FULL_WIDTH)  # the weight gradient is then twice as fast
     if plain[-1] == 1 or len(window) == 1:
         return plain
 
@@ -266,39 +271,49 @@ def _convolve(conv: _Convolution, bias: jax.Array | None, arithmetic: dict[str, 
 def _patches_are_small(conv: _Convolution, factors: Sequence[int]) -> bool:
     taps, inputs, _ = _folded_sizes(conv, factors)
     most = min(_MOST_PATCH_ENTRIES, 2.5 * conv.kernel.shape[-1] * math.prod(factors))
-    return (
-        math.prod(conv.kernel.shape[:-2]) > 1 and taps <= _MOST_PATCH_TAPS and taps * inputs <= most
-    )
+    is_small = _is_tiled(conv) or (taps <= _MOST_PATCH_TAPS and taps * inputs <= most)
+    return math.prod(conv.kernel.shape[:-2]) > 1 and is_small
+
+
+def _is_tiled(conv: _Convolution) -> bool:
+    """Whether the windows lie side by side, so that the patches are only the image rearranged."""
+    return conv.kernel.shape[:-2] == tuple(conv.strides) and max(conv.dilation) == 1
+
+
+def _windows(conv: _Convolution) -> list[jax.Array]:
+    """Arrays that, joined along the channels, hold each output's inputs in the kernel's order."""
+    image, window = _pad(conv.image, [(0, 0), *conv.padding, (0, 0)]), conv.kernel.shape[:-2]
+
+    def part(starts: Sequence[int], stops: Sequence[int], steps: Sequence[int]) -> jax.Array:
+        ends = (len(image), *stops, image.shape[-1])
+        return lax.slice(image, (0, *starts, 0), ends, (1, *steps, 1))
+
+    if _is_tiled(conv):
+        rank, pairs = len(window), list(zip(conv.extents, window, strict=True))
+        whole = part([0] * rank, list(map(math.prod, pairs)), [1] * rank)
+        tiles = whole.reshape(len(image), *itertools.chain(*pairs), -1)
+        tiles = tiles.transpose(0, *range(1, 2 * rank, 2), *range(2, 2 * rank + 1, 2), 2 * rank + 1)
+        return [tiles.reshape(len(image), *conv.extents, -1)]
+    reach = np.multiply(np.subtract(conv.extents, 1), conv.strides) + 1
+    firsts = (np.multiply(taps, conv.dilation) for taps in itertools.product(*map(range, window)))
+    return [part(first.tolist(), (first + reach).tolist(), conv.strides) for first in firsts]
 
 
 def _multiply_patches(
     conv: _Convolution, bias: jax.Array | None, arithmetic: dict[str, Any]
 ) -> jax.Array:
-    *window, _, outputs = conv.kernel.shape
-    image = _pad(conv.image, [(0, 0), *conv.padding, (0, 0)])
-    views = []
-    for taps in itertools.product(*map(range, window)):
-        starts = np.multiply(taps, conv.dilation)
-        stops = starts + np.multiply(np.subtract(conv.extents, 1), conv.strides) + 1
-        views.append(
-            lax.slice(
-                image,
-                (0, *starts.tolist(), 0),
-                (len(image), *stops.tolist(), image.shape[-1]),
-                (1, *conv.strides, 1),
-            )
-        )
+    views, outputs = _windows(conv), conv.kernel.shape[-1]
     kernel = conv.kernel.reshape(-1, outputs)
     if bias is not None:
         views.append(jnp.ones_like(views[0][..., :1]))
         kernel = lax.concatenate([kernel, bias[None].astype(kernel.dtype)], 0)
-    patches = lax.concatenate(views, image.ndim - 1).reshape(-1, len(kernel))
+    patches = lax.concatenate(views, conv.image.ndim - 1).reshape(-1, len(kernel))
     # Fast matmuls need aligned rows, and split a long sum evenly. XLA would pad in each product.
     count = len(patches)
     spare_columns, spare_rows = -len(kernel) % 8, -count % 1024 if count > 2**16 else 0
     patches = _pad(patches, [(0, spare_rows), (0, spare_columns)])
     result = lax.dot(patches, _pad(kernel, [(0, spare_columns), (0, 0)]), **arithmetic)
-    return result[:count].reshape(len(image), *conv.extents, outputs)
+    return result[:count].reshape(len(conv.image), *conv.extents, outputs)
 
 
 def _pad(array: jax.Array, edges: list[tuple[int, int]]) -> jax.Array:

@@ -4,9 +4,10 @@ JAX's derivatives search every window again and scatter. The index is found once
 and makes both derivatives a plain selection. As in JAX's gradient, the first of equals wins.
 """
 
+import functools
 import itertools
 import math
-from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -36,7 +37,7 @@ def pool_by_winner(equation: Equation, operands: list[Value], target: Target) ->
 
     is_max = equation.primitive.name == "reduce_window_max"
     edges = [
-        (low, (count - 1) * stride + (taps - 1) * gap + 1 - extent - low, 0)
+        (low, (count + (taps - 1) * gap // stride) * stride - extent - low, 0)
         for (low, _), count, stride, taps, gap, extent in zip(
             params["padding"], out.shape, strides, window, dilation, image.shape, strict=True
         )
@@ -51,46 +52,92 @@ def pool_by_winner(equation: Equation, operands: list[Value], target: Target) ->
     counts, window, strides, dilation = (
         tuple(sizes[axis] for axis in order) for sizes in (out.shape, window, strides, dilation)
     )
+    spans = tuple((taps - 1) * gap + 1 for taps, gap in zip(window, dilation, strict=True))
+    tiled = _Tiles.of(image, strides)
     if tiles:
-        result = _pick_from_tiles(image, counts, window, is_max)
+        winner = _winner_of_tiles(tiled.array, tiled.places(spans), tiled.inner, is_max)
     else:
-        result = _pick_from_shifts(_shifts(image, counts, window, strides, dilation), is_max)
+        winner = _winner(_shifts(image, counts, spans, strides, dilation), spans, is_max)
+    result = _picked(tiled, winner, counts, spans, dilation)
     shape = "×".join(str(taps) for taps in window if taps > 1)
     description = f"{'max' if is_max else 'min'}-pool {shape} by winner index"
     return Replacement(lax.transpose(result, np.argsort(order).tolist()), description)
 
 
-def _winner(candidates: Sequence[jax.Array], is_max: bool) -> jax.Array:
+class _Tiles(NamedTuple):
+    """An image cut into tiles as large as the strides. A window starts at each tile."""
+
+    array: jax.Array  # an axis with a stride above 1 is split in two
+    strides: Shape
+    inner: list[int]  # the axes within a tile
+
+    @staticmethod
+    def of(image: jax.Array, strides: Shape) -> "_Tiles":
+        shape, inner = [], []
+        for extent, stride in zip(image.shape, strides, strict=True):
+            shape.append(extent // stride)
+            if stride > 1:
+                inner.append(len(shape))
+                shape.append(stride)
+        typed = jax.typeof(image).sharding  # Explicit axes must be told where they end up
+        outer = iter(typed.spec)
+        spec = [None if axis in inner else next(outer, None) for axis in range(len(shape))]
+        sharding = typed.update(spec=jax.P(*spec)) if any(spec) else None
+        return _Tiles(lax.reshape(image, shape, out_sharding=sharding), strides, inner)
+
+    def part(self, corner: Shape, counts: Shape, spans: Shape) -> "_Tiles":
+        """For each window, what it covers of the tile that starts at `corner` within it."""
+        starts, sizes = [], []
+        for first, count, span, stride in zip(corner, counts, spans, self.strides, strict=True):
+            starts += [first // stride] + [0] * (stride > 1)
+            sizes += [count] + [min(stride, span - first)] * (stride > 1)
+        return self._replace(array=lax.slice(self.array, starts, np.add(starts, sizes).tolist()))
+
+    def places(self, spans: Shape, first: int = 0) -> jax.Array:
+        """Where in a window each entry of a tile lies, if the tile's corner lies at `first`."""
+        shape = [size if axis in self.inner else 1 for axis, size in enumerate(self.array.shape)]
+        steps = [math.prod(spans[axis + 1 :]) for axis, x in enumerate(self.strides) if x > 1]
+        places = lax.full(shape, first, np.int32)
+        for axis, step in zip(self.inner, steps, strict=True):
+            places += lax.broadcasted_iota(np.int32, shape, axis) * step
+        return places.astype(_index_type(spans))
+
+
+def _index_type(spans: Shape) -> type:
+    return np.int8 if math.prod(spans) < 128 else np.int32
+
+
+def _picked(
+    tiled: _Tiles, winner: jax.Array, counts: Shape, spans: Shape, dilation: Shape
+) -> jax.Array:
+    """Tile by tile, so that the gradient has one term for each, with no gaps to fill."""
+    winner, terms = lax.expand_dims(winner, tiled.inner), []
+    by_axis = zip(spans, dilation, tiled.strides, strict=True)
+    starts = (sorted({tap - tap % step for tap in range(0, n, gap)}) for n, gap, step in by_axis)
+    for corner in itertools.product(*starts):
+        part = tiled.part(corner, counts, spans)
+        is_winner = part.places(spans, _place(corner, spans)) == winner
+        terms.append(jnp.where(is_winner, part.array, 0).sum(part.inner))
+    return functools.reduce(jnp.add, terms)
+
+
+def _place(point: Shape, spans: Shape) -> int:
+    return int(np.ravel_multi_index(point, spans))
+
+
+def _winner(candidates: dict[int, jax.Array], spans: Shape, is_max: bool) -> jax.Array:
     """The place of the first that is best. NaN wins, so that it is passed on.
 
     Comparing each with the window's maximum would not do. XLA may compute an entry once for the
     maximum and again for the comparison, with other rounding, and then none is equal.
     """
-    best, *others = map(lax.stop_gradient, candidates)
-    winner = lax.full_like(best, 0, np.int8)
-    for place, candidate in enumerate(others, 1):
+    (_, best), *others = lax.stop_gradient(candidates).items()
+    winner = lax.full_like(best, 0, _index_type(spans))
+    for place, candidate in others:
         is_no_better = candidate <= best if is_max else candidate >= best
         stays = is_no_better | jnp.isnan(best)
-        best, winner = jnp.where(stays, best, candidate), jnp.where(stays, winner, np.int8(place))
+        best, winner = jnp.where(stays, best, candidate), jnp.where(stays, winner, place)
     return winner
-
-
-def _pick_from_tiles(image: jax.Array, counts: Shape, window: Shape, is_max: bool) -> jax.Array:
-    shape, inner = [], []
-    for count, taps in zip(counts, window, strict=True):
-        shape.append(count)
-        if taps > 1:
-            inner.append(len(shape))
-            shape.append(taps)
-    typed = jax.typeof(image).sharding  # Explicit axes must be told where they end up
-    outer = iter(typed.spec)
-    spec = [None if axis in inner else next(outer, None) for axis in range(len(shape))]
-    sharding = typed.update(spec=jax.P(*spec)) if any(spec) else None
-    tiled, count = lax.reshape(image, shape, out_sharding=sharding), math.prod(window)
-    order = lax.iota(np.int8 if count < 128 else np.int32, count)
-    order = order.reshape([extent if axis in inner else 1 for axis, extent in enumerate(shape)])
-    winner = lax.expand_dims(_winner_of_tiles(tiled, order, inner, is_max), inner)
-    return jnp.where(order == winner, tiled, 0).sum(inner)
 
 
 def _winner_of_tiles(
@@ -116,20 +163,11 @@ def _winner_of_tiles(
 
 
 def _shifts(
-    image: jax.Array, counts: Shape, window: Shape, strides: Shape, dilation: Shape
-) -> list[jax.Array]:
-    """For each place in the window, the entries that all windows have there."""
-    shifts = []
-    for taps in itertools.product(*map(range, window)):
-        starts = np.multiply(taps, dilation)
-        stops = starts + np.multiply(np.subtract(counts, 1), strides) + 1
-        shifts.append(lax.slice(image, starts.tolist(), stops.tolist(), strides))
-    return shifts
-
-
-def _pick_from_shifts(shifts: Sequence[jax.Array], is_max: bool) -> jax.Array:
-    winner = _winner(shifts, is_max)
-    result = shifts[0]
-    for place, shift in enumerate(shifts[1:], 1):
-        result = jnp.where(winner == np.int8(place), shift, result)
-    return result
+    image: jax.Array, counts: Shape, spans: Shape, strides: Shape, dilation: Shape
+) -> dict[int, jax.Array]:
+    """For each tap's place in the window, the entries that all windows have there."""
+    reach = np.multiply(np.subtract(counts, 1), strides) + 1
+    return {
+        _place(tap, spans): lax.slice(image, tap, (reach + tap).tolist(), strides)
+        for tap in itertools.product(*map(range, [0] * len(spans), spans, dilation))
+    }
