@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from hvp._compiler.ir.graph import Atom, Equation, Graph, bytes_of, variables
+from hvp._compiler.ir.graph import Atom, Equation, Graph, bytes_of, size_of, variables
 from hvp._compiler.ir.primitives import (
     FUSIBLE,
     REDUCTIONS,
@@ -20,6 +20,7 @@ from hvp._compiler.target import Target
 
 _COST_OF_A_BUFFER = 16 * 2**10  # bytes; each one is also an argument to pass on every call
 _UNCUTTABLE = 2**30
+_SHARE_OF_NARROW = 0.56  # so that three float16 arrays, but not four, replace one in float32
 
 
 def fastest(graph: Graph, tangents: set[Atom], free: Iterable[Atom], target: Target) -> list[Atom]:
@@ -40,13 +41,19 @@ def fastest(graph: Graph, tangents: set[Atom], free: Iterable[Atom], target: Tar
             return True  # a constant
         return pinned.isdisjoint(equation.outvars) and consists_of(equation, cheap)
 
-    return _minimum_cut(graph, tangents, is_recomputable, pinned.union(free))
+    return _minimum_cut(graph, tangents, is_recomputable, pinned.union(free), _bytes_read)
+
+
+def _bytes_read(var: Atom) -> int:
+    """A narrow value serves one kernel, where its float32 source would be read by several."""
+    is_narrow = bytes_of(var) < 4 * size_of(var)
+    return int(bytes_of(var) * (_SHARE_OF_NARROW if is_narrow else 1))
 
 
 def leanest(graph: Graph, tangents: set[Atom], free: Iterable[Atom]) -> list[Atom]:
     """Recompute all but convolutions, matmuls and loops."""
     cheap = FUSIBLE | REDUCTIONS
-    return _minimum_cut(graph, tangents, lambda eq: consists_of(eq, cheap), free)
+    return _minimum_cut(graph, tangents, lambda eq: consists_of(eq, cheap), free, bytes_of)
 
 
 def _linear_part(graph: Graph, tangents: set[Atom]) -> list[Equation]:
@@ -58,6 +65,7 @@ def _minimum_cut(
     tangents: set[Atom],
     is_recomputable: Callable[[Equation], bool],
     free: Iterable[Atom],
+    cost_of: Callable[[Atom], int],
 ) -> list[Atom]:
     from scipy.sparse import csr_array
     from scipy.sparse.csgraph import breadth_first_order, maximum_flow
@@ -84,7 +92,7 @@ def _minimum_cut(
         return []
 
     free = set(free)
-    costs = [0 if var in free else bytes_of(var) + _COST_OF_A_BUFFER for var in values]
+    costs = [0 if var in free else cost_of(var) + _COST_OF_A_BUFFER for var in values]
     unit = sum(costs) // (_UNCUTTABLE // 2) + 1  # SciPy counts flow in int32
     edges.update({(2 * i + 2, 2 * i + 3): cost // unit + 1 for i, cost in enumerate(costs)})
     nodes = 2 * len(values) + 2

@@ -11,6 +11,7 @@ from hvp._compiler.ir.loops import close
 from hvp._compiler.options import Options, Precision
 from hvp._compiler.planning import residuals
 from hvp._compiler.planning.channel_order import with_channels_last
+from hvp._compiler.planning.factors import collect_factors
 from hvp._compiler.planning.narrowing import narrow_in_loops
 from hvp._compiler.planning.plan import MemoryPlan
 from hvp._compiler.planning.recurrences import hoist_matmuls
@@ -134,13 +135,16 @@ class Variants:
             graph, data, noise, product.how.mode, product.rewrites, product.holds_large_matrices
         )
         if is_kept and self._call.target.platform == "gpu":
-            return _attempt("the order of channels", variant, _channels_last)
+            variant = _attempt("the order of channels", variant, _CHANNELS_LAST)
+        if is_kept and self._precision == "fast":
+            collect = functools.partial(collect_factors, vector_count=self._vector_count)
+            variant = _attempt("factors", variant, _step(collect, "elementwise factors collected"))
         return variant
 
     def _keep(self, memory: MemoryPlan, saves_memory: bool) -> Variant:
         variant = self._traced(True, saves_memory)
         if memory == "keep":  # a large matmul holds its result for all steps at once
-            variant = _attempt("recurrence", variant, _hoisted)
+            variant = _attempt("recurrence", variant, _HOISTED)
         if has_scans(variant.graph):
             variant = _attempt("scan", variant, functools.partial(self._restacked, memory))
         return variant
@@ -174,18 +178,18 @@ class Variants:
         return replace(split, variant=variant, narrowed=narrowed, half=half)
 
 
-def _channels_last(variant: Variant) -> Variant:
-    graph = with_channels_last(variant.graph)
-    if graph is variant.graph:
-        return variant
-    return variant.rewritten(graph, "activations kept with channels last")
+def _step(change: Callable[[Graph], Graph], description: str) -> Callable[[Variant], Variant]:
+    """`change` returns the very same graph if it does not apply."""
+
+    def improve(variant: Variant) -> Variant:
+        graph = change(variant.graph)
+        return variant if graph is variant.graph else variant.rewritten(graph, description)
+
+    return improve
 
 
-def _hoisted(variant: Variant) -> Variant:
-    graph = hoist_matmuls(variant.graph)
-    if graph is variant.graph:
-        return variant
-    return variant.rewritten(graph, "matmuls moved out of recurrences")
+_CHANNELS_LAST = _step(with_channels_last, "activations kept with channels last")
+_HOISTED = _step(hoist_matmuls, "matmuls moved out of recurrences")
 
 
 def _attempt(subject: str, variant: Variant, improve: Callable[[Variant], Variant]) -> Variant:

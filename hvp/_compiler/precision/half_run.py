@@ -55,7 +55,9 @@ class HalfRun:
     def _narrow_tangents(self, results: Iterable[Atom]) -> None:
         for var in results:
             if var in self.sites.roots and var in self.tangents:
-                self._half(var)
+                half = self._half(var)
+                if var in self.sites.waiting:  # or XLA would drop the conversions there and back
+                    self.known[var] = lax.optimization_barrier(half)
 
     def _results(self, equation: Equation) -> list[jax.Array] | list[_Half]:
         sites, out = self.sites, next(iter(equation.outvars), None)
@@ -67,10 +69,13 @@ class HalfRun:
                 for var in equation.invars
             ]
             return evaluate(equation, arrays)
-        if equation.primitive.name in VIEWS:
+        if equation.primitive.name in (*VIEWS, "reduce_sum"):
             source = lookup(self.known, equation.invars[0])
-            if isinstance(source, _Half):
+            if isinstance(source, _Half) and equation.primitive.name in VIEWS:
                 return [_viewed(equation, source)]
+            if isinstance(source, _Half):
+                # Scaled afterwards, or XLA joins the sum with other kernels that read the scales.
+                return [self._widen(_viewed(equation, source, np.float32))]
         return evaluate(equation, [self.read(atom) for atom in equation.invars])
 
     def _matmul(self, equation: Equation, index: int) -> jax.Array:
@@ -105,5 +110,5 @@ class HalfRun:
         return lax.index_in_dim(self.scales, index, keepdims=False)
 
 
-def _viewed(view: Equation, source: _Half) -> _Half:
-    return _Half(evaluate(view, [source.array])[0], source.place)
+def _viewed(linear: Equation, source: _Half, dtype: type = HALF) -> _Half:
+    return _Half(evaluate(linear, [source.array.astype(dtype)])[0], source.place)
