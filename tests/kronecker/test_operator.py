@@ -167,3 +167,16 @@ def test_a_layer_that_changes_between_batches_is_refused():
 def test_it_is_not_built_under_jit():
     with pytest.raises(TypeError, match="Build it outside"):
         jax.jit(lambda p: hvp.KFAC(predict, squared, p, X))(PARAMS)
+
+
+@pytest.mark.usefixtures("gpu_rewrites")
+@pytest.mark.parametrize(("inputs", "slopes"), [(1.0, 1.0), (1e8, 1e-9), (1e-9, 1e8), (0.0, 1.0)])
+def test_wide_factors_are_summed_in_float16_at_any_scale(inputs, slopes):
+    w, x = normal(0, 64, 2), np.float32(inputs) * normal(1, 200, 64)
+    mixing = np.float32(slopes) * normal(2, 64, 2)
+    K = hvp.KFAC(
+        lambda w: x @ w @ mixing, lambda y: jnp.sum(y**2) / 2, jnp.zeros((64, 64)), corrected=False
+    )
+    x, mixing, v = (np.asarray(a, np.float64) for a in (x, mixing, w @ w.T))
+    expected = x.T @ x @ v @ mixing @ mixing.T
+    np.testing.assert_allclose(K @ (w @ w.T), expected, atol=1e-3 * np.abs(expected).max())

@@ -13,6 +13,7 @@ from hvp._operators.batches.mappings import is_tensor, open_mappings
 from hvp._params.forms import LeafType
 from hvp._params.layout import sharding_of
 from hvp._params.trees import Structure, take_apart
+from hvp._runtime.tensors import to_array
 from hvp._runtime.types import Array, PyTree
 
 
@@ -81,6 +82,8 @@ def leaf_signature(leaf: object) -> Hashable:
 def from_torch(leaf: Any) -> Any:
     if not is_tensor(leaf):
         return leaf
+    if leaf.is_cuda:
+        return to_array(leaf)
     tensor = leaf.detach().cpu()
     if str(tensor.dtype) == "torch.bfloat16":
         return tensor.float().numpy().astype(jnp.bfloat16)

@@ -3,7 +3,7 @@
 import collections
 import functools
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +16,7 @@ from hvp._compiler.tracing.call import Call
 from hvp._compiler.tracing.objective import Objective
 from hvp._operators.batches.problem import no_batches_error
 from hvp._operators.kronecker.criterion import Method
+from hvp._operators.kronecker.diagonalizing import diagonalize
 from hvp._operators.kronecker.layers import Assignment, Layer
 from hvp._operators.kronecker.plan import KroneckerPlan, describe
 from hvp._operators.kronecker.statistics import Bases, BatchStatistics, Settings, Sums
@@ -52,7 +53,8 @@ class Builder:
         self, calls: Calls, is_mean: bool, options: Options, settings: Settings, seed: Array
     ) -> None:
         self._calls, self._is_mean, self._seed = calls, is_mean, seed
-        self._options, self._settings = options, settings
+        # A limit follows the free memory, and would only make equal calls trace again.
+        self._options, self._settings = replace(options, memory_limit=None), settings
         self._layers: tuple[Layer, ...] | None = None
         self._refuted: frozenset[Method] = frozenset()
         self._seen: list[_Traced] = []
@@ -61,13 +63,7 @@ class Builder:
     def build(self, corrected: bool) -> Factored:
         space, sums, rows = self._pass(None)
         layers, diagonal = self._layers or (), sums.diagonal
-        bases, eigenvalues = [], {}
-        for number in range(len(layers)):
-            keys = [key for key in ((number, False), (number, True)) if key in rows]
-            pairs = [(sums.inputs.pop(key), sums.slopes.pop(key)) for key in keys]
-            counts = [np.array(rows[key], space.dtype) for key in keys]
-            pair, eigenvalues[number] = _diagonalized(pairs, jax.device_put(counts))
-            bases.append(pair)
+        bases, eigenvalues = diagonalize(sums, rows, len(layers))
         if corrected and layers:
             eigenvalues.clear()
             eigenvalues = self._pass(bases)[1].eigenvalues
@@ -120,7 +116,7 @@ class Builder:
     def _trace(self, call: Call, bases: list[Bases] | None) -> tuple[_Traced, list[jax.Array]]:
         objective, settings = Objective(call, self._options), self._settings
         if not call.target.has_tf32 or call.space.dtype == np.float64:
-            settings = settings._replace(precision="highest")
+            settings = settings._replace(is_rounded=False)
         given: Any = jax.tree.flatten(bases)
         structures, count = list[Any](), len(call.arrays)
 
@@ -151,36 +147,6 @@ def _joined(total: Sums, more: Sums, weight: jax.Array) -> Sums:
         return old | {key: old.get(key, 0) + by * array for key, array in new.items()}
 
     return Sums(*map(add, total, more, (1, weight, weight, weight)))
-
-
-@jit
-def _diagonalized(
-    pairs: list[tuple[jax.Array, jax.Array]], rows: list[jax.Array]
-) -> tuple[Bases, jax.Array]:
-    """A layer's eigenvectors and eigenvalues, from the factors of its one or two orientations.
-
-    Two Kronecker products are replaced by the one with the same partial traces.
-    """
-
-    def trace_of(factor: jax.Array) -> jax.Array:
-        return factor.sum(-1) if factor.ndim == 2 else jnp.trace(factor, axis1=1, axis2=2)
-
-    def scaled(factor: jax.Array, above: jax.Array, below: jax.Array) -> jax.Array:
-        by = jnp.where(below > 0, above / below, 0)
-        return factor * by.reshape(-1, *[1] * (factor.ndim - 1))
-
-    traces = [trace_of(a) / count * trace_of(g) for (a, g), count in zip(pairs, rows, strict=True)]
-    total = functools.reduce(jnp.add, traces)
-    bases, values = [], []
-    for side in (0, 1):
-        factors = [pair[side ^ orientation] for orientation, pair in enumerate(pairs)]
-        shares = (scaled(x, y, total * trace_of(x)) for x, y in zip(factors, traces, strict=True))
-        factor = functools.reduce(jnp.add, shares)
-        is_diagonal = factor.ndim == 2 or factor.shape[-1] == 1
-        found = (factor.reshape(len(factor), -1), None) if is_diagonal else jnp.linalg.eigh(factor)
-        values.append(jnp.maximum(found[0], 0))
-        bases.append(found[1])
-    return (bases[0], bases[1]), total[:, None, None] * values[0][:, :, None] * values[1][:, None]
 
 
 def _place(

@@ -52,7 +52,7 @@ class KFAC(_InEigenbasis):
         samples: The backward passes that sample the criterion's curvature. By default it is taken
             exactly up to 16 outputs an example, and beyond that from one sample.
         largest_factor: A factor with more rows than this is kept as its diagonal.
-        precision: "mixed" sums the factors on TF32 tensor cores, and "highest" in true float32.
+        precision: "mixed" runs the passes on tensor cores, and "highest" in true float32.
         key: The source of the samples. The default is fixed.
 
     Example:
@@ -148,7 +148,7 @@ class KFAC(_InEigenbasis):
         settings = Settings(
             None if samples is None else scalars.count(samples, "samples"),
             scalars.count(largest, "largest_factor"),
-            "highest" if precision == "highest" else "tensorfloat32",
+            is_rounded=precision != "highest",
         )
         corrected, seed = scalars.flag(corrected, "corrected"), scalars.seed(key)
 

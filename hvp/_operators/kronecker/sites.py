@@ -17,7 +17,7 @@ from hvp._compiler.ir.calls import called
 from hvp._compiler.ir.dependence import loop_flags, output_flags, scan_counts
 from hvp._compiler.ir.graph import Atom, Equation, Graph, Operand, is_real, size_of, types_of
 from hvp._compiler.ir.interpreter import Interpreter, Value, arrays_of, bind, bind_some, mark
-from hvp._compiler.ir.primitives import ELEMENTWISE, MOVES, consists_of
+from hvp._compiler.ir.primitives import ELEMENTWISE, MATMULS, MOVES, consists_of
 from hvp._operators.kronecker import matmuls
 from hvp._operators.kronecker.matmuls import Matmul
 from hvp._operators.kronecker.views import View
@@ -85,8 +85,13 @@ class SiteFinder(Interpreter):
     """One run. Given the sites of an earlier one, it adds the taps and returns those records."""
 
     def __init__(
-        self, examples: int, known: Sequence[Site] = (), taps: Mapping[int, jax.Array] | None = None
+        self,
+        examples: int,
+        known: Sequence[Site] = (),
+        taps: Mapping[int, jax.Array] | None = None,
+        uses_tf32: bool = False,
     ) -> None:
+        self._uses_tf32 = uses_tf32
         self.sites: dict[Hashable, Site] = {}
         self.escaped: list[View] = []  # that went into some other operation
         self.records: dict[int, Record] = {}
@@ -117,6 +122,11 @@ class SiteFinder(Interpreter):
             return self._of_terms(equation, operands, sides, results)
         self._released(operands)
         return results
+
+    def apply(self, equation: Equation, operands: list[Value]) -> list[Operand]:
+        if self._uses_tf32 and equation.primitive.name in MATMULS:
+            return bind(equation, arrays_of(operands), precision=(lax.Precision.DEFAULT,) * 2)
+        return super().apply(equation, operands)
 
     def _released(self, values: Sequence[Value]) -> list[Operand]:
         for value in values:

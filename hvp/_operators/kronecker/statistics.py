@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from hvp._compiler.ir.graph import trace
 from hvp._compiler.ir.interpreter import Value, arrays_of, mark
@@ -26,13 +27,14 @@ Bases = tuple[jax.Array | None, jax.Array | None]  # None for the axes themselve
 Slopes = dict[int, jax.Array]  # by site
 
 MOST_GROUPS = 16  # of examples, for a rough diagonal
-_ENTRIES_AT_ONCE = 2**24  # of examples' gradients
+_ENTRIES_AT_ONCE = 2**26  # of examples' gradients
+_NARROWEST_IN_FLOAT16 = 64
 
 
 class Settings(NamedTuple):
     samples: int | None
     largest_factor: int
-    precision: str  # of the products that give the statistics
+    is_rounded: bool  # whether matmuls may take operands of ten bits, as TF32 and float16 have
 
 
 class Sums(NamedTuple):
@@ -105,7 +107,7 @@ class BatchStatistics:
         rough = {view.segment for view in assignment.rough} if bases is None else set()
 
         def forward(taps: Slopes, leaves: dict[int, jax.Array]) -> PyTree:
-            finder = SiteFinder(self.examples, self._sites, taps)
+            finder = SiteFinder(self.examples, self._sites, taps, self._settings.is_rounded)
             changed = {counted[segment]: leaf for segment, leaf in leaves.items()}
             outputs = self._forward(finder, [changed.get(*pair) for pair in enumerate(arrays)])
             return outputs, finder.records
@@ -115,28 +117,28 @@ class BatchStatistics:
         outputs, pull_back, records = jax.vjp(forward, taps, leaves, has_aux=True)
         multiply, samples = self._curvature(arrays, outputs), self._settings.samples or 1
         root = criterion.root(method, multiply, outputs, self.examples, samples, key)
-        inputs = {
-            n: self._rows(n, records[n].operand, records[n].scale)
-            for n in taps
-            if self._is_factored(n)
-        }
+        given = {n: records[n] for n in taps if self._is_factored(n)}
+        inputs = {n: self._rows(n, x.operand, x.scale) for n, x in given.items()}
 
         def of_column(number: jax.Array) -> Sums:
             cotangent = root.column(number)
             slopes = pull_back(cotangent)[0]
+            rows = {n: self._rows(n, slopes[n]) for n in inputs}
             if bases is not None:
-                return Sums({}, {}, {}, self._eigenvalues(rotated, slopes, bases))
+                return Sums({}, {}, {}, self._eigenvalues(rotated, rows, early, late))
             diagonal = self._diagonal(records, slopes)
             if rough:
                 diagonal = self._with_rough(diagonal, lambda s: pull_back(s)[1], cotangent)
-            return Sums(
-                {}, self._factors({n: self._rows(n, slopes[n]) for n in inputs}), diagonal, {}
-            )
+            factors = self._factors(rows, {n: _largest(slopes[n]) for n in rows})
+            return Sums({}, factors, diagonal, {})
 
-        rotated = {} if bases is None else self._rotated(inputs, bases, side=0)
+        if bases is not None:
+            early, late = self._early_and_late(inputs, bases)
+            rotated = self._rotated(inputs, early, side=0)
         sums = _total(of_column, jnp.arange(root.columns))
         if bases is None:
-            sums = sums._replace(inputs=self._factors(inputs))
+            bounds = {n: _largest(x.operand) * _largest(x.scale) for n, x in given.items()}
+            sums = sums._replace(inputs=self._factors(inputs, bounds))
         return jnp.stack([root.misfit, root.concavity]), sums
 
     def _is_factored(self, site: int) -> bool:
@@ -165,15 +167,35 @@ class BatchStatistics:
         array = array.transpose(*groups, *rows, array.ndim - 1)
         return array.reshape(matmul.view.shape[0], count, -1, array.shape[-1]).swapaxes(0, 1)
 
-    def _factors(self, by_site: Slopes) -> dict[tuple[int, bool], jax.Array]:
+    def _factors(self, by_site: Slopes, bounds: Slopes) -> dict[tuple[int, bool], jax.Array]:
         factors: dict[tuple[int, bool], Any] = collections.defaultdict(int)
         for layer, uses in enumerate(self.assignment.uses):
             for site, is_transposed in uses:
-                rows = by_site[site]
-                is_diagonal = rows.shape[-1] > self._settings.largest_factor
-                formula = "egri,egri->gi" if is_diagonal else "egri,egrj->gij"
-                factors[layer, is_transposed] += self._einsum(formula, rows, rows)
+                factors[layer, is_transposed] += self._outer_products(by_site[site], bounds[site])
         return dict(factors)
+
+    def _outer_products(self, rows: jax.Array, bound: jax.Array) -> jax.Array:
+        """No entry of the rows is larger than `bound`."""
+        if rows.shape[-1] > self._settings.largest_factor:
+            return self._einsum("egri,egri->gi", rows, rows)
+        if not self._settings.is_rounded or rows.shape[-1] < _NARROWEST_IN_FLOAT16:
+            return self._einsum("egri,egrj->gij", rows, rows)
+        unit = jnp.maximum(bound / 2**15, np.finfo(np.float32).tiny)
+        half = (rows * (1 / unit)).astype(np.float16)
+        sums = self._einsum("egri,egrj->gij", half, half, preferred_element_type=np.float32)
+        return sums * unit * unit
+
+    def _early_and_late(self, inputs: Slopes, bases: list[Bases]) -> tuple[list[Bases], ...]:
+        """The bases that rotate a layer's rows, and those that rotate its gradients, if cheaper."""
+        assignment, early, late = self.assignment, [], []
+        for layer, uses, pair in zip(assignment.layers, assignment.uses, bases, strict=True):
+            sizes = [basis.shape[-1] for basis in pair if basis is not None]
+            rows = sum(inputs[use.site].shape[2] for use in uses)
+            entries = math.prod(layer.view.shape[1:])
+            is_late = rows * sum(size**2 for size in sizes) > entries * sum(sizes)
+            early.append((None, None) if is_late else pair)
+            late.append(pair if is_late else (None, None))
+        return early, late
 
     def _rotated(self, by_site: Slopes, bases: list[Bases], side: int) -> Slopes:
         rotated = {}
@@ -185,28 +207,33 @@ class BatchStatistics:
                 )
         return rotated
 
-    def _eigenvalues(self, inputs: Slopes, slopes: Slopes, bases: list[Bases]) -> Slopes:
+    def _eigenvalues(
+        self, inputs: Slopes, slopes: Slopes, early: list[Bases], late: list[Bases]
+    ) -> Slopes:
         """The squares of the examples' gradients, in the factors' eigenvectors."""
-        slopes = self._rotated({n: self._rows(n, slopes[n]) for n in inputs}, bases, side=1)
+        slopes = self._rotated(slopes, early, side=1)
 
-        def squares(pairs: list[tuple[jax.Array, jax.Array]]) -> jax.Array:
-            if len(pairs) == 1 and pairs[0][0].shape[2] == 1:  # each gradient has rank one
+        def gradient(bases: Bases, pairs: list[tuple[jax.Array, jax.Array]]) -> jax.Array:
+            total = functools.reduce(jnp.add, (self._einsum("gri,grj->gij", *x) for x in pairs))
+            for formula, basis in zip(("gij,gik->gkj", "gij,gjk->gik"), bases, strict=True):
+                total = total if basis is None else self._einsum(formula, total, basis)
+            return total
+
+        def squares(bases: Bases, pairs: list[tuple[jax.Array, jax.Array]]) -> jax.Array:
+            has_rank_one = len(pairs) == 1 and pairs[0][0].shape[2] == 1
+            if has_rank_one and not jax.tree.leaves(bases):
                 return self._einsum("egri,egrj->gij", *map(jnp.square, pairs[0]))
             size = pairs[0][0].shape[1] * math.prod(x.shape[-1] for x in pairs[0])
-            return _sum_of_squares(
-                lambda pairs: sum(self._einsum("gri,grj->gij", *pair) for pair in pairs),
-                pairs,
-                size,
-            )
+            return _sum_of_squares(functools.partial(gradient, bases), pairs, size)
 
-        found = {}
+        found: dict[int, Any] = {}
         for layer, uses in enumerate(self.assignment.uses):
             by_count = collections.defaultdict(list)
             for site, is_transposed in uses:
                 pair = inputs[site], slopes[site]
                 by_count[len(pair[0])].append(pair[::-1] if is_transposed else pair)
             if by_count:
-                found[layer] = functools.reduce(jnp.add, map(squares, by_count.values()))
+                found[layer] = sum(squares(late[layer], pairs) for pairs in by_count.values())
         return found
 
     def _diagonal(self, records: dict[int, Record], slopes: Slopes) -> dict[int, jax.Array]:
@@ -245,8 +272,16 @@ class BatchStatistics:
             diagonal[view.segment] = jnp.where(view.covered(), *found)
         return diagonal
 
-    def _einsum(self, formula: str, *operands: jax.Array) -> jax.Array:
-        return jnp.einsum(formula, *operands, precision=self._settings.precision)
+    def _einsum(self, formula: str, *operands: jax.Array, **options: Any) -> jax.Array:
+        precision = "default" if self._settings.is_rounded else "highest"
+        return jnp.einsum(formula, *operands, precision=precision, **options)
+
+
+def _largest(array: Any) -> jax.Array:
+    """The largest magnitude. Indices, and a bias's missing input, become zeros and ones."""
+    if array is None or not jnp.issubdtype(jnp.result_type(array), jnp.floating):
+        return jnp.ones((), np.float32)
+    return jnp.max(jnp.abs(array), initial=0).astype(np.float32)
 
 
 def _count_examples(outputs: list[tuple[int, ...]], given: list[tuple[int, ...]]) -> int:
