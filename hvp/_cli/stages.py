@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,13 @@ from hvp._cli import layers
 from hvp._cli.errors import InputError, blaming_input
 from hvp._cli.report import Report
 from hvp._cli.stopwatch import Duration, timed
+from hvp._compiler.planning.plan import Plan
+from hvp._operators import interface
 from hvp._runtime import processes
 
 DEFAULT_TOP = 10
 STAGES = ("top", "lowest", "trace", "density")
+_VECTORS_FOR_ALL_STAGES = 4096
 
 
 def read_stages(text: str) -> list[str]:
@@ -27,6 +31,15 @@ def read_stages(text: str) -> list[str]:
 def given(options: argparse.Namespace, *names: str) -> dict[str, Any]:
     """The options that the user set. The library has its own defaults for the others."""
     return {name: getattr(options, name) for name in names if getattr(options, name) is not None}
+
+
+def _is_small(operator: Operator) -> bool:
+    """Whether its solvers mostly compile, and can do so side by side with memory to spare."""
+    plan, space = getattr(operator, "plan", None), interface.space_of(operator)
+    if not isinstance(plan, Plan) or not operator.traceable or space.layout.mesh is not None:
+        return False
+    has_room = plan.spare_bytes >= _VECTORS_FOR_ALL_STAGES * space.vector_bytes
+    return has_room and not (plan.has_long_products or plan.callbacks)
 
 
 def solve(
@@ -57,14 +70,21 @@ def solve(
         with blaming_input("computing the spectrum"):
             return timed(lambda: solvers[name](A, **watching))
 
-    results = {}
-    for name in (name for name in STAGES if name in wanted):
-        result, duration = run(name, operator, name)
-        getattr(report, name)(result, duration)
-        if options.out:
-            # On the host, the eigenvectors leave the device's memory to the next stage.
-            results[name] = processes.to_host(result)
-        del result
+    results, names = {}, [name for name in STAGES if name in wanted]
+    early = names[1:] if _is_small(operator) and not checkpoint else []
+    with ThreadPoolExecutor(len(STAGES)) as pool:
+        started = {name: pool.submit(solvers[name], operator, progress=False) for name in early}
+        for name in names:
+            if name in started:
+                with blaming_input("computing the spectrum"):
+                    result, duration = timed(started.pop(name).result)
+            else:
+                result, duration = run(name, operator, name)
+            getattr(report, name)(result, duration)
+            if options.out:
+                # On the host, the eigenvectors leave the device's memory to the next stage.
+                results[name] = processes.to_host(result)
+            del result
     for number, (layer, paths) in enumerate(groups.items()):
         block = operator.block(paths)
         part = report.layer(layer, block)

@@ -16,10 +16,11 @@ class Duration(NamedTuple):
 
 def timed(work: Callable[[], T]) -> tuple[T, Duration]:
     spans: list[tuple[float, float]] = []
+    began = time.time()
 
     def record(event: str, start_time: float, end_time: float, **details: Any) -> None:
         if event.startswith("/jax/core/compile/"):
-            spans.append((start_time, end_time))
+            spans.append((max(start_time, began), end_time))  # another thread's can be older
 
     jax.monitoring.register_event_time_span_listener(record)
     start = time.perf_counter()
