@@ -61,7 +61,7 @@ def test_products_are_within_eps(name):
     assert error(H @ v, exact_product(loss, params, v, x)) < H.eps
 
 
-def test_batch_statistics_of_tangents_in_float16():
+def test_a_norm_cancels_the_mean_of_a_tangent():
     def loss(p, x):
         return jnp.mean(jnp.sin(batch_norm(x @ p["first"]) @ p["last"]))
 

@@ -40,7 +40,7 @@ class ColumnSumsApart(Interpreter):
 def _fences(graph: Graph) -> dict[int, Atom]:
     producers, fences = graph.producers(), {}
     readers = collections.Counter(var for x in graph.equations for var in variables(x.invars))
-    for equation in filter(is_column_sum, graph.equations):
+    for equation in filter(_is_column_sum, graph.equations):
         reader, var = equation, equation.invars[0]
         # A value that is stored in float16 is summed from there.
         while readers[var] == 1 and var in producers and (source := _rescaled(producers[var])):
@@ -50,7 +50,7 @@ def _fences(graph: Graph) -> dict[int, Atom]:
     return fences
 
 
-def is_column_sum(equation: Equation) -> bool:
+def _is_column_sum(equation: Equation) -> bool:
     if equation.primitive.name != "reduce_sum":
         return False
     axes, terms, sums = (

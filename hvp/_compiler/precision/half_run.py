@@ -55,9 +55,7 @@ class HalfRun:
     def _narrow_tangents(self, results: Iterable[Atom]) -> None:
         for var in results:
             if var in self.sites.roots and var in self.tangents:
-                half = self._half(var)
-                if var in self.sites.waiting:  # or XLA would drop the conversions there and back
-                    self.known[var] = lax.optimization_barrier(half)
+                self._half(var)
 
     def _results(self, equation: Equation) -> list[jax.Array] | list[_Half]:
         sites, out = self.sites, next(iter(equation.outvars), None)

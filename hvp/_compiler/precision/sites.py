@@ -1,6 +1,5 @@
 """Which tensors of a product are held in float16, and the power-of-two scale of each."""
 
-import collections
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hvp._compiler.ir.column_sums import is_column_sum
 from hvp._compiler.ir.graph import Atom, Equation, size_of, variables
 from hvp._compiler.ir.primitives import MATMULS, VIEWS, viewed
 
@@ -43,7 +41,6 @@ class Sites(NamedTuple):
     matmuls: dict[Atom, int]  # by result
     scaling: Scaling
     factors: set[Atom]  # the results of products of a tangent and a narrowed residual
-    waiting: set[Atom]  # the tangents that wait in memory for their column sums
 
 
 def find_sites(equations: Sequence[Equation], tangents: set[Atom], vector_size: int) -> Sites:
@@ -84,19 +81,9 @@ def find_sites(equations: Sequence[Equation], tangents: set[Atom], vector_size: 
             if size_of(residual) >= SMALLEST_NARROWED_FACTOR and not is_spread:
                 factors.add(out)
                 place(residual)
-    waiting = _stored_for_column_sums(equations, tangents)
-    for var in waiting:
-        place(var)
     is_tangent = tuple(root in tangents for root in roots)
     scaling = Scaling(is_tangent, tuple(operands), tuple(has_half_result), vector_size)
-    return Sites(producers, roots, root_of, matmuls, scaling, factors, set(waiting))
-
-
-def _stored_for_column_sums(equations: Sequence[Equation], tangents: set[Atom]) -> list[Atom]:
-    """Tangents that wait in memory for their statistics, as in BatchNorm."""
-    readers = collections.Counter(var for step in equations for var in variables(step.invars))
-    summed = (step.invars[0] for step in equations if is_column_sum(step))
-    return [x for x in summed if x in tangents and readers[x] > 1 and x.aval.dtype == np.float32]
+    return Sites(producers, roots, root_of, matmuls, scaling, factors)
 
 
 def choose_scales(scaling: Scaling, largest: jax.Array) -> jax.Array:
