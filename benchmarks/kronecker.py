@@ -19,6 +19,8 @@ from benchmarks.torch_modules import DEVICE, resnet18
 
 Batch = tuple[torch.Tensor, torch.Tensor]
 
+FEW = 8  # batches, with which diagonalizing takes about half of the time
+
 
 def _forward(model: Any, batch: Batch) -> Any:
     return model(batch[0])
@@ -58,16 +60,15 @@ def measure(model: Any, batches: list[Batch]) -> Iterator[dict[str, Any]]:
     v = torch.cat([torch.ones_like(x).flatten() for x in model.parameters() if x.requires_grad])
     for corrected in (False, True):
         for library, build in (("hvp", _ours), ("curvlinops", _theirs)):
-            first, again = (
-                _seconds(partial(build, model, batches, corrected), v) for _ in range(2)
-            )
-            row = {"library": library, "corrected": corrected}
-            yield row | {"first_seconds": first, "seconds": again}
+            for is_first, count in ((True, FEW), (False, FEW), (False, len(batches))):
+                seconds = _seconds(partial(build, model, batches[:count], corrected), v)
+                row = {"library": library, "corrected": corrected, "batches": count}
+                yield row | {"first": is_first, "seconds": seconds}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--batches", type=int, default=8)
+    parser.add_argument("--batches", type=int, default=64)
     parser.add_argument("--tiny", action="store_true")
     options = parser.parse_args()
     torch.manual_seed(0)

@@ -67,6 +67,23 @@ def test_no_solver_compiles_the_product_again(is_committed, long_products, compi
     assert not holding_a_product(compilations)
 
 
+@pytest.mark.parametrize("is_committed", quick_and_system([True], [False]))
+@pytest.mark.parametrize("name", quick_and_system(["eigsh"], ["trace"]))
+def test_programs_compiled_ahead_are_the_ones_that_run(
+    name, is_committed, long_products, compilations
+):
+    long_products()
+    loss, *arrays = PROBLEM
+    arrays = jax.device_put(arrays, jax.devices()[0] if is_committed else None)
+    H = hvp.Hessian(loss, *arrays, precision="highest")
+    compilations.clear()
+    CALLS[name][0](H)
+    assert compilations.count("jit(_stepped)") == compilations.count("jit(_requested)") == 1
+    compilations.clear()
+    CALLS[name][0](H)
+    assert not compilations
+
+
 def test_every_form_of_vector_and_the_algebra_share_the_product(long_products, compilations):
     long_products()
     H, dense = hvp.Hessian(*PROBLEM, precision="highest"), dense_hessian(*PROBLEM)

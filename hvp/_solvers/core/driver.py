@@ -25,7 +25,7 @@ from hvp._runtime.xla import Jitted, compile_ahead
 from hvp._solvers.core import identity, stored_format
 from hvp._solvers.core.arguments import is_traced, on_device, spare_vectors
 from hvp._solvers.core.solver import Solver, when
-from hvp._solvers.core.stepping import Standing, standing_of, take_steps
+from hvp._solvers.core.stepping import Standing, prepared, standing_of, take_steps
 from hvp._solvers.core.watch import Stride, Watch, spans_processes
 
 _NO_LIMIT = np.iinfo(np.int32).max
@@ -107,10 +107,12 @@ class _HostRun:
             arguments = solver, self._own, self.inputs, types, *limits
             compile_ahead([functools.partial(cast(Jitted, loop).lower, *arguments)])
             state = self._resumed() if is_resumed else None
-        if state is None:
+        if is_new := state is None:
             state = _init(solver, self.inputs, self.start)
         is_long = not (is_tight or spans_processes(A)) and interface.has_long_products(A)
         self._steps_from_host = not A.traceable or (is_long and self._has_room_to_step(state))
+        if self._steps_from_host and is_new and A.traceable and space_of(A).layout.mesh is None:
+            state = prepared(solver, self._own, self.inputs, state, _finish)
         if is_watched or solver.has_exact or self._steps_from_host:
             return self._in_stretches(state, Stride(spans_processes(A)) if is_watched else None)
         return loop(solver, self._own, self.inputs, state, *limits)

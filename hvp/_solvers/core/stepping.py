@@ -5,7 +5,8 @@ the device. The host reads only a few flags after each step, and has queued the 
 then, so the device does not wait for it.
 """
 
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +14,12 @@ import jax.numpy as jnp
 from hvp._operators import interface
 from hvp._operators.base import Operator
 from hvp._params.space import Space, Vector
-from hvp._runtime.caches import jit
+from hvp._runtime.caches import Recent, jit
 from hvp._runtime.types import PyTree
+from hvp._runtime.xla import compile_ahead
 from hvp._solvers.core.solver import Solver
+
+_compiled_for: Recent[bool] = Recent(64)
 
 
 class Standing(NamedTuple):
@@ -32,12 +36,37 @@ def standing_of(solver: Solver, state: PyTree) -> Standing:
     return _read(_flags_compiled(solver, state))
 
 
+def prepared(solver: Solver, A: Operator, inputs: PyTree, state: PyTree, finish: Any) -> PyTree:
+    """A first state on one device, with its programs and `finish` compiled side by side."""
+    tied = (x for x in jax.tree.leaves((A, state)) if isinstance(x, jax.Array) and x.committed)
+    # Tied to the device as the products will be, or the second step would compile again.
+    place = next((x.sharding for x in tied if x.sharding.num_devices == 1), None)
+    state = jax.device_put(state, place) if place else state
+    how, (arrays, structure) = _How.of(solver, A, False), jax.tree.flatten((inputs, state))
+    if _compiled_for.get(key := (how, place, structure, *map(jax.typeof, arrays))):
+        return state
+    products = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place),
+        jax.eval_shape(functools.partial(_request, how), inputs, state),
+    )
+    has_reviews = jax.eval_shape(solver.review_is_due, state) is not None
+    calls: list[Any] = [
+        *[(_review, solver, inputs, state)] * has_reviews,
+        (_step, how, inputs, state, products),
+        (_request, how, inputs, state),
+        (_flags_compiled, solver, state),
+        (finish, solver, inputs, state),
+    ]
+    compile_ahead([functools.partial(program.lower, *arguments) for program, *arguments in calls])
+    _compiled_for.put(key, True)
+    return state
+
+
 def take_steps(
     solver: Solver, A: Operator, is_exact: bool, inputs: PyTree, state: PyTree, limit: int
 ) -> PyTree:
     """Go on until the solver is done, has used `limit` products, or wants the other kind."""
-    # A block is one pass over a loader's data. On the device its columns can share a program.
-    how = _How(solver, interface.space_of(A), is_exact, solver.takes_blocks and A.traceable)
+    how = _How.of(solver, A, is_exact)
     is_block = solver.takes_blocks and not how.by_columns
     # A product that is queued in vain is lost, so that is risked only for a single cheap one.
     queues_ahead = A.traceable and not is_exact and not solver.takes_blocks
@@ -66,6 +95,11 @@ class _How(NamedTuple):
     space: Space
     is_exact: bool
     by_columns: bool
+
+    @staticmethod
+    def of(solver: Solver, A: Operator, is_exact: bool) -> "_How":
+        # A block is one pass over a loader's data. On the device its columns can share a program.
+        return _How(solver, interface.space_of(A), is_exact, solver.takes_blocks and A.traceable)
 
 
 def _flags(solver: Solver, state: PyTree) -> jax.Array:
