@@ -80,6 +80,10 @@ IDENTITY = Members(Access.INNER, None, (), ())
 """Among an object's members, says that its identity stands for whatever is not listed."""
 
 
+class Unchanging:
+    """A base for large objects of this library that never change, and so need no walk."""
+
+
 class Walk:
     """Yields each reachable object with its members, breadth first.
 
@@ -296,7 +300,7 @@ def _reader(kind: type) -> Reader:
         if issubclass(kind, kinds):
             return reader
     package = kind.__module__.partition(".")[0]
-    if package == "typing" or kind.__name__ == "PRNGKeyArray":
+    if package == "typing" or kind.__name__ == "PRNGKeyArray" or issubclass(kind, Unchanging):
         return _identity
     if package == "numpy" and issubclass(kind, np.number | np.bool_):
         return lambda _, number: [_inner(number.tobytes())]

@@ -15,6 +15,7 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from hvp._runtime.reach import Unchanging
 from hvp._torch import aten
 from hvp._torch.experts import grouped_matmul
 from hvp._torch.layers import LAYERS
@@ -39,7 +40,7 @@ class _Step(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Translation:
+class Translation(Unchanging):
     steps: tuple[_Step, ...]  # whose results follow the inputs
     outputs: tuple[Slot, ...]
 

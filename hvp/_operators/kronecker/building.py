@@ -74,9 +74,12 @@ class Builder:
 
     def _pass(self, bases: list[Bases] | None) -> tuple[Space, Sums, dict[tuple[int, bool], int]]:
         total, rows, weights = Sums({}, {}, {}, {}), collections.Counter[tuple[int, bool]](), 0.0
-        space = None
-        for number, (call, weight) in enumerate(self._calls()):
-            traced, sums = self._of_batch(call, bases, number)
+        space, calls = None, enumerate(self._calls())
+        following = functools.cache(lambda: next(calls, None))
+        while (current := following()) is not None:
+            following.cache_clear()
+            number, (call, weight) = current
+            traced, sums = self._of_batch(call, bases, number, meanwhile=following)
             space, weights = call.space, weights + weight
             rows.update(traced.rows)
             # Inputs are averaged over all rows, and the rest is weighted as the loss is.
@@ -86,7 +89,10 @@ class Builder:
         share = np.array(1 / weights if self._is_mean else 1, space.dtype)
         return space, _joined(Sums({}, {}, {}, {}), total, jax.device_put(share)), rows
 
-    def _of_batch(self, call: Call, bases: list[Bases] | None, number: int) -> tuple[_Traced, Sums]:
+    def _of_batch(
+        self, call: Call, bases: list[Bases] | None, number: int, meanwhile: Callable[[], object]
+    ) -> tuple[_Traced, Sums]:
+        """`meanwhile` runs on the host while the device works."""
         self._draws += 1
         arrays = *jax.device_put((self._seed, np.int32(self._draws))), *jax.tree.leaves(bases)
         while True:
@@ -95,7 +101,9 @@ class Builder:
             self._layers = traced.assignment.layers
             results = traced.program(*data, *call.arrays, *arrays)
             checks, sums = jax.tree.unflatten(traced.structure, results)
-            misfit, concavity, is_finite = processes.to_host((*_apart(checks), _is_finite(sums)))
+            findings = *_apart(checks), _is_finite(sums)
+            meanwhile()
+            misfit, concavity, is_finite = processes.to_host(findings)
             if not (is_finite and np.isfinite(misfit)):
                 raise FloatingPointError(
                     f"KFAC met NaN or infinity in batch {number}, in the outputs or their "
