@@ -2,7 +2,7 @@
 
 import argparse
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from hvp._cli.report import Report
 from hvp._cli.stopwatch import Duration, timed
 from hvp._compiler.planning.plan import Plan
 from hvp._operators import interface
+from hvp._params.space import zero_vector
 from hvp._runtime import processes
 
 DEFAULT_TOP = 10
@@ -40,6 +41,12 @@ def _is_small(operator: Operator) -> bool:
         return False
     has_room = plan.spare_bytes >= _VECTORS_FOR_ALL_STAGES * space.vector_bytes
     return has_room and not (plan.has_long_products or plan.callbacks)
+
+
+def _compile_products(operator: Operator) -> None:
+    """One after another, so that the stages need compile only their own steps."""
+    for A in filter(None, (operator, interface.exact(operator))):
+        interface.apply(A, zero_vector(interface.space_of(A)))
 
 
 def solve(
@@ -71,13 +78,22 @@ def solve(
             return timed(lambda: solvers[name](A, **watching))
 
     results, names = {}, [name for name in STAGES if name in wanted]
-    early = names[1:] if _is_small(operator) and not checkpoint else []
-    with ThreadPoolExecutor(len(STAGES)) as pool:
-        started = {name: pool.submit(solvers[name], operator, progress=False) for name in early}
+    is_side_by_side = len(names) > 1 and _is_small(operator) and not checkpoint
+    started: dict[str, Future[Any]] = {}
+
+    def wait_for(name: str) -> Any:
+        if not started:
+            _compile_products(operator)
+            started[name] = pool.submit(solvers[name], operator)
+            for later in names[1:]:
+                started[later] = pool.submit(solvers[later], operator, progress=False)
+        return started[name].result()
+
+    with ThreadPoolExecutor(len(STAGES), "hvp", interface.shares_products.set, (True,)) as pool:
         for name in names:
-            if name in started:
+            if is_side_by_side:
                 with blaming_input("computing the spectrum"):
-                    result, duration = timed(started.pop(name).result)
+                    result, duration = timed(partial(wait_for, name))
             else:
                 result, duration = run(name, operator, name)
             getattr(report, name)(result, duration)

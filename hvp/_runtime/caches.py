@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar, cast
 
-from hvp._runtime.xla import Jitted
+from hvp._runtime.xla import UNTIMED, Jitted
 
 Value = TypeVar("Value")
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -29,6 +29,11 @@ def jit(function: Function, **options: Any) -> Function:
     compiled = Jitted(function, **options)
     _clearers.append(compiled.clear_cache)
     return cast(Function, compiled)
+
+
+def light_jit(function: Function, **options: Any) -> Function:
+    """`jit` for a function without products, whose kernels are not worth timing."""
+    return jit(function, more_options=UNTIMED, **options)
 
 
 def memoize(function: Function) -> Function:

@@ -30,6 +30,17 @@ OVERLAPPING: dict[str, Any] = {"xla_gpu_command_buffer_scheduling_mode": "CONCUR
 # that costs more than the launch it saves, except in a loop, where the copy can be made once.
 WITHOUT_LOOPS: dict[str, Any] = {"xla_gpu_dot_merger_threshold_mb": 4}
 
+# XLA times the choices for each matmul and convolution. Programs that compile side by side stall
+# each other's timings, so all but one must have one of the next two.
+UNTIMED: dict[str, Any] = {"xla_gpu_autotune_level": 0}  # which makes convolutions slow
+# The only way to skip the timing and still get a good kernel from cuDNN. The two passes would make
+# scatters deterministic too, which takes seconds to compile. A CPU cannot do without them.
+UNTIMED_ON_A_GPU: dict[str, Any] = {
+    "xla_gpu_exclude_nondeterministic_ops": True,
+    "xla_disable_hlo_passes": OPTIONS["xla_disable_hlo_passes"]
+    + ",scatter_determinism_expander,scatter_expander",
+}
+
 
 class Jitted:
     """JAX takes options only at the top level. Inside a caller's `jit`, the caller's apply.
@@ -82,7 +93,7 @@ class Jitted:
 
 
 def compile_ahead(jobs: Sequence[Callable[[], jax.stages.Lowered]]) -> None:
-    """Compile for later calls, side by side, since XLA compiles a program mostly on one core."""
+    """Compile for later calls, side by side. XLA may time the kernels of only one."""
     with notice.compiling(), ThreadPoolExecutor(len(jobs)) as pool:
         # Lowering stays in this thread, which has the caller's JAX settings.
         for running in [pool.submit(lower().compile) for lower in jobs]:

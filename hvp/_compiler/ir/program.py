@@ -17,17 +17,18 @@ from hvp._runtime import residency
 from hvp._runtime.caches import Recent
 from hvp._runtime.devices import to_device
 from hvp._runtime.types import Array, PyTree
-from hvp._runtime.xla import WITHOUT_LOOPS, Jitted
+from hvp._runtime.xla import UNTIMED_ON_A_GPU, WITHOUT_LOOPS, Jitted
 
 
 class _Executable:
-    def __init__(self, graph: Graph, overlaps: bool) -> None:
+    def __init__(self, graph: Graph, overlaps: bool, is_timed: bool) -> None:
         def program(*arrays: jax.Array) -> list[jax.Array]:
             interpreter = ColumnSumsApart if jax.default_backend() == "gpu" else Interpreter
             return interpreter()(graph, arrays)
 
         has_loops = any(step.primitive.name in ("scan", "while") for step in graph.walk())
-        self.run = Jitted(program, overlaps, None if has_loops else WITHOUT_LOOPS)
+        options = ({} if has_loops else WITHOUT_LOOPS) | ({} if is_timed else UNTIMED_ON_A_GPU)
+        self.run = Jitted(program, overlaps, options)
 
 
 _living: weakref.WeakValueDictionary[Hashable, _Executable] = weakref.WeakValueDictionary()
@@ -38,11 +39,15 @@ _lock = threading.Lock()
 class Program:
     """Programs compare equal when their graphs have the same structure."""
 
-    def __init__(self, graph: Graph, *, overlaps_kernels: bool = False) -> None:
-        self.graph, self.callbacks = graph, callbacks_in(graph)
-        key = structure_of(graph), overlaps_kernels
+    def __init__(
+        self, graph: Graph, *, overlaps_kernels: bool = False, is_timed: bool = True
+    ) -> None:
+        """Without `is_timed`, which is only for a GPU, XLA takes its first choice of kernels."""
+        self.graph, self.callbacks, self.is_timed = graph, callbacks_in(graph), is_timed
+        settings = overlaps_kernels, is_timed
+        key = structure_of(graph), settings
         with _lock:
-            self._executable = _living.setdefault(key, _Executable(graph, overlaps_kernels))
+            self._executable = _living.setdefault(key, _Executable(graph, *settings))
         _recent.put(self._executable, self._executable)
         # A `jit` that takes a program as static keeps its rules, and the data that they hold.
         calls = (step for step in graph.walk() if step.primitive.name == "custom_jvp_call")

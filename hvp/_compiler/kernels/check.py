@@ -74,7 +74,7 @@ def largest_error(device: Device, specimen: Specimen, part: str) -> float:
 
     with jax.transfer_guard("allow"), jax.debug_nans(False), jax.debug_infs(False):
         arrays = jax.device_put((primals, tangents, leaves), device)
-        untuned = xla.known(xla.OPTIONS | {"xla_gpu_autotune_level": 0})  # it runs once
+        untuned = xla.known(xla.OPTIONS | xla.UNTIMED)  # it runs once
         found, expected = jax.device_get(jax.jit(both, compiler_options=untuned)(*arrays))
     misses = [
         np.linalg.norm(a - b) / (np.linalg.norm(b) or 1)

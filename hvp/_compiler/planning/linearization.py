@@ -65,6 +65,8 @@ class Linearization:
         """Compile side by side the programs that will be needed one after another."""
         if self.narrowing is None and not self.plan.has_long_products:
             return  # a solver compiles a short product into its own loop
+        if self.once.is_timed and self.plan.device == "gpu":
+            return  # or it would stall the timing of the product's kernels
         tied = (x.sharding for x in inputs if isinstance(x, jax.Array) and x.committed)
         if (place := next(tied, None)) in self._compiled_for:
             return

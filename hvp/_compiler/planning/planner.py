@@ -93,10 +93,11 @@ class _Planner:
             candidate = self._compromise(tried)
             tried = tried[: tried.index(candidate)]
         split, plan = candidate.split, self._plan(candidate, tried)
-        once, each, *trial = (
-            Program(graph, overlaps_kernels=candidate.overlaps)
-            for graph in (candidate.once, candidate.each, *candidate.trial)
-        )
+        program = functools.partial(Program, overlaps_kernels=candidate.overlaps)
+        each = program(candidate.each)
+        # Timing also passes over kernels whose scratch space does not fit.
+        is_timed = candidate.peak > self._limit // 2 or self._call.target.device.platform != "gpu"
+        once, *trial = (program(x, is_timed=is_timed) for x in (candidate.once, *candidate.trial))
         twin = narrowing = None
         if split.is_half or self._variants.has_twin(split.variant):
             again, room = split.again, _block_bytes(candidate, plan.block_size)

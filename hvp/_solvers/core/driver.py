@@ -19,7 +19,7 @@ from hvp._operators.interface import space_of
 from hvp._params.space import Vector
 from hvp._results.checkpoints import Checkpoint
 from hvp._runtime import notice, processes
-from hvp._runtime.caches import jit
+from hvp._runtime.caches import jit, light_jit
 from hvp._runtime.types import PyTree
 from hvp._runtime.xla import Jitted, compile_ahead
 from hvp._solvers.core import identity, stored_format
@@ -270,9 +270,9 @@ def _overlaps(solver: Solver, A: Operator, *others: object) -> bool:
     return interface.may_overlap_kernels(A)
 
 
-_is_lost = jit(_is_worthless, static_argnums=0)
-_init = jit(lambda solver, inputs, start: solver.init(inputs, start), static_argnums=0)
-_finish = jit(lambda solver, inputs, state: solver.finish(inputs, state), static_argnums=0)
+_is_lost = light_jit(_is_worthless, static_argnums=0)
+_init = light_jit(lambda solver, inputs, start: solver.init(inputs, start), static_argnums=0)
+_finish = light_jit(lambda solver, inputs, state: solver.finish(inputs, state), static_argnums=0)
 _advance = jit(_loop, static_argnums=0, donate_argnums=3, overlaps=_overlaps)
 _advance_exactly = jit(_exact_loop, static_argnums=0, donate_argnums=3)
 _advance_fixed = jit(_fixed_loop, static_argnums=0, donate_argnums=3, overlaps=_overlaps)

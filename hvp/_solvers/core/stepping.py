@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from hvp._operators import interface
 from hvp._operators.base import Operator
 from hvp._params.space import Space, Vector
-from hvp._runtime.caches import Recent, jit
+from hvp._runtime.caches import Recent, light_jit
 from hvp._runtime.types import PyTree
 from hvp._runtime.xla import compile_ahead
 from hvp._solvers.core.solver import Solver
@@ -130,7 +130,7 @@ def _reviewed(solver: Solver, inputs: PyTree, state: PyTree) -> tuple[PyTree, ja
     return state, _flags(solver, state)
 
 
-_flags_compiled = jit(_flags, static_argnums=0)
-_request = jit(_requested, static_argnums=0)
-_step = jit(_stepped, static_argnums=0, donate_argnums=2)
-_review = jit(_reviewed, static_argnums=0, donate_argnums=2)
+_flags_compiled = light_jit(_flags, static_argnums=0)
+_request = light_jit(_requested, static_argnums=0)
+_step = light_jit(_stepped, static_argnums=0, donate_argnums=2)
+_review = light_jit(_reviewed, static_argnums=0, donate_argnums=2)
