@@ -89,7 +89,7 @@ def solve(
                 started[later] = pool.submit(solvers[later], operator, progress=False)
         return started[name].result()
 
-    with ThreadPoolExecutor(len(STAGES), "hvp", interface.shares_products.set, (True,)) as pool:
+    with ThreadPoolExecutor(len(STAGES), "hvp", interface.is_one_of_several.set, (True,)) as pool:
         for name in names:
             if is_side_by_side:
                 with blaming_input("computing the spectrum"):

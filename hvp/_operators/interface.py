@@ -144,13 +144,13 @@ def may_overlap_kernels(A: Products) -> bool:
     return all(plan and plan.overlaps_kernels for plan in plans)
 
 
-shares_products = contextvars.ContextVar("shares_products", default=False)
-"""Set by a caller whose solvers run once each, so that compiling counts for more than a step."""
+is_one_of_several = contextvars.ContextVar("is_one_of_several", default=False)
+"""Set in threads whose solvers run side by side, once each, and so mostly compile."""
 
 
 def has_long_products(A: Products) -> bool:
     """Whether to dispatch products one by one, since that costs less than compiling them again."""
-    is_shared = shares_products.get() or any(part._shares_its_product() for part in A._walk())
+    is_shared = is_one_of_several.get() or any(part._shares_its_product() for part in A._walk())
     return is_shared or any(plan.has_long_products for plan in _plans(A))
 
 

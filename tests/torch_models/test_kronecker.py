@@ -111,5 +111,5 @@ def test_the_benchmark_times_both_libraries():
 
     model, x = built(convolutional)
     rows = list(kronecker.measure(model, [(x, Y)]))
-    assert [row["library"] for row in rows] == ["hvp", "curvlinops"] * 2
+    assert [row["library"] for row in rows] == (["hvp"] * 3 + ["curvlinops"] * 3) * 2
     assert all(row["seconds"] > 0 for row in rows)

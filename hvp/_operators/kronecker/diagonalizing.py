@@ -1,8 +1,6 @@
 """From the summed factors to each layer's eigenvectors and eigenvalues."""
 
-import collections
 import functools
-import itertools
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -43,12 +41,11 @@ def diagonalize(
 
 @jit
 def _diagonalized(layers: list[list[_Orientation]]) -> list[tuple[Bases, jax.Array]]:
-    traces, pairs = zip(*map(_normalized, layers), strict=True)
-    spectra = iter(_spectra(list(itertools.chain(*pairs))))
-    return [
-        ((left, right), trace[:, None, None] * a[:, :, None] * g[:, None])
-        for trace, (a, left), (g, right) in zip(traces, spectra, spectra, strict=False)
-    ]
+    found = []
+    for trace, factors in map(_normalized, layers):
+        (a, left), (g, right) = map(_spectrum, factors)
+        found.append(((left, right), trace[:, None, None] * a[:, :, None] * g[:, None]))
+    return found
 
 
 def _normalized(layer: list[_Orientation]) -> tuple[jax.Array, list[jax.Array]]:
@@ -71,18 +68,7 @@ def _normalized(layer: list[_Orientation]) -> tuple[jax.Array, list[jax.Array]]:
     return total, [functools.reduce(jnp.add, map(scaled, side, traces)) for side in sides]
 
 
-def _spectra(factors: list[jax.Array]) -> list[tuple[jax.Array, jax.Array | None]]:
-    """Factors of one size go in one batch, since a single one leaves most of a GPU idle."""
-    found: dict[int, tuple[jax.Array, jax.Array | None]] = {}
-    by_size = collections.defaultdict(list)
-    for number, factor in enumerate(factors):
-        if factor.ndim == 2 or factor.shape[-1] == 1:
-            found[number] = factor.reshape(len(factor), -1), None
-        else:
-            by_size[factor.shape[-1]].append(number)
-    for numbers in by_size.values():
-        group = [factors[number] for number in numbers]
-        stops = np.cumsum([len(factor) for factor in group[:-1]], dtype=int)
-        values, vectors = (jnp.split(x, stops) for x in jnp.linalg.eigh(jnp.concatenate(group)))
-        found.update(zip(numbers, zip(values, vectors, strict=True), strict=True))
-    return [(jnp.maximum(found[i][0], 0), found[i][1]) for i in range(len(factors))]
+def _spectrum(factor: jax.Array) -> tuple[jax.Array, jax.Array | None]:
+    is_diagonal = factor.ndim == 2 or factor.shape[-1] == 1
+    found = (factor.reshape(len(factor), -1), None) if is_diagonal else jnp.linalg.eigh(factor)
+    return jnp.maximum(found[0], 0), found[1]

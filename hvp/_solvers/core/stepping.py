@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from hvp._operators import interface
 from hvp._operators.base import Operator
 from hvp._params.space import Space, Vector
-from hvp._runtime.caches import Recent, light_jit
+from hvp._runtime.caches import Recent, jit, light_jit
 from hvp._runtime.types import PyTree
 from hvp._runtime.xla import compile_ahead
 from hvp._solvers.core.solver import Solver
@@ -52,7 +52,7 @@ def prepared(solver: Solver, A: Operator, inputs: PyTree, state: PyTree, finish:
     has_reviews = jax.eval_shape(solver.review_is_due, state) is not None
     calls: list[Any] = [
         *[(_review, solver, inputs, state)] * has_reviews,
-        (_step, how, inputs, state, products),
+        (_stepper(), how, inputs, state, products),
         (_request, how, inputs, state),
         (_flags_compiled, solver, state),
         (finish, solver, inputs, state),
@@ -83,7 +83,7 @@ def take_steps(
             break
         else:
             products = products or multiply(requests or _request(how, inputs, state))
-            state, requests, flags = _step(how, inputs, state, products)
+            state, requests, flags = _stepper()(how, inputs, state, products)
             goes_on = standing.products + 1 < limit and not standing.is_review_next
             products = multiply(requests) if queues_ahead and goes_on else []
         standing = _read(flags)
@@ -106,6 +106,11 @@ def _flags(solver: Solver, state: PyTree) -> jax.Array:
     due = solver.review_is_due(state)
     flags = state.done, state.products, solver.needs_exact(state), False if due is None else due
     return jnp.stack([jnp.asarray(x, jnp.int32) for x in (*flags, solver.review_is_next(state))])
+
+
+def _stepper() -> Any:
+    """A step's matmuls are worth timing, unless other solvers may be compiling too."""
+    return _light_step if interface.is_one_of_several.get() else _step
 
 
 def _read(flags: jax.Array) -> Standing:
@@ -132,5 +137,6 @@ def _reviewed(solver: Solver, inputs: PyTree, state: PyTree) -> tuple[PyTree, ja
 
 _flags_compiled = light_jit(_flags, static_argnums=0)
 _request = light_jit(_requested, static_argnums=0)
-_step = light_jit(_stepped, static_argnums=0, donate_argnums=2)
+_step = jit(_stepped, static_argnums=0, donate_argnums=2)
+_light_step = light_jit(_stepped, static_argnums=0, donate_argnums=2)
 _review = light_jit(_reviewed, static_argnums=0, donate_argnums=2)
