@@ -27,7 +27,8 @@ class Tables:
             {f"{key} {row[key]}" for row in rows for key in ("jax", "torch") if key in row}
         )
         sections = {
-            "Time for one product, and speed-up over stock": self._by_workload(
+            "One product": self._products(),
+            "Other ways to one product": self._by_workload(
                 {
                     "stock `jit(jvp(grad))`": self._time("stock"),
                     '`H @ v`, `"mixed"`': self._speed("mixed"),
@@ -50,7 +51,6 @@ class Tables:
                 lambda method: lambda name: _gib(self._rows[name, method]["gib"])
             ),
             "Start-up": self._by_workload(self._start_up()),
-            "Other architectures": self._architectures(),
             "Long contexts": self._long_contexts(),
             "Top ten eigenvalues": self._by_workload(
                 {
@@ -79,7 +79,7 @@ class Tables:
             [[label, *(_try(cell, n) for n in names)] for label, cell in cells.items()],
         )
 
-    def _architectures(self) -> str:
+    def _products(self) -> str:
         def with_error(method: str) -> Cell:
             return lambda n: f"{self._speed(method)(n)}, {self._rows[n, method]['error']:.0e}"
 
@@ -89,7 +89,8 @@ class Tables:
             '`"fast"`': with_error("fast"),
             "`hvp()`": self._speed("hvp()"),
         }
-        lines = [[name, *(_try(cell, name) for cell in cells.values())] for name in ARCHITECTURES]
+        names = (*NAMES, *ARCHITECTURES)
+        lines = [[name, *(_try(cell, name) for cell in cells.values())] for name in names]
         return _table(["", *cells], lines)
 
     def _by_method(self, cell: Callable[[str], Cell], *more: str) -> str:
