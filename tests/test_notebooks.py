@@ -130,8 +130,15 @@ def code_cell(source):
     return nbformat.v4.new_code_cell(textwrap.dedent(source))
 
 
+# CI runs the first steps, and PyTorch's.
 @pytest.mark.system
-@each_notebook
+@pytest.mark.parametrize(
+    "path",
+    [
+        pytest.param(path, id=path.stem, marks=() if path.stem[0] in "16" else pytest.mark.slow)
+        for path in refresh.NOTEBOOKS
+    ],
+)
 def test_notebook_runs_and_its_claims_hold(path, monkeypatch):
     if "pytorch" in path.stem:
         pytest.importorskip("transformers")

@@ -141,6 +141,7 @@ print(product(10_000))
 
 @pytest.mark.system
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's count of memory")
+@pytest.mark.slow
 def test_the_whole_process_needs_less_than_one_matrix_of_scores(monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     monkeypatch.delenv("XLA_FLAGS", raising=False)

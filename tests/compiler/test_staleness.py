@@ -261,6 +261,7 @@ def test_closed_over_data_is_not_kept_alive():
 
 
 @pytest.mark.system
+@pytest.mark.slow
 def test_a_thousand_fresh_closures_compile_nothing_and_retain_little(compilations):
     def run(value):
         data = jax.device_put(np.full(3, value, np.float32))

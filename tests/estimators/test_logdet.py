@@ -52,6 +52,7 @@ def test_two_standard_errors_cover_a_single_outlier():
 
 @pytest.mark.system
 @pytest.mark.parametrize("share", [1, 1e-2, 1e-5])
+@pytest.mark.slow
 def test_two_standard_errors_cover_a_trained_network(share):
     x, labels = normal(1, 120, 8), np.arange(120, dtype=np.int32) % 3
     params = weights(0, w1=(8, 20), b1=(20,), w2=(20, 3))

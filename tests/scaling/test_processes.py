@@ -78,6 +78,7 @@ def test_two_processes_agree_with_one(tmp_path):
     assert sorted(path.name for path in (tmp_path / "1").iterdir()) == ["alone.npz", "state"]
 
 
+@pytest.mark.slow
 def test_the_command_prints_and_writes_once(tmp_path):
     (tmp_path / "mine.py").write_text(PROBLEM)
     shared = ["hvp", "spectrum", tmp_path / "mine.py", "--top=2", "--json", "--no-cache"]

@@ -37,6 +37,7 @@ def test_the_error_is_within_its_estimate_and_tol(name):
 
 
 @pytest.mark.system
+@pytest.mark.slow
 def test_a_trained_network_at_dampings_over_five_decades():
     _, params, images, _ = trained_cnn.problem(batch=60, channels=(2, 3), hidden=8, goal=1e-2)
     model = trained_cnn.CNN((2, 3), 8)

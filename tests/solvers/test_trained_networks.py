@@ -130,6 +130,7 @@ def drawn(seed):
 
 
 @pytest.mark.system
+@pytest.mark.slow
 def test_no_result_is_outside_its_bound():
     for seed in range(30):
         problem = drawn(seed)

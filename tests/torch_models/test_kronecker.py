@@ -79,6 +79,7 @@ def test_a_module_without_a_translation_is_refused():
 
 
 @pytest.mark.system
+@pytest.mark.slow
 def test_distilgpt2():
     from transformers import AutoModelForCausalLM
 

@@ -113,7 +113,7 @@ def test_a_mixture_of_experts():
 @pytest.mark.parametrize(
     ("kind", "name", "batch"),
     [
-        ("AutoModelForCausalLM", "distilbert/distilgpt2", TEXT),
+        pytest.param("AutoModelForCausalLM", "distilbert/distilgpt2", TEXT, marks=pytest.mark.slow),
         (
             "AutoModelForImageClassification",
             "microsoft/resnet-50",
