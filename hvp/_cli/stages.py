@@ -84,9 +84,9 @@ def solve(
     def wait_for(name: str) -> Any:
         if not started:
             _compile_products(operator)
-            started[name] = pool.submit(solvers[name], operator)
-            for later in names[1:]:
-                started[later] = pool.submit(solvers[later], operator, progress=False)
+            for stage in names:
+                bar = {} if stage == name and processes.is_first() else {"progress": False}
+                started[stage] = pool.submit(solvers[stage], operator, **bar)
         return started[name].result()
 
     with ThreadPoolExecutor(len(STAGES), "hvp", interface.is_one_of_several.set, (True,)) as pool:

@@ -18,7 +18,7 @@ OPTIONS: dict[str, Any] = {
     # Its search for tiles can take nine tenths of the compile time of a model with LayerNorm, and
     # saves about 1% of the memory traffic.
     "xla_disable_hlo_passes": "triton-softmax-rewriter",
-    # Timing several versions of each elementwise kernel is most of what is left of it.
+    # It compiles and times several versions of each elementwise kernel, and gains next to nothing.
     "xla_gpu_experimental_enable_fusion_autotuner": False,
     # Left to read a slice in place, cuBLAS can be handed a misaligned address, and then fails.
     "xla_gpu_enable_dynamic_slice_fusion": False,

@@ -125,6 +125,15 @@ def test_report_and_files(run, earlier):
     assert matplotlib.image.imread("out/spectrum.png").std() > 0
 
 
+def test_stages_side_by_side_share_the_product_and_agree_with_one_alone(run, compilations):
+    hvp.clear_caches()
+    together = json.loads(run(write("mine.py", QUADRATIC), EXACT, "--json").out)
+    assert not any("loop" in program for program in compilations)
+    alone = json.loads(run("mine.py", EXACT, "--json", "--stages", "trace").out)
+    assert any("loop" in program for program in compilations)
+    assert together["trace"]["value"] == pytest.approx(alone["trace"]["value"], rel=1e-5)
+
+
 def test_checkpoints_resume_each_stage_and_refuse_another_problem(run):
     write("mine.py", QUADRATIC, "def doubled():\n    return quadratic(2.0)")
     options = EXACT, "--json", "--checkpoint", "state", "--checkpoint-every", "1000"
