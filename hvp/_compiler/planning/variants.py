@@ -135,7 +135,8 @@ class Variants:
             graph, data, noise, product.how.mode, product.rewrites, product.holds_large_matrices
         )
         if is_kept and self._call.target.platform == "gpu":
-            variant = _attempt("the order of channels", variant, _CHANNELS_LAST)
+            reorder = _step(with_channels_last, "activations kept with channels last")
+            variant = _attempt("the order of channels", variant, reorder)
         if is_kept and self._precision == "fast":
             collect = functools.partial(collect_factors, vector_count=self._vector_count)
             variant = _attempt("factors", variant, _step(collect, "elementwise factors collected"))
@@ -144,7 +145,8 @@ class Variants:
     def _keep(self, memory: MemoryPlan, saves_memory: bool) -> Variant:
         variant = self._traced(True, saves_memory)
         if memory == "keep":  # a large matmul holds its result for all steps at once
-            variant = _attempt("recurrence", variant, _HOISTED)
+            hoist = _step(hoist_matmuls, "matmuls moved out of recurrences")
+            variant = _attempt("recurrence", variant, hoist)
         if has_scans(variant.graph):
             variant = _attempt("scan", variant, functools.partial(self._restacked, memory))
         return variant
@@ -186,10 +188,6 @@ def _step(change: Callable[[Graph], Graph], description: str) -> Callable[[Varia
         return variant if graph is variant.graph else variant.rewritten(graph, description)
 
     return improve
-
-
-_CHANNELS_LAST = _step(with_channels_last, "activations kept with channels last")
-_HOISTED = _step(hoist_matmuls, "matmuls moved out of recurrences")
 
 
 def _attempt(subject: str, variant: Variant, improve: Callable[[Variant], Variant]) -> Variant:
