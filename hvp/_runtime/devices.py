@@ -29,6 +29,12 @@ def to_device(item: Any) -> jax.Array:
         return jax.device_put(item if isinstance(item, float) else np.array(item))
 
 
+def tied_sharding(tree: PyTree) -> jax.sharding.Sharding | None:
+    """That of the first array committed to one device, where a program's results will be too."""
+    tied = (x for x in jax.tree.leaves(tree) if isinstance(x, jax.Array) and x.committed)
+    return next((x.sharding for x in tied if x.sharding.num_devices == 1), None)
+
+
 def devices_of(tree: PyTree) -> list[Device]:
     """The devices that hold a tree's arrays, or else the default one."""
     arrays = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]

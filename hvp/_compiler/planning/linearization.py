@@ -14,6 +14,7 @@ from hvp._compiler.planning.narrowing import Narrowing
 from hvp._compiler.planning.plan import Plan
 from hvp._params.space import Vector
 from hvp._runtime.caches import jit
+from hvp._runtime.devices import tied_sharding
 from hvp._runtime.xla import compile_ahead, is_top_level
 
 
@@ -67,8 +68,7 @@ class Linearization:
             return  # a solver compiles a short product into its own loop
         if self.once.is_timed and self.plan.device == "gpu":
             return  # or it would stall the timing of the product's kernels
-        tied = (x.sharding for x in inputs if isinstance(x, jax.Array) and x.committed)
-        if (place := next(tied, None)) in self._compiled_for:
+        if (place := tied_sharding(inputs)) in self._compiled_for:
             return
 
         def job(program: Program, shared: Sequence[int]) -> functools.partial[jax.stages.Lowered]:

@@ -15,6 +15,7 @@ from hvp._operators import interface
 from hvp._operators.base import Operator
 from hvp._params.space import Space, Vector
 from hvp._runtime.caches import Recent, jit, light_jit
+from hvp._runtime.devices import tied_sharding
 from hvp._runtime.types import PyTree
 from hvp._runtime.xla import compile_ahead
 from hvp._solvers.core.solver import Solver
@@ -38,9 +39,8 @@ def standing_of(solver: Solver, state: PyTree) -> Standing:
 
 def prepared(solver: Solver, A: Operator, inputs: PyTree, state: PyTree, finish: Any) -> PyTree:
     """A first state on one device, with its programs and `finish` compiled side by side."""
-    tied = (x for x in jax.tree.leaves((A, state)) if isinstance(x, jax.Array) and x.committed)
     # Tied to the device as the products will be, or the second step would compile again.
-    place = next((x.sharding for x in tied if x.sharding.num_devices == 1), None)
+    place = tied_sharding((A, state))
     state = jax.device_put(state, place) if place else state
     how, (arrays, structure) = _How.of(solver, A, False), jax.tree.flatten((inputs, state))
     if _compiled_for.get(key := (how, place, structure, *map(jax.typeof, arrays))):
