@@ -130,7 +130,7 @@ def _cheapest_fold(conv: _Convolution) -> tuple[int, ...]:
     is_dense = conv.strides[-1] == conv.dilation[-1] == conv.groups == 1 and window[-1] >= 3
     is_large = len(conv.image) * math.prod(conv.extents) >= _FEWEST_POSITIONS_TO_WIDEN
     if inputs == outputs == FULL_WIDTH and is_dense and is_large and conv.extents[-1] >= 16:
-        return (*plain[:-1], _WIDEST // FULL_WIDTH)  # the weight gradient is then twice as fast
+        return (*plain[:-1], _WIDEST // FULL_WIDTH)  # a third off the weight gradient's time
     if plain[-1] == 1 or len(window) == 1:
         return plain
 
