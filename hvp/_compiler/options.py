@@ -21,6 +21,7 @@ class Batching:
 
     copies: float = 1  # of this batch, and of its residuals, that all the batches amount to
     is_streamed: bool = False  # nothing is kept, and each product gives the value again
+    is_repeated: bool = True  # every product sees these very arrays, as float16's scales require
 
 
 @dataclass(frozen=True)

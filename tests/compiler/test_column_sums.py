@@ -1,13 +1,18 @@
-"""Where a long column sum is kept apart from the kernel that makes its terms."""
+"""The forms that long column sums take on a GPU, and those that are derived from others."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import hvp
 from hvp._compiler.ir.column_sums import ColumnSumsApart
-from hvp._compiler.ir.graph import trace
-from tests.oracles import error, flat, normal
+from hvp._compiler.ir.graph import trace, trace_closed
+from hvp._compiler.ir.interpreter import Interpreter
+from hvp._compiler.planning.derived_sums import derive_sums
+from tests.oracles import error, exact_product, flat, normal, random_like, weights
+
+LONG, SHORT = (8192, 64), (32, 32, 256)
 
 
 def shared(x):
@@ -21,19 +26,70 @@ def stored_in_float16(x):
 
 
 @pytest.mark.parametrize(
-    ("function", "dtypes"),
+    ("function", "shape", "stored"),
     [
-        (shared, ["float32"]),
-        (stored_in_float16, ["float16"]),
-        (lambda x: [jnp.sin(x).sum(0)], []),
-        (lambda x: shared(x.T), []),
+        (shared, LONG, [("float32", LONG)]),
+        (stored_in_float16, LONG, [("float16", LONG)]),
+        (lambda x: [jnp.sin(x).sum(0)], LONG, []),
+        (lambda x: shared(x.T), LONG, []),
+        (lambda x: [x.sum((0, 1))], SHORT, [("float32", (32, 256))]),
+        (lambda x: [x[:, 0] @ x], LONG, [("float32", (8192, 8))]),
+        (
+            lambda x: [jnp.einsum("abc,abd->cd", x, x[..., :1])],
+            SHORT,
+            [("float32", (32, 32, 1, 8))],
+        ),
+        (
+            lambda x: [jnp.einsum("abd,abc->dc", x[..., :1], x)],
+            SHORT,
+            [("float32", (32, 32, 1, 8))],
+        ),
     ],
 )
-def test_only_terms_with_other_readers_are_read_from_memory(function, dtypes):
-    x = normal(0, 2048, 256)
+def test_what_is_stored_on_the_way(function, shape, stored):
+    x = normal(0, *shape)
     graph, _ = trace(function, [x])
     fenced, _ = trace(lambda x: ColumnSumsApart()(graph, [x]), [x])
     barriers = [step for step in fenced.equations if step.primitive.name == "optimization_barrier"]
-    assert [step.invars[0].aval.dtype for step in barriers] == dtypes
-    found = jax.jit(lambda x: ColumnSumsApart()(graph, [x]))(x)
-    assert error(flat(found), flat(jax.jit(function)(x))) < 1e-3
+    assert [(step.invars[0].aval.dtype, step.invars[0].aval.shape) for step in barriers] == stored
+    found, expected = jax.jit(lambda x: ColumnSumsApart()(graph, [x]))(x), jax.jit(function)(x)
+    assert [x.shape for x in found] == [x.shape for x in expected]
+    assert error(flat(found), flat(expected)) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("terms", "is_derived"),
+    [
+        (lambda g, row, t, s: -(t * row + g * s), True),
+        (lambda g, row, t, s: s * g - 3 * (t / row), True),
+        (lambda g, row, t, s: t * g, False),
+        (lambda g, row, t, s: t * g[:, :1], False),
+        (lambda g, row, t, s: t + s, False),
+        (lambda g, row, t, s: t + t[::-1], False),
+    ],
+)
+def test_a_sum_is_derived_only_through_factors_of_whole_columns(terms, is_derived):
+    def sums(g, row, t, s):
+        return [t.sum(0), terms(g, row, t, s).sum(0)]
+
+    arrays = [normal(i, *shape) for i, shape in enumerate([LONG, (1, 64)] * 2)]
+    graph = trace_closed(sums, arrays)
+    derived = derive_sums(graph, 2)
+    assert (derived is not graph) == is_derived
+    assert error(flat(Interpreter()(derived, arrays)), flat(sums(*map(np.float64, arrays)))) < 1e-5
+
+
+@pytest.mark.system
+@pytest.mark.usefixtures("gpu_rewrites")
+@pytest.mark.parametrize(("precision", "most"), [("highest", 1e-5), ("fast", 2e-3)])
+def test_batch_norm_in_training(precision, most):
+    def loss(p, x):
+        h = x @ p["first"]
+        h = (h - h.mean(0, keepdims=True)) / jnp.sqrt(h.var(0, keepdims=True) + 1e-5)
+        return jnp.mean(jnp.sin(jax.nn.silu(h * p["scale"] + p["bias"]) @ p["last"]))
+
+    params = weights(0, first=(5, 64), scale=(1, 64), bias=(1, 64), last=(64, 3))
+    x, v = normal(1, 4096, 5), random_like(params)
+    H = hvp.Hessian(loss, params, x, precision=precision)
+    assert "column sums derived from others" in H.plan.rewrites
+    assert error(H @ v, exact_product(loss, params, v, x)) < most

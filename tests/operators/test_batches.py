@@ -126,6 +126,28 @@ def test_a_list_works_under_jit_and_in_float16(dense):
     assert 1e-6 < error(multiply(PARAMS, split(250)), dense @ V) < 2e-3
 
 
+@pytest.mark.system
+@pytest.mark.parametrize("first_shuffled", [None, 2, 4])
+def test_a_stream_is_in_float16_while_its_batches_stay_the_same(first_shuffled):
+    # The scales of either batch would overflow or underflow the other.
+    y = np.concatenate([Y[:250], 1e6 * Y[250:]])
+    batches, expected = split(250, y=y), dense_hessian(squared_loss, PARAMS, X, y)
+
+    def deliver(number):
+        return batches[::-1] if number >= (first_shuffled or np.inf) else batches
+
+    H = hvp.Hessian.from_batches(loss, PARAMS, Loader(deliver), precision="fast")
+    assert (H.plan.arithmetic == "scaled float16") == (first_shuffled != 2)
+    assert any("not shuffled" in note for note in H.plan.notes) == (first_shuffled == 2)
+    misses = [error(H @ V, expected @ V), error(H.to_dense(), expected)]
+    assert max(misses) < 2e-3
+    if jax.default_backend() == "cpu":  # where "mixed" is true float32
+        assert [miss > 1e-5 for miss in misses] == [first_shuffled != 2, first_shuffled is None]
+    top = hvp.eigsh(H, 1, tol=1e-5)
+    assert top.ok
+    assert error(top.values, np.linalg.eigvalsh(expected)[-1:]) < 1e-5
+
+
 def test_a_batch_without_weight_under_jit():
     @jax.jit
     def multiply(masks):

@@ -1,64 +1,106 @@
-"""Keeping the sums of long columns, such as a bias's gradient, in GPU kernels of their own.
+"""Giving the sums of long columns, such as a bias's gradient, GPU kernels that suit them.
 
 If the summed value has other readers, XLA writes it from inside the sum's kernel. That kernel has
-few threads, and was seen to take ten times as long as two separate ones.
+few threads, and was seen to take ten times as long as two separate ones. XLA also gives a column of
+a few thousand entries to a single block of threads, which leaves most of the GPU idle.
 """
 
 import collections
+import math
 from collections.abc import Sequence
 
+import jax.numpy as jnp
 from jax import lax
 
-from hvp._compiler.ir.graph import Atom, Equation, Graph, Operand, size_of, variables
-from hvp._compiler.ir.interpreter import Interpreter, Value
+from hvp._compiler.ir.graph import Atom, Equation, Graph, Operand, is_real, size_of, variables
+from hvp._compiler.ir.interpreter import Interpreter, Value, arrays_of, bind
 
-_FEWEST_ENTRIES, _SHORTEST_COLUMN = 2**19, 1024
+_FEWEST_ENTRIES, _SHORTEST_COLUMN = 2**18, 1024
+_LONGEST_UNSPLIT, _PARTS = 4096, 32  # XLA splits longer columns itself
+_NARROWEST_MATMUL = 8
 
 
 class ColumnSumsApart(Interpreter):
     def __init__(self) -> None:
-        self._fenced: dict[int, Atom] = {}  # by equation, the operand that it reads from memory
+        self._stored: set[Atom] = set()
 
     def run(self, graph: Graph, inputs: Sequence[Value]) -> list[Value]:
-        outer, self._fenced = self._fenced, _fences(graph)
-        try:
-            return super().run(graph, inputs)
-        finally:
-            self._fenced = outer
+        self._stored |= _terms_to_store(graph)
+        return super().run(graph, inputs)
 
     def apply(self, equation: Equation, operands: list[Value]) -> list[Operand]:
-        if id(equation) in self._fenced:
-            operands = [
-                Value(lax.optimization_barrier(x.array))
-                if atom is self._fenced[id(equation)]
-                else x
-                for atom, x in zip(equation.invars, operands, strict=True)
-            ]
-        return super().apply(equation, operands)
+        if _needs_splitting(equation):
+            arrays = [_in_two_steps(operands[0].array, equation.outvars[0].aval.shape)]
+        elif (side := _vector_side(equation)) is not None:
+            arrays = [_as_a_matmul(equation, arrays_of(operands), side)]
+        else:
+            arrays = super().apply(equation, operands)
+        # All readers get the stored array, so that XLA can take several sums in one pass.
+        results = zip(equation.outvars, arrays, strict=True)
+        return [lax.optimization_barrier(x) if var in self._stored else x for var, x in results]
 
 
-def _fences(graph: Graph) -> dict[int, Atom]:
-    producers, fences = graph.producers(), {}
+def is_column_sum(equation: Equation) -> bool:
+    is_sum = equation.primitive.name == "reduce_sum"
+    return is_sum and _has_long_columns(equation.invars[0], equation.params["axes"])
+
+
+def _has_long_columns(terms: Atom, axes: Sequence[int]) -> bool:
+    shape = terms.aval.shape
+    length = math.prod(shape[axis] for axis in axes)
+    is_long = length >= _SHORTEST_COLUMN and size_of(terms) >= max(_FEWEST_ENTRIES, length + 1)
+    return is_long and max(axes) < len(shape) - 1
+
+
+def _needs_splitting(equation: Equation) -> bool:
+    if not is_column_sum(equation) or not _is_off_any_mesh(equation):
+        return False
+    axes, length = equation.params["axes"], size_of(*equation.invars) // size_of(*equation.outvars)
+    are_leading = max(axes) == len(axes) - 1
+    is_single = equation.invars[0].aval.dtype == "float32"
+    return is_single and are_leading and length <= _LONGEST_UNSPLIT and length % _PARTS == 0
+
+
+def _terms_to_store(graph: Graph) -> set[Atom]:
+    producers, found = graph.producers(), set()
     readers = collections.Counter(var for x in graph.equations for var in variables(x.invars))
-    for equation in filter(_is_column_sum, graph.equations):
-        reader, var = equation, equation.invars[0]
+    for equation in filter(is_column_sum, graph.equations):
+        var = equation.invars[0]
         # A value that is stored in float16 is summed from there.
         while readers[var] == 1 and var in producers and (source := _rescaled(producers[var])):
-            reader, var = producers[var], source
-        if readers[var] > 1 and var in producers:
-            fences[id(reader)] = var
-    return fences
+            var = source
+        if readers[var] > 1:
+            found.add(var)
+    return found
 
 
-def _is_column_sum(equation: Equation) -> bool:
-    if equation.primitive.name != "reduce_sum":
-        return False
-    axes, terms, sums = (
-        equation.params["axes"],
-        *map(size_of, (*equation.invars, *equation.outvars)),
-    )
-    is_long = terms >= max(_FEWEST_ENTRIES, _SHORTEST_COLUMN * sums)
-    return is_long and sums > 1 and max(axes) < equation.invars[0].aval.ndim - 1
+def _vector_side(equation: Equation) -> int | None:
+    """Where a matmul has a vector, if XLA would turn it into a column sum."""
+    if equation.primitive.name != "dot_general" or not _is_off_any_mesh(equation):
+        return None
+    for side, axes in enumerate(equation.params["dimension_numbers"][0]):
+        matrix, other = equation.invars[side], equation.invars[1 - side]
+        length = math.prod(matrix.aval.shape[axis] for axis in axes)
+        if size_of(other) == length and is_real(matrix) and _has_long_columns(matrix, axes):
+            return 1 - side
+    return None
+
+
+def _as_a_matmul(matmul: Equation, arrays: list[Operand], side: int) -> Operand:
+    """With columns of zeros beside the vector. A barrier alone would not keep the sum apart."""
+    vector = arrays[side]
+    padded = jnp.pad(vector[..., None], [(0, 0)] * vector.ndim + [(0, _NARROWEST_MATMUL - 1)])
+    arrays[side] = lax.optimization_barrier(padded)
+    axis = -1 if side else vector.ndim - len(matmul.params["dimension_numbers"][0][0])
+    return lax.index_in_dim(bind(matmul, arrays)[0], 0, axis, keepdims=False)
+
+
+def _in_two_steps(terms: Operand, shape: Sequence[int]) -> Operand:
+    return lax.optimization_barrier(terms.reshape(_PARTS, -1, *shape).sum(1)).sum(0)
+
+
+def _is_off_any_mesh(equation: Equation) -> bool:
+    return all(atom.aval.sharding.mesh.empty for atom in equation.invars)
 
 
 def _rescaled(equation: Equation) -> Atom | None:

@@ -14,10 +14,13 @@ VIEWS = frozenset({"reshape", "transpose", "squeeze", "rev", "copy"})
 REARRANGING = frozenset({"reshape", "squeeze", "transpose", "broadcast_in_dim"})
 """What strides can describe."""
 
+SQUARED_DEVIATION = "hvp_squared_deviation"
+"""This library's own primitive for the terms of a variance."""
+
 ARITHMETIC = frozenset(
     "abs add add_any and clamp convert_element_type div eq ge gt integer_pow is_finite le lt max "
     "min mul name ne neg not one_minus_square or reduce_precision select_n sign square "
-    "stop_gradient sub xor".split()
+    f"stop_gradient sub xor {SQUARED_DEVIATION}".split()
 )
 
 SATURATING = "hvp_saturating"

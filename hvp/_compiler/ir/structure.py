@@ -60,7 +60,8 @@ def value_key(equation: Equation) -> Hashable:
     if equation.primitive.name not in _PURE:
         return object()
     names = (_literal(x) if isinstance(x, Literal) else x for x in equation.invars)
-    return equation.primitive, *names, _settings(equation)
+    is_commutative = equation.primitive.name in ("add", "add_any", "mul")
+    return equation.primitive, (frozenset if is_commutative else tuple)(names), _settings(equation)
 
 
 def _literal(atom: Atom, by_value: Reader | None = None) -> Hashable:

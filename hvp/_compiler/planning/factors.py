@@ -12,7 +12,16 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from hvp._compiler.ir.graph import Equation, Graph, Operand, size_of, trace_closed, types_of
+from hvp._compiler.ir.graph import (
+    Atom,
+    Equation,
+    Graph,
+    Operand,
+    size_of,
+    trace_closed,
+    types_of,
+    variables,
+)
 from hvp._compiler.ir.interpreter import Value, arrays_of, bind
 from hvp._compiler.ir.structure import eliminate_common_subexpressions
 from hvp._compiler.precision.sites import SMALLEST_NARROWED_FACTOR
@@ -37,7 +46,9 @@ class _Sum(NamedTuple):
 
 def collect_factors(graph: Graph, vector_count: int) -> Graph:
     """Of a product, whose last inputs are the vector. The graph itself, if nothing is gained."""
-    collector, first = _Collector(), len(graph.inputs) - vector_count
+    sums = (step for step in graph.walk() if step.primitive.name == "reduce_sum")
+    collector = _Collector(set(variables(step.invars[0] for step in sums)))
+    first = len(graph.inputs) - vector_count
 
     def run(*arrays: Operand) -> list[Operand]:
         return arrays_of(collector.run(graph, [Value(x, i >= first) for i, x in enumerate(arrays)]))
@@ -47,8 +58,9 @@ def collect_factors(graph: Graph, vector_count: int) -> Graph:
 
 
 class _Collector(CountingInterpreter):
-    def __init__(self) -> None:
+    def __init__(self, summed: set[Atom]) -> None:
         super().__init__()
+        self._summed = summed
         self._sums: dict[int, _Sum] = {}
         self.has_gained = False
 
@@ -75,7 +87,9 @@ class _Collector(CountingInterpreter):
             products = (term.tangent * term.factor for term in terms.values())
             value, read = functools.reduce(jnp.add, products), large
             self.has_gained = True
-        self._sums[id(value)] = _Sum(value, terms, read)
+        # What is summed is stored, so its other readers need not know its terms.
+        if equation.outvars[0] not in self._summed:
+            self._sums[id(value)] = _Sum(value, terms, read)
         return [value]
 
 

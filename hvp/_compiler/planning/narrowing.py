@@ -47,12 +47,15 @@ class Narrowing:
             wide = [*float32, scales, factor]
             return [*(wide[position] for position in self.passed_on), *self.convert(*wide)]
 
+        def in_float16(scales: jax.Array, factor: jax.Array, z: Vector) -> Vector:
+            return tuple(multiply(*residuals(scales, factor), *z)[-len(z) :])
+
         # A trial may overflow. Its verdict says so.
         with jax.debug_nans(False), jax.debug_infs(False):
             scales, error, factor = run_trial(
                 self.scaling,
                 like,
                 lambda z: self.measure(*float32, *z),
-                lambda scales, factor, z: tuple(multiply(*residuals(scales, factor), *z)),
+                in_float16,
             )
         return error, residuals(scales, factor)

@@ -130,8 +130,10 @@ class _Planner:
 
     def _candidates(self) -> Iterator[_Candidate]:
         """From the fastest to the smallest."""
-        can_keep = not self._options.batching.is_streamed and self._options.method == "autodiff"
-        halves = (True, False) if self._precision == "fast" and can_keep else (False,)
+        batching, is_autodiff = self._options.batching, self._options.method == "autodiff"
+        can_keep = is_autodiff and not batching.is_streamed
+        can_narrow = is_autodiff and batching.is_repeated and self._precision == "fast"
+        halves = (True, False) if can_narrow else (False,)
         kept: list[tuple[MemoryPlan, bool]] = [("keep", False), ("keep", True), ("lean", True)]
         for ways in [kept] * can_keep + [[("recompute", True)]]:
             for is_half, saves, (memory, ordered) in itertools.product(halves, (False, True), ways):
@@ -165,7 +167,8 @@ class _Planner:
         building = safety * max(0, working_bytes(once, shares) - in_float32)
         trial: tuple[Graph, ...] = ()
         if split.narrowed is not None:
-            trial = schedule(split.narrowed.measuring, count), split.last.once
+            convert = split.last.once.between(split.last.once.inputs, split.last.residuals)
+            trial = schedule(split.narrowed.measuring, count), convert
             # The float32 residuals stay until the trial is over.
             trying = safety * max(working, working_bytes(trial[0], shares)) + TRIAL_VECTORS * vector
             converted = sum(map(bytes_of, split.last.residuals))
@@ -213,7 +216,7 @@ class _Planner:
             notes.append("a custom_vjp in the loss has no forward mode")
         if self._precision == "fast" and not is_half:
             notes.append(
-                "float16 needs data that stay on the device, memory for its trial, and float32 "
+                "float16 needs batches that are not shuffled, memory for its trial, and float32 "
                 "matmuls that it can reach"
             )
         elif is_half and _has_float32_matmul_in_a_body(chosen.each, chosen.memory):

@@ -11,6 +11,7 @@ from hvp._compiler.ir.loops import close
 from hvp._compiler.options import Options, Precision
 from hvp._compiler.planning import residuals
 from hvp._compiler.planning.channel_order import with_channels_last
+from hvp._compiler.planning.derived_sums import derive_sums
 from hvp._compiler.planning.factors import collect_factors
 from hvp._compiler.planning.narrowing import narrow_in_loops
 from hvp._compiler.planning.plan import MemoryPlan
@@ -137,6 +138,8 @@ class Variants:
         if is_kept and self._call.target.platform == "gpu":
             reorder = _step(with_channels_last, "activations kept with channels last")
             variant = _attempt("the order of channels", variant, reorder)
+            derive = functools.partial(derive_sums, vector_count=self._vector_count)
+            variant = _attempt("sums", variant, _step(derive, "column sums derived from others"))
         if is_kept and self._precision == "fast":
             collect = functools.partial(collect_factors, vector_count=self._vector_count)
             variant = _attempt("factors", variant, _step(collect, "elementwise factors collected"))
@@ -175,7 +178,15 @@ class Variants:
         if narrowed is None:
             return None
         snapshot = [narrowed.half.inputs[position] for position in split.stages.snapshot]
-        half = cut(narrowed.half, count, memory, self._call.target, snapshot, owns_inputs=True)
+        half = cut(
+            narrowed.half,
+            count,
+            memory,
+            self._call.target,
+            snapshot,
+            with_value=self._is_streamed,
+            owns_inputs=True,
+        )
         variant = replace(variant, noise=max(variant.noise, FLOAT16_NOISE))
         return replace(split, variant=variant, narrowed=narrowed, half=half)
 

@@ -33,8 +33,12 @@ class Narrowed(NamedTuple):
 
 
 def narrow(graph: Graph, vector_count: int) -> Narrowed | None:
-    """From the graph of a product, whose last inputs are the vector. None if no matmul can be."""
+    """From a graph whose last inputs are the vector, and last outputs the product.
+
+    None if no matmul can be narrowed.
+    """
     residuals, vector = graph.inputs[:-vector_count], graph.inputs[-vector_count:]
+    summary, product = graph.outputs[:-vector_count], graph.outputs[-vector_count:]
     tangents = dependents_in_loops(graph.equations, vector)
     sites = find_sites(list(flat_equations(graph.equations)), tangents, sum(map(size_of, vector)))
     if not sites.matmuls:
@@ -44,7 +48,7 @@ def narrow(graph: Graph, vector_count: int) -> Narrowed | None:
         known = dict(zip(graph.inputs, arrays, strict=True))
         found = _measuring_run(graph.equations, graph.inputs, known, sites, {})
         magnitudes = jnp.stack([found[var] for var in (*sites.roots, *sites.matmuls)])
-        return [magnitudes, *(lookup(known, atom) for atom in graph.outputs)]
+        return [magnitudes, *(lookup(known, atom) for atom in product)]
 
     def in_float16(*arrays: jax.Array) -> list[jax.Array]:
         scales, factor, *pieces = arrays[len(residuals) :]
@@ -53,7 +57,7 @@ def narrow(graph: Graph, vector_count: int) -> Narrowed | None:
         known = dict(zip(graph.inputs, [*arrays[: len(residuals)], *unit], strict=True))
         half = HalfRun(sites, tangents, scales, known)
         half.run(graph.equations)
-        return [half.read(atom) * (norm * factor) for atom in graph.outputs]
+        return [*map(half.read, summary), *(half.read(atom) * (norm * factor) for atom in product)]
 
     numbers = [jax.ShapeDtypeStruct(x, np.float32) for x in ((sites.scaling.scale_count,), ())]
     return Narrowed(

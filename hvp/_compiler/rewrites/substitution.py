@@ -40,7 +40,7 @@ class Values:
 
 
 class Substitute(NamedTuple):
-    description: str
+    description: str | None  # None for what is not worth a line in the plan
     compute: Callable[[Values], jax.Array | Split | None]  # None leaves the equation as it is
     branches: tuple[Atom, ...] = ()  # what `compute` reads with `on_own_branch`
     covers: tuple[View, ...] = ()  # parts of the match that another rule would replace
@@ -145,5 +145,6 @@ class Substituter(Interpreter):
         except Exception as error:  # noqa: BLE001
             self.applied[out] = describe_failure(equation.primitive.name, error)
             return None
-        self.applied[out] = substitute.description
+        if substitute.description:
+            self.applied[out] = substitute.description
         return result

@@ -1,0 +1,197 @@
+"""Passes over a loader, each checked to give the same data as the first."""
+
+import collections
+import math
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from hvp._compiler.options import Batching, Options
+from hvp._compiler.planning.linearization import Linearization
+from hvp._operators.batches.batch import Batch
+from hvp._operators.batches.feeding import send
+from hvp._operators.batches.problem import BatchProblem, Prepared, no_batches_error
+from hvp._runtime.caches import jit
+from hvp._runtime.devices import to_device
+
+_IN_FLIGHT = 2  # batches; the next one is loaded and sent while the device works on these
+_MOST_SIGNATURES = 512
+
+_Total = TypeVar("_Total")
+
+
+class Digest(NamedTuple):
+    """What shows that a batch is the one seen before."""
+
+    value: jax.Array
+    checksum: jax.Array
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Sent:
+    """A batch on the device, with its programs."""
+
+    inputs: list[jax.Array]
+    weight: jax.Array
+    scales: list[jax.Array]  # what products in float16 need beside the inputs
+    linearization: Linearization = field(metadata={"static": True})
+    places: tuple[int, ...] = field(metadata={"static": True})  # of the batch among the inputs
+
+    def checksum(self) -> jax.Array:
+        """A sum of hashes of entries and their places in an example, so the same in any order."""
+        total = jnp.uint32(0)
+        for number, position in enumerate(self.places):
+            array = self.inputs[position]
+            if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+                array = jax.random.key_data(array)
+            if jnp.issubdtype(array.dtype, jnp.inexact):
+                array = jax.lax.bitcast_convert_type(jnp.real(array).astype(np.float32), np.uint32)
+            bits = array.astype(np.uint32)
+            # Each axis has its own multiplier, so that padding with zeros changes nothing.
+            place = jnp.uint32(2 * number + 1)
+            for axis in range(1, bits.ndim):
+                index = jax.lax.broadcasted_iota(np.uint32, bits.shape, axis)
+                place = place * np.uint32(0x9E3779B1) + 2 * index
+            mixed = (bits ^ (bits >> 16)) * place * np.uint32(0x85EBCA6B)
+            total += jnp.sum(mixed ^ (mixed >> 13), dtype=np.uint32)
+        return total
+
+
+@dataclass(frozen=True)
+class _Tally:
+    """Sums over one pass, which do not depend on the order of its examples."""
+
+    weight: float
+    checksum: int
+    value: float
+    magnitude: float
+
+
+class Passes:
+    """The loader, with the programs for the batches it has given and a record of its first pass."""
+
+    def __init__(self, problem: BatchProblem, options: Options) -> None:
+        self.problem, self._options = problem, options
+        self._prepared: dict[tuple[Hashable, bool], Prepared] = {}  # by signature and is_half
+        self._scales: dict[tuple[Hashable, int], list[jax.Array]] = {}  # by signature and turn
+        self.first: _Tally | None = None
+        self.order: list[int] = []  # the checksums of the batches in the last pass
+        self.keeps_order = True
+
+    @property
+    def divisor(self) -> float:
+        assert self.first is not None
+        return self.first.weight if self.problem.is_mean else 1.0
+
+    @property
+    def linearizations(self) -> list[Linearization]:
+        """Those that give the products."""
+        pairs = self._prepared.items()
+        return [x.linearization for (_, is_half), x in pairs if is_half == bool(self._scales)]
+
+    def run(
+        self,
+        add: Callable[[_Total, Sent], tuple[_Total, Digest]],
+        start: Callable[[], _Total],
+        may_narrow: bool = False,
+    ) -> _Total:
+        """Add up one pass."""
+        total, is_half = start(), may_narrow and bool(self._scales)
+        weights: list[float] = []
+        digests: list[Digest] = []
+        running: collections.deque[Digest] = collections.deque()
+        for turn, batch in enumerate(self.problem.read()):
+            scales = self._scales.get((batch.signature, turn)) if is_half else None
+            total, digest = add(total, self._send(batch, scales))
+            running.append(digest)
+            weights.append(float(batch.weight))
+            if len(running) > _IN_FLIGHT:  # or the whole dataset would queue up on the device
+                digests.append(jax.device_get(running.popleft()))
+        digests += jax.device_get(list(running))
+        terms = [w * float(digest.value) for w, digest in zip(weights, digests, strict=True)]
+        order = [int(digest.checksum) for digest in digests]
+        tally = _Tally(math.fsum(weights), sum(order) % 2**32, sum(terms), sum(map(abs, terms)))
+        self._compare(tally)
+        self.keeps_order &= order == (self.order or order)
+        self.order = order
+        if not self.keeps_order:
+            self._scales = {}
+        # The scales were those of other batches.
+        return self.run(add, start) if is_half and not self.keeps_order else total
+
+    def find_scales(self) -> list[jax.Array | None]:
+        """Try float16 on each batch, and give the errors. A loader that shuffles gets no scales."""
+        scales, errors = {}, []
+        for turn, batch in enumerate(self.problem.read()):
+            if [int(_checksum(self._send(batch, None)))] != self.order[turn : turn + 1]:
+                self.keeps_order = False
+                return []
+            sent = self._send(batch, [])
+            tried = sent.linearization.run_once(sent.inputs, len(self.problem.space.piece_shapes))
+            scales[batch.signature, turn] = tried.computed
+            errors.append(tried.error)
+        self._scales = scales
+        return errors
+
+    def _send(self, batch: Batch, scales: list[jax.Array] | None) -> Sent:
+        key, batch = (batch.signature, scales is not None), send(batch)
+        prepared = self._prepared.get(key)
+        if prepared is None:
+            batching = Batching(is_streamed=True, is_repeated=scales is not None)
+            prepared = self.problem.prepare(batch, self._options, batching)
+            if len(self._prepared) < _MOST_SIGNATURES:
+                self._prepared[key] = prepared
+        # Not its Python integers: a count of steps may go on from one pass to the next.
+        numbered = enumerate(batch.positions, len(prepared.before))
+        places = tuple(place for place, position in numbered if position not in batch.integers)
+        inputs = [*prepared.before, *map(to_device, batch.arrays), *prepared.after]
+        require_concrete([batch.weight])
+        weight = to_device(np.array(float(batch.weight), self.problem.space.dtype))
+        return Sent(inputs, weight, scales or [], prepared.linearization, places)
+
+    def _compare(self, now: _Tally) -> None:
+        first = self.first
+        if first is None:
+            if not now.weight:
+                raise no_batches_error()
+            self.first = now
+            return
+        fix = (
+            "Every product must see the same data, in any order: turn off augmentation, sampling "
+            "and drop_last with shuffling, or pass list(batches)."
+        )
+        if not now.weight:
+            raise ValueError(
+                "batches gave nothing on a later pass, so it is spent after one. Pass "
+                "list(batches), or an object whose __iter__ starts anew."
+            )
+        if not math.isclose(now.weight, first.weight, rel_tol=1e-6):
+            raise ValueError(
+                f"The data of batches changed between passes: their total weight was "
+                f"{first.weight:g} and is now {now.weight:g}. {fix}"
+            )
+        if now.checksum != first.checksum:
+            raise ValueError(f"The data of batches changed between passes. {fix}")
+        noise = max(1e-5, *(known.linearization.plan.eps for known in self._prepared.values()))
+        if abs(now.value - first.value) > noise * first.magnitude + 1e-7 * first.weight:
+            raise ValueError(
+                f"The loss changed between passes over batches, from {first.value / self.divisor:g}"
+                f" to {now.value / self.divisor:g}. It depends on how examples are grouped, as "
+                "with BatchNorm in training or dropout: turn off shuffling, or pass list(batches)."
+            )
+
+
+def require_concrete(arrays: Iterable[object]) -> None:
+    if any(isinstance(array, jax.core.Tracer) for array in arrays):
+        raise TypeError(
+            "A streamed operator reads its batches on the host (A.traceable is False), so it "
+            "cannot be built or used under jit, vmap or grad. Pass a list of batches that fits."
+        )
+
+
+_checksum = jit(Sent.checksum)
