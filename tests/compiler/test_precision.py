@@ -137,15 +137,15 @@ def test_fast_refuses_a_loss_whose_range_is_too_wide():
 
 @pytest.mark.parametrize("is_committed", [False, True])
 def test_the_trial_of_fast_compiles_the_product_that_later_calls_run(is_committed, compilations):
-    hvp.clear_caches()
-    problem = jax.device_put((PARAMS, X, Y), jax.devices()[0] if is_committed else None)
+    x, y = X[: 7 + 2 * is_committed], Y[: 7 + 2 * is_committed]  # shapes that no other test has
+    problem = jax.device_put((PARAMS, x, y), jax.devices()[0] if is_committed else None)
     H, v = hvp.Hessian(squared_loss, *problem, precision="fast"), random_like(PARAMS)
     assert compilations.count("jit(program)") == 4  # gradient, measuring, converting, product
     compilations.clear()
     product = H @ v
     hvp.Hessian(squared_loss, *problem, precision="fast")
     assert not compilations
-    assert error(product, exact_product(squared_loss, PARAMS, v, X, Y)) < H.eps
+    assert error(product, exact_product(squared_loss, PARAMS, v, x, y)) < H.eps
 
 
 @pytest.mark.system

@@ -164,7 +164,8 @@ def test_weight_decay_does_not_hide_broken_products():
 
 def test_an_error_that_is_measured_under_jit_is_not_lost():
     problem = drawn(2)
-    eager = hvp.Hessian(loss, *problem, precision="fast")
     built = jax.jit(lambda *given: hvp.Hessian(loss, *given, precision="fast"))(*problem)
-    assert eager.eps / 2.5 <= built.eps <= eager.eps
+    dense = dense_hessian(loss, *problem)
+    gap = np.linalg.norm(host(built.to_dense()) - dense, 2) / np.linalg.norm(dense, 2)
+    assert built.eps / 5 <= gap <= built.eps
     assert built.eps > 2e-3
