@@ -5,9 +5,12 @@ than the walk can see, such as an iterator or an open file, is marked as opaque.
 """
 
 import collections
+import dataclasses
 import dis
 import enum
 import functools
+import inspect
+import itertools
 import logging
 import re
 import sys
@@ -66,7 +69,8 @@ class Access(enum.Enum):
     INNER = "{holder}"  # a part with no name of its own, which cannot be assigned to
 
 
-class Members(NamedTuple):
+@dataclasses.dataclass(slots=True, eq=False)
+class Members:
     access: Access
     holder: Any
     keys: Iterable[Any]
@@ -99,16 +103,15 @@ class Walk:
         self._discover(roots)
 
     def __iter__(self) -> Iterator[tuple[Any, list[Members]]]:
-        visited = 0
-        while visited < len(self._found):
-            item = self._found[visited]
-            visited += 1
+        found, skipped = self._found, self._skipped
+        for item in found:  # which grows as it goes
             kind: Any = type(item)
-            groups = [] if issubclass(kind, self._skipped) else _reader(kind)(self, item)
+            groups = [] if skipped and issubclass(kind, skipped) else _reader(kind)(self, item)
             for members in groups:
-                self._discover(members.values)
+                if members.values:
+                    self._discover(members.values)
             yield item, groups
-            if visited == len(self._found):
+            if item is found[-1]:
                 yield from self._module_attributes()
 
     def _discover(self, values: Iterable[Any]) -> None:
@@ -218,10 +221,10 @@ def _mapping(kind: Any) -> Reader:
     return read
 
 
-def _class(_: Walk, kind: type) -> list[Members]:
-    related = [x for x in (type(kind), *kind.__mro__[1:]) if not _is_pure_class(x)]
+def _class(_: Walk | None, kind: type) -> list[Members]:
+    related = [*itertools.filterfalse(_is_pure_class, (type(kind), *kind.__mro__[1:]))]
     if _is_pure_class(kind):
-        return [IDENTITY, _inner(*related)]
+        return [IDENTITY, _inner(*related)] if related else [IDENTITY]
     if _is_compiled(kind):
         return [OPAQUE]
     members = {name: member for name, member in vars(kind).items() if name not in _CLASS_RECORDS}
@@ -266,6 +269,10 @@ _WHOLE: tuple[tuple[Any, Reader], ...] = (
         ),
         _identity,
     ),
+    (
+        inspect.Signature,
+        lambda _, s: [IDENTITY, _inner(*[x.default for x in s.parameters.values()])],
+    ),
     # A ufunc with no numeric loop wraps a Python function.
     (np.ufunc, lambda _, f: [OPAQUE if all("O" in loop for loop in f.types) else IDENTITY]),
     # The results in a cache are out of sight, and a user's may be mutable.
@@ -309,7 +316,7 @@ def _reader(kind: type) -> Reader:
         return _identity  # arrays, shardings and jitted functions are immutable
     if kind in (list, tuple, dict):
         return _COMPILED[kind]
-    readers = [_COMPILED.get(base, _opaque) for base in compiled]
+    readers = [_COMPILED.get(base, _opaque) for base in compiled if base is not object]
     slots = {
         name: member
         for base in kind.__mro__
@@ -318,8 +325,12 @@ def _reader(kind: type) -> Reader:
         if isinstance(member, types.MemberDescriptorType)
     }
 
+    own_class = [] if _class(None, kind) == [IDENTITY] else [_inner(kind)]
+
     def read(walk: Walk, item: Any) -> list[Members]:
-        groups = [_inner(kind), *(members for reader in readers for members in reader(walk, item))]
+        groups = own_class.copy()
+        for reader in readers:
+            groups += reader(walk, item)
         if slots:
             groups.append(_attributes(item, {n: _slot_value(s, item) for n, s in slots.items()}))
         if kind.__dictoffset__:

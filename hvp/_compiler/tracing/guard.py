@@ -27,21 +27,25 @@ class Summary(NamedTuple):
 def summarize(roots: Sequence[object]) -> Summary | None:
     """None when something that the roots can reach cannot be watched."""
     walk = Walk([list(roots)])
-    numbers = walk.numbers
+    numbers, named = walk.numbers, Access.ATTRIBUTE
     key: list[Hashable] = []
     pinned: list[object] = []
     for item, groups in walk:
         key += (id(type(item)), numbers[id(item)], len(groups))
         for members in groups:
-            if members is OPAQUE or len(key) + len(members.values) > MOST_VALUES:
-                return None
             if members is IDENTITY:
                 key.append(id(item))
                 pinned.append(item)
                 continue
-            is_named = members.access is Access.ATTRIBUTE
-            key.append(tuple(members.keys) if is_named else len(members.values))
-            key += [_atom(x) if type(x) in ATOMS else numbers[id(x)] for x in members.values]
+            values = members.values
+            if members is OPAQUE or len(key) + len(values) > MOST_VALUES:
+                return None
+            key.append(tuple(members.keys) if members.access is named else len(values))
+            for x in values:
+                if x is None or (kind := type(x)) is str:
+                    key.append(x)
+                else:
+                    key.append(_atom(x) if kind in ATOMS else numbers[id(x)])
     arrays = [item for item in pinned if issubclass(type(item), np.ndarray)]
     if sum(array.nbytes for array in arrays) > MOST_HOST_BYTES:  # type: ignore[attr-defined]
         return None
