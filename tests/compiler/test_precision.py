@@ -135,6 +135,22 @@ def test_fast_refuses_a_loss_whose_range_is_too_wide():
     assert np.isnan(under_jit(params)).all()
 
 
+@pytest.mark.parametrize(("groups", "dtype"), [(4, "float32"), (2, "float16")])
+def test_fast_leaves_a_small_depthwise_convolution_in_float32(groups, dtype):
+    def loss(p, x):
+        y = jax.lax.conv_general_dilated(
+            x, p["kernel"], (1,), "SAME", None, None, ("NWC", "WIO", "NWC"), groups
+        )
+        return jnp.mean(jnp.sin(jnp.tanh(y) @ p["last"]))
+
+    params, x = weights(0, kernel=(3, 4 // groups, 4), last=(4, 2)), normal(1, 2, 9, 4)
+    H, v = hvp.Hessian(loss, params, x, precision="fast"), random_like(params)
+    steps = H._inner._linear_part.program.graph.walk()
+    convolutions = [step for step in steps if step.primitive.name == "conv_general_dilated"]
+    assert {str(step.invars[0].aval.dtype) for step in convolutions} == {dtype}
+    assert error(H @ v, exact_product(loss, params, v, x)) < H.eps
+
+
 @pytest.mark.parametrize("is_committed", [False, True])
 def test_the_trial_of_fast_compiles_the_product_that_later_calls_run(is_committed, compilations):
     x, y = X[: 7 + 2 * is_committed], Y[: 7 + 2 * is_committed]  # shapes that no other test has

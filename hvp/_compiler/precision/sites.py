@@ -12,6 +12,7 @@ from hvp._compiler.ir.graph import Atom, Equation, size_of, variables
 from hvp._compiler.ir.primitives import MATMULS, VIEWS, viewed
 
 SMALLEST_NARROWED_FACTOR = 2**16  # entries; narrowing a smaller elementwise factor saves nothing
+_SMALLEST_NARROWED_DEPTHWISE = 2**22
 
 
 class Scaling(NamedTuple):
@@ -68,7 +69,7 @@ def find_sites(equations: Sequence[Equation], tangents: set[Atom], vector_size: 
         if any(var.aval.dtype != np.float32 or not size_of(var) for var in (*inputs, out)):
             continue
         name = equation.primitive.name
-        if name in MATMULS:
+        if name in MATMULS and not _is_small_and_depthwise(equation):
             matmuls[out] = len(matmuls)
             operands.append(tuple(map(place, inputs)))
             # cuDNN cannot write float32 from float16. A matmul can, and does if that is cheap.
@@ -84,6 +85,16 @@ def find_sites(equations: Sequence[Equation], tangents: set[Atom], vector_size: 
     is_tangent = tuple(root in tangents for root in roots)
     scaling = Scaling(is_tangent, tuple(operands), tuple(has_half_result), vector_size)
     return Sites(producers, roots, root_of, matmuls, scaling, factors)
+
+
+def _is_small_and_depthwise(matmul: Equation) -> bool:
+    """It uses no tensor cores, so float16 would add rounding and save only a few bytes."""
+    if matmul.primitive.name != "conv_general_dilated":
+        return False
+    params, (out,) = matmul.params, matmul.outvars
+    groups = params["feature_group_count"] * params["batch_group_count"]
+    is_depthwise = 1 < groups == out.aval.shape[params["dimension_numbers"].out_spec[1]]
+    return is_depthwise and max(map(size_of, (*matmul.invars, out))) < _SMALLEST_NARROWED_DEPTHWISE
 
 
 def choose_scales(scaling: Scaling, largest: jax.Array) -> jax.Array:
