@@ -16,6 +16,7 @@ from hvp._compiler.planning.plan import Plan
 from hvp._operators import interface
 from hvp._params.space import zero_vector
 from hvp._runtime import processes
+from hvp._runtime.xla import compile_in_background
 
 DEFAULT_TOP = 10
 STAGES = ("top", "lowest", "trace", "density")
@@ -44,7 +45,7 @@ def _is_small(operator: Operator) -> bool:
 
 
 def _compile_products(operator: Operator) -> None:
-    """One after another, so that the stages need compile only their own steps."""
+    """One after another, while the stages compile their own steps."""
     for A in filter(None, (operator, interface.exact(operator))):
         interface.apply(A, zero_vector(interface.space_of(A)))
 
@@ -83,7 +84,7 @@ def solve(
 
     def wait_for(name: str) -> Any:
         if not started:
-            _compile_products(operator)
+            compile_in_background(partial(_compile_products, operator))
             for stage in names:
                 bar = {} if stage == name and processes.is_first() else {"progress": False}
                 started[stage] = pool.submit(solvers[stage], operator, **bar)

@@ -1,5 +1,6 @@
 """Everything the library retains between calls, so that one call can free it."""
 
+import contextlib
 import functools
 import threading
 from collections import OrderedDict
@@ -48,7 +49,7 @@ class Recent(Generic[Value]):
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
-        self._entries: OrderedDict[Hashable, Value] = OrderedDict()
+        self._entries: OrderedDict[Hashable, tuple[Hashable, Value]] = OrderedDict()
         # Re-entrant, because the garbage collector can call `discard` at any point.
         self._lock = threading.RLock()
         _clearers.append(self._clear)
@@ -58,15 +59,17 @@ class Recent(Generic[Value]):
 
     def get(self, key: Hashable) -> Value | None:
         with self._lock:
-            value = self._entries.pop(key, None)
+            stored, value = self._entries.get(key, (None, None))
             if value is not None:
-                self._entries[key] = value
+                # The stored key is found by identity, without comparing a long one again.
+                with contextlib.suppress(KeyError):
+                    self._entries.move_to_end(stored)
             return value
 
     def put(self, key: Hashable, value: Value) -> None:
         with self._lock:
             self._entries.pop(key, None)  # so that it moves to the end
-            self._entries[key] = value
+            self._entries[key] = key, value
             while len(self._entries) > self._capacity:
                 self._entries.popitem(last=False)
 

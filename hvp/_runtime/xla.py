@@ -1,6 +1,8 @@
 """`jax.jit` with the XLA options that suit this library's programs."""
 
+import contextlib
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -62,10 +64,13 @@ class Jitted:
 
         self._plain, self._announced, self._jit_options = function, announced, jit_options
         self._overlaps = overlaps if callable(overlaps) else lambda *arguments: overlaps
-        self._more_options = more_options or {}
+        self._more_options = options = more_options or {}
+        self._is_timed = not any(x.items() <= options.items() for x in (UNTIMED, UNTIMED_ON_A_GPU))
         self._variants: dict[bool | None, Any] = {}
 
     def __call__(self, *arguments: Any) -> Any:
+        if self._is_timed:
+            wait_for_background()
         if not is_top_level():
             return self._variant(None)(*arguments)
         try:
@@ -76,7 +81,15 @@ class Jitted:
     def lower(self, *arguments: Any) -> jax.stages.Lowered:
         """For `compile_ahead`. An array may be given by its type."""
         with notice.wanted(False):
-            return self._variant(self._overlaps(*arguments)).lower(*arguments)
+            lowered = self._variant(self._overlaps(*arguments)).lower(*arguments)
+        if self._is_timed:
+            wait_for_background()
+        return lowered
+
+    def eval_shape(self, *arguments: Any) -> Any:
+        """From the trace that a call would use, so it is as quick as a call."""
+        with notice.wanted(False):
+            return self._variant(self._overlaps(*arguments)).eval_shape(*arguments)
 
     def _variant(self, overlaps: bool | None) -> Any:
         if overlaps not in self._variants:
@@ -98,6 +111,36 @@ def compile_ahead(jobs: Sequence[Callable[[], jax.stages.Lowered]]) -> None:
         # Lowering stays in this thread, which has the caller's JAX settings.
         for running in [pool.submit(lower().compile) for lower in jobs]:
             running.result()
+
+
+class _Background(threading.Thread):
+    latest: "_Background | None" = None
+
+    def __init__(self, work: Callable[[], object]) -> None:
+        super().__init__(name="hvp compiling")
+        self._work: Callable[[], object] | None = work
+
+    def run(self) -> None:
+        work, self._work = self._work, None  # which may hold an operator
+        # Whoever needs the program compiles it again, and meets the error then.
+        with contextlib.suppress(Exception), notice.wanted(False):
+            assert work is not None
+            work()
+
+
+def compile_in_background(work: Callable[[], object]) -> None:
+    """Meanwhile, programs whose kernels are not timed can compile and run. All others wait."""
+    wait_for_background()
+    thread = _Background(work)
+    thread.start()
+    _Background.latest = thread
+
+
+def wait_for_background() -> None:
+    thread = _Background.latest
+    if thread and thread.is_alive() and not isinstance(threading.current_thread(), _Background):
+        with notice.compiling():
+            thread.join()
 
 
 def is_top_level() -> bool:

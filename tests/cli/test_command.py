@@ -134,6 +134,15 @@ def test_stages_side_by_side_share_the_product_and_agree_with_one_alone(run, com
     assert together["trace"]["value"] == pytest.approx(alone["trace"]["value"], rel=1e-5)
 
 
+@pytest.mark.system
+def test_stages_side_by_side_certify_cheap_products(run):
+    dense = QUADRATIC.replace(
+        'jnp.sum(b * params["b"] ** 2)', 'params["b"] @ jnp.diag(b) @ params["b"]'
+    )
+    found = json.loads(run(write("mine.py", dense), "--precision=fast", "--tol=1e-5", "--json").out)
+    np.testing.assert_allclose(found["eigenvalues"], TOP, rtol=1e-5)
+
+
 def test_checkpoints_resume_each_stage_and_refuse_another_problem(run):
     write("mine.py", QUADRATIC, "def doubled():\n    return quadratic(2.0)")
     options = EXACT, "--json", "--checkpoint", "state", "--checkpoint-every", "1000"

@@ -1,11 +1,17 @@
 """Which programs are compiled, and with which of XLA's options."""
 
+import threading
+from dataclasses import replace
+
 import jax
 import numpy as np
+import pytest
 
 import hvp
+from hvp._compiler.ir.program import Program
+from hvp._compiler.planning import planner
 from hvp._runtime import xla
-from tests.oracles import normal, small_network, squared_loss
+from tests.oracles import dense_hessian, error, normal, small_network, squared_loss
 
 
 def test_an_option_that_xla_has_dropped_costs_only_itself(monkeypatch):
@@ -31,3 +37,52 @@ def test_another_memory_limit_with_the_same_plan_compiles_nothing(compilations):
     second @ v
     assert not compilations
     assert second.plan.memory_limit == 2**31
+
+
+def test_only_timed_programs_wait_for_the_background_and_its_error_is_not_theirs():
+    release, order = threading.Event(), []
+
+    def work():
+        order.append(release.wait(60) and "background")
+        raise RuntimeError("to be met again by whoever needs the program")
+
+    xla.compile_in_background(work)
+    xla.Jitted(lambda: order.append("untimed"), more_options=xla.UNTIMED)()
+    threading.Timer(0.2, release.set).start()
+    xla.Jitted(lambda: order.append("timed"))()
+    assert order == ["untimed", "background", "timed"]
+
+
+@pytest.mark.parametrize("is_committed", [False, True])
+def test_a_solver_compiles_its_steps_while_the_product_compiles(
+    is_committed, monkeypatch, compilations
+):
+    choose, run, release = planner._Planner.choose, xla._Background.run, threading.Event()
+
+    def as_on_a_gpu(self):
+        linearization, data = choose(self)
+        once = Program(linearization.once.graph, is_timed=False)
+        plan = replace(linearization.plan, has_long_products=True)
+        return replace(linearization, once=once, plan=plan), data
+
+    def once_the_review_is_compiled(thread):
+        for _ in range(1200):
+            if "jit(_reviewed)" in compilations or release.wait(0.05):
+                break
+        run(thread)
+
+    hvp.clear_caches()
+    monkeypatch.setattr(planner._Planner, "choose", as_on_a_gpu)
+    monkeypatch.setattr(xla._Background, "run", once_the_review_is_compiled)
+    monkeypatch.setitem(xla.UNTIMED_ON_A_GPU, "xla_disable_hlo_passes", "triton-softmax-rewriter")
+    given = small_network(13 + is_committed)
+    given = jax.device_put(given, jax.devices()[0] if is_committed else None)
+    try:
+        found = hvp.eigsh(hvp.Hessian(squared_loss, *given, precision="highest"), 2)
+    finally:
+        release.set()
+        hvp.clear_caches()
+    names = ("jit(program)", "jit(_reviewed)", "jit(_stepped)")
+    assert [name for name in compilations if name in names] == [*names[:2], *names[::2]]
+    expected = np.linalg.eigvalsh(dense_hessian(squared_loss, *given))[:-3:-1]
+    assert error(found.values, expected) < 1e-4

@@ -245,7 +245,7 @@ def test_closed_over_data_is_an_argument_and_not_a_constant():
     H = hvp.Hessian(loss, W)
     assert "50x3xf32" in (text := jax.jit(lambda H: H @ W).lower(H).as_text())
     assert not [line for line in text.splitlines() if "constant" in line and "50x3" in line]
-    kept = call._traces._entries[next(reversed(call._traces._entries))]
+    kept = call._traces.get(next(reversed(call._traces._entries)))
     assert len(kept._data) == 3
 
 

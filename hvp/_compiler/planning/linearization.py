@@ -15,7 +15,7 @@ from hvp._compiler.planning.plan import Plan
 from hvp._params.space import Vector
 from hvp._runtime.caches import jit
 from hvp._runtime.devices import tied_sharding
-from hvp._runtime.xla import compile_ahead, is_top_level
+from hvp._runtime.xla import compile_ahead, compile_in_background, is_top_level
 
 
 class Linearized(NamedTuple):
@@ -79,6 +79,9 @@ class Linearization:
         jobs = [job(self.once, range(len(inputs))), job(self.each.program, self.shared)]
         if self.narrowing is not None:
             jobs += [job(x, self.read) for x in (self.narrowing.measure, self.narrowing.convert)]
+        elif not self.once.is_timed:
+            # The product takes longest, and a solver can compile its own steps in the meantime.
+            compile_in_background(jobs.pop()().compile)
         compile_ahead(jobs)
         self._compiled_for.add(place)
 

@@ -68,9 +68,9 @@ def _run(
 ) -> list[Any]:
     """What is chosen of the value, the gradient and the product. Some of it may be None."""
     vector_types = tuple(map(jax.typeof, vector))
-    target = replace(call.target, memory=options.memory_limit or call.target.memory)
 
     def build() -> tuple[tuple[Program, list[bool]], list[Any]]:
+        target = replace(call.target, memory=options.memory_limit or call.target.memory)
         is_array: list[bool] = []
 
         def finish(value: Any, gradient: list[Any], product: list[Any]) -> list[Any]:

@@ -21,11 +21,11 @@ from hvp._results.checkpoints import Checkpoint
 from hvp._runtime import notice, processes
 from hvp._runtime.caches import jit, light_jit
 from hvp._runtime.types import PyTree
-from hvp._runtime.xla import Jitted, compile_ahead
+from hvp._runtime.xla import Jitted, compile_ahead, wait_for_background
 from hvp._solvers.core import identity, stored_format
 from hvp._solvers.core.arguments import is_traced, on_device, spare_vectors
 from hvp._solvers.core.solver import Solver, when
-from hvp._solvers.core.stepping import Standing, prepared, standing_of, take_steps
+from hvp._solvers.core.stepping import Standing, first_state, standing_of, take_steps
 from hvp._solvers.core.watch import Stride, Watch, spans_processes
 
 _NO_LIMIT = np.iinfo(np.int32).max
@@ -107,19 +107,24 @@ class _HostRun:
             arguments = solver, self._own, self.inputs, types, *limits
             compile_ahead([functools.partial(cast(Jitted, loop).lower, *arguments)])
             state = self._resumed() if is_resumed else None
-        if is_new := state is None:
-            state = _init(solver, self.inputs, self.start)
         is_long = not (is_tight or spans_processes(A)) and interface.has_long_products(A)
-        self._steps_from_host = not A.traceable or (is_long and self._has_room_to_step(state))
-        if self._steps_from_host and is_new and A.traceable and space_of(A).layout.mesh is None:
-            state = prepared(solver, self._own, self.inputs, state, _finish)
+        self._steps_from_host = not A.traceable or (is_long and self._has_room_to_step())
+        is_on_one_device = A.traceable and space_of(A).layout.mesh is None
+        if state is None and self._steps_from_host and is_on_one_device:
+            state = first_state(solver, self._own, self.inputs, self.start, _init, _finish)
+        elif state is None:
+            wait_for_background()
+            state = _init(solver, self.inputs, self.start)
         if is_watched or solver.has_exact or self._steps_from_host:
             return self._in_stretches(state, Stride(spans_processes(A)) if is_watched else None)
         return loop(solver, self._own, self.inputs, state, *limits)
 
-    def _has_room_to_step(self, state: PyTree) -> bool:
+    def _has_room_to_step(self) -> bool:
         """Between programs, the requests and the products have buffers of their own."""
-        held = sum(leaf.nbytes for leaf in jax.tree.leaves(state)) // space_of(self.A).vector_bytes
+        state = jax.tree.leaves(
+            cast(Jitted, _init).eval_shape(self.solver, self.inputs, self.start)
+        )
+        held = sum(x.size * x.dtype.itemsize for x in state) // space_of(self.A).vector_bytes
         return held + _VECTORS_IN_FLIGHT * (self.solver.block_width or 1) <= spare_vectors(self.A)
 
     def _in_stretches(self, state: PyTree, stride: Stride | None) -> PyTree:

@@ -6,7 +6,7 @@ then, so the device does not wait for it.
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from hvp._params.space import Space, Vector
 from hvp._runtime.caches import Recent, jit, light_jit
 from hvp._runtime.devices import tied_sharding
 from hvp._runtime.types import PyTree
-from hvp._runtime.xla import compile_ahead
+from hvp._runtime.xla import Jitted, compile_ahead, wait_for_background
 from hvp._solvers.core.solver import Solver
 
 _compiled_for: Recent[bool] = Recent(64)
@@ -37,29 +37,36 @@ def standing_of(solver: Solver, state: PyTree) -> Standing:
     return _read(_flags_compiled(solver, state))
 
 
-def prepared(solver: Solver, A: Operator, inputs: PyTree, state: PyTree, finish: Any) -> PyTree:
-    """A first state on one device, with its programs and `finish` compiled side by side."""
+def first_state(
+    solver: Solver, A: Operator, inputs: PyTree, start: Vector | None, init: Any, finish: Any
+) -> PyTree:
+    """On one device, with all the programs of the run compiled side by side."""
     # Tied to the device as the products will be, or the second step would compile again.
-    place = tied_sharding((A, state))
-    state = jax.device_put(state, place) if place else state
-    how, (arrays, structure) = _How.of(solver, A, False), jax.tree.flatten((inputs, state))
-    if _compiled_for.get(key := (how, place, structure, *map(jax.typeof, arrays))):
-        return state
-    products = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place),
-        jax.eval_shape(functools.partial(_request, how), inputs, state),
-    )
-    has_reviews = jax.eval_shape(solver.review_is_due, state) is not None
-    calls: list[Any] = [
-        *[(_review, solver, inputs, state)] * has_reviews,
-        (_stepper(), how, inputs, state, products),
-        (_request, how, inputs, state),
-        (_flags_compiled, solver, state),
-        (finish, solver, inputs, state),
-    ]
-    compile_ahead([functools.partial(program.lower, *arguments) for program, *arguments in calls])
-    _compiled_for.put(key, True)
-    return state
+    place = tied_sharding((A, inputs, start))
+    how, (arrays, structure) = _How.of(solver, A, False), jax.tree.flatten((inputs, start))
+
+    def placed(types: PyTree) -> PyTree:
+        return jax.tree.map(lambda x: x.update(sharding=place), types)
+
+    if not _compiled_for.get(key := (how, place, structure, *map(jax.typeof, arrays))):
+        state = placed(init.eval_shape(solver, inputs, start))
+        has_reviews = jax.eval_shape(solver.review_is_due, state) is not None
+        calls: list[Any] = [
+            *[(_review, solver, inputs, state)] * has_reviews,
+            (init, solver, inputs, start),
+            (_flags_compiled, solver, state),
+            (finish, solver, inputs, state),
+        ]
+        # On a small problem, true products are nearly always needed in the end.
+        foresees_exact = solver.has_exact and interface.is_one_of_several.get()
+        for kind in (how, how._replace(is_exact=True))[: 1 + foresees_exact]:
+            products = placed(cast(Jitted, _request).eval_shape(kind, inputs, state))
+            calls += [(_request, kind, inputs, state), (_stepper(), kind, inputs, state, products)]
+        compile_ahead([functools.partial(program.lower, *given) for program, *given in calls])
+        _compiled_for.put(key, True)
+    wait_for_background()  # whose search for kernels needs the memory that the state will take
+    state = init(solver, inputs, start)
+    return jax.device_put(state, place) if place else state
 
 
 def take_steps(
