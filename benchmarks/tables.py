@@ -31,8 +31,6 @@ class Tables:
             "Other ways to one product": self._by_workload(
                 {
                     "stock `jit(jvp(grad))`": self._time("stock"),
-                    '`H @ v`, `"mixed"`': self._speed("mixed"),
-                    '`H @ v`, `"fast"`': self._speed("fast"),
                     '`"mixed"`, a Lanczos step': self._speed("in Lanczos"),
                     '`"mixed"`, a MINRES step': self._speed("in MINRES"),
                     '`"mixed"`, in a block of 32': self._speed("in a block"),
@@ -42,10 +40,6 @@ class Tables:
                     "`torch.compile`": self._speed("compile jvp(grad)"),
                     "stock gradient": self._time("gradient"),
                 }
-            ),
-            "Time in stock gradients": self._by_method(self._in_gradients),
-            'Relative error against `"highest"`': self._by_method(
-                lambda method: self._field(method, "error", "{:.1e}"), "hvp()"
             ),
             "Memory of one product": self._by_method(
                 lambda method: lambda name: _gib(self._rows[name, method]["gib"])
@@ -81,20 +75,20 @@ class Tables:
 
     def _products(self) -> str:
         def with_error(method: str) -> Cell:
-            return lambda n: f"{self._speed(method)(n)}, {self._rows[n, method]['error']:.0e}"
+            time = (self._time if method == "stock" else self._speed)(method)
+            return lambda name: f"{time(name)}, {self._rows[name, method]['error']:.1e}"
 
         cells = {
-            "stock": self._time("stock"),
+            "stock": with_error("stock"),
             '`"mixed"`': with_error("mixed"),
             '`"fast"`': with_error("fast"),
-            "`hvp()`": self._speed("hvp()"),
         }
         names = (*NAMES, *ARCHITECTURES)
         lines = [[name, *(_try(cell, name) for cell in cells.values())] for name in names]
         return _table(["", *cells], lines)
 
-    def _by_method(self, cell: Callable[[str], Cell], *more: str) -> str:
-        return self._by_workload({name: cell(name) for name in ("stock", "mixed", "fast", *more)})
+    def _by_method(self, cell: Callable[[str], Cell]) -> str:
+        return self._by_workload({name: cell(name) for name in ("stock", "mixed", "fast")})
 
     def _field(self, method: str, field: str, form: str) -> Cell:
         return lambda name: form.format(self._rows[name, method][field])
@@ -113,9 +107,6 @@ class Tables:
             return f"{_duration(ms)}, {self._ms(name, 'stock') / ms:.2f}×"
 
         return cell
-
-    def _in_gradients(self, method: str) -> Cell:
-        return lambda name: f"{self._ms(name, method) / self._ms(name, 'gradient'):.2f}"
 
     def _start_up(self) -> dict[str, Cell]:
         def compiling(name: str, method: str) -> str:
