@@ -12,23 +12,23 @@ def test_the_tables_derive_their_figures_from_the_rows():
     rows = [
         {"method": "stock", "ms": 4.0, "error": 0.012},
         {"method": "gradient", "ms": 2.0},
-        {"method": "mixed", "ms": 2.5, "gib": 0.5, "build_ms": 10.0, **start},
+        {"method": "mixed", "ms": 2.5, "error": 6e-4, "gib": 0.5, "build_ms": 10.0, **start},
         {"method": "tenfold", "ms": 20.0, "gib": 4.5},
         {"method": "cg, fast", "ms": 30.0, "products": 9, "error": 7e-5},
-        {"workload": "lstm", "method": "stock", "ms": 6.0},
+        {"workload": "lstm", "method": "stock", "ms": 6.0, "error": 5e-4},
         {"workload": "lstm", "method": "fast", "ms": 2.0, "error": 3e-4},
         {"peer": "compile", "method": "jvp(grad)", "failed": "RuntimeError", "torch": "2"},
     ]
     text = str(Tables(common | row for row in rows))
     for expected in (
         "Measured on a GPU with jax 1, torch 2.",
-        '| `H @ v`, `"mixed"` | 2.5 ms, 1.60× |',
-        "| mixed | 1.25 |",
+        "| vgg | 4 ms, 1.2e-02 | 2.5 ms, 1.60×, 6.0e-04 | – |",
+        "| stock gradient | 2 ms |",
         "| mixed: compiling | 3 s + 10 s |",
         "| 10 ms, 7 |",
         "| time | 8.0× |\n| memory | 9.0× |",
         "| `torch.compile` | failed |",
-        "| lstm | 6 ms | – | 2 ms, 3.00×, 3e-04 | – |",
+        "| lstm | 6 ms, 5.0e-04 | – | 2 ms, 3.00×, 3.0e-04 |",
         "| vgg: damped `cg` | – | – | 30 ms, 9 products, 7e-05 |",
     ):
         assert expected in text
