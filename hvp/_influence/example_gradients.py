@@ -12,6 +12,7 @@ from hvp._compiler.ir.interpreter import Value, arrays_of, mark
 from hvp._compiler.ir.primitives import MATMULS
 from hvp._compiler.ir.program import Program
 from hvp._compiler.rewrites import PATTERN_RULES
+from hvp._compiler.rewrites.selections import with_fixed_rounding
 from hvp._compiler.rewrites.substitution import Substituter
 from hvp._compiler.tracing import returns
 from hvp._compiler.tracing.fresh import trace_afresh
@@ -154,6 +155,7 @@ class ExampleGradients:
             return [self._losses_at(traced[:count], layout.build(traced[count:]))]
 
         graph, data, _ = trace_afresh(losses, list(map(jax.typeof, inputs)), self._losses)
+        graph, data = with_fixed_rounding(graph, data)
         flags = [position < count for position in range(len(inputs))]
         rewritten = Substituter(PATTERN_RULES).run(graph, [*map(Value, data), *mark(inputs, flags)])
         values = jnp.asarray(arrays_of(rewritten)[0])

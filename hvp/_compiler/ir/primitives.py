@@ -26,6 +26,9 @@ ARITHMETIC = frozenset(
 SATURATING = "hvp_saturating"
 """This library's own primitive for sigmoid, tanh and their like."""
 
+FIXED_ROUNDING = "hvp_fixed_rounding"
+"""This library's own identity, whose operand is computed only once."""
+
 ATTENTION = "hvp_attention"
 """This library's own primitive for the parts of attention. Like a matmul, it has a `precision`."""
 

@@ -26,9 +26,9 @@ from hvp._compiler.rewrites.common import (
 from hvp._compiler.rewrites.convolution import reshape_convolution
 from hvp._compiler.rewrites.pooling import pool_by_winner
 from hvp._compiler.rewrites.row_blocks import RowBlocks
+from hvp._compiler.rewrites.selections import RoundingFixer
 from hvp._compiler.rewrites.substitution import PatternRule, Substituter
 from hvp._compiler.target import Target
-from hvp._runtime.types import Array
 
 Rule = Callable[[Equation, list[Value], Target], Replacement | None]
 """Gives an equation's result another way, with a description, or None if it does not apply."""
@@ -83,22 +83,30 @@ class Rewriter(CountingInterpreter):
         if self._blocks.may_apply(graph):  # to what attention leaves, while it is still as written
             passes = [Substituter(attention), self._blocks, Substituter(others)]
         for interpreter in passes:
-            graph, data = self._after(interpreter, graph, [value.marked for value in inputs])
-            graph, inputs = graph.pruned(), [*map(Value, data), *inputs]
+            graph, inputs = self._after(interpreter, graph, inputs)
+        # Last, since it would hide the scores of an attention from the patterns.
+        if (fixer := RoundingFixer(graph)).applied:
+            graph, inputs = self._after(fixer, graph, inputs)
         try:
             return arrays_of(self.run(graph, inputs))
         finally:
             self._convolutions.clear()
 
     def _after(
-        self, substituter: Substituter | RowBlocks, graph: Graph, flags: list[bool]
-    ) -> tuple[Graph, list[Array]]:
-        def traced(interpreter: Interpreter) -> tuple[Graph, list[Array]]:
+        self,
+        substituter: Substituter | RowBlocks | RoundingFixer,
+        graph: Graph,
+        inputs: Sequence[Value],
+    ) -> tuple[Graph, list[Value]]:
+        flags = [value.marked for value in inputs]
+
+        def traced(interpreter: Interpreter) -> tuple[Graph, list[Value]]:
             interpreter.keeps_checkpoints = self.keeps_checkpoints
-            return trace(
+            changed, data = trace(
                 lambda *arrays: arrays_of(interpreter.run(graph, mark(arrays, flags))),
                 types_of(graph.inputs),
             )
+            return changed.pruned(), [*map(Value, data), *inputs]
 
         try:
             result = traced(substituter)

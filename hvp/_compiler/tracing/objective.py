@@ -1,6 +1,7 @@
 """Tracing the user's functions once, and differentiating them."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +20,7 @@ from hvp._compiler.precision.widening import Widener, has_float16, has_narrower,
 from hvp._compiler.rewrites import Rewriter
 from hvp._compiler.rewrites.common import Matrices
 from hvp._compiler.rewrites.cudnn import AttentionReplacer
+from hvp._compiler.rewrites.selections import with_fixed_rounding
 from hvp._compiler.tracing import returns
 from hvp._compiler.tracing.call import Call, shared_copy
 from hvp._compiler.tracing.differentiation import Arrays, Differentiation, Mode, multiply
@@ -98,11 +100,11 @@ class Objective:
             types = [*call.types, *output_types]
             self._criterion, _ = self._prepare(criterion, run_criterion, types, flags)
 
-    @property
+    @functools.cached_property
     def graphs(self) -> tuple[tuple[Graph, Arrays], tuple[Graph, Arrays]]:
         """The forward pass and the criterion, which take their data and then the call's arrays."""
         assert self._criterion is not None
-        return self._forward, self._criterion
+        return with_fixed_rounding(*self._forward), with_fixed_rounding(*self._criterion)
 
     def _prepare(
         self,

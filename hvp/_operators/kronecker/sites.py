@@ -17,7 +17,7 @@ from hvp._compiler.ir.calls import called
 from hvp._compiler.ir.dependence import loop_flags, output_flags, scan_counts
 from hvp._compiler.ir.graph import Atom, Equation, Graph, Operand, is_real, size_of, types_of
 from hvp._compiler.ir.interpreter import Interpreter, Value, arrays_of, bind, bind_some, mark
-from hvp._compiler.ir.primitives import ELEMENTWISE, MATMULS, MOVES, consists_of
+from hvp._compiler.ir.primitives import ELEMENTWISE, FIXED_ROUNDING, MATMULS, MOVES, consists_of
 from hvp._operators.kronecker import matmuls
 from hvp._operators.kronecker.matmuls import Matmul
 from hvp._operators.kronecker.views import View
@@ -118,7 +118,7 @@ class SiteFinder(Interpreter):
             return results
         if len(sides) == 1 and (found := self._of_views(equation, operands, sides[0], results)):
             return found
-        if name in _SELECTIONS or consists_of(equation, ELEMENTWISE):
+        if name in _SELECTIONS or consists_of(equation, ELEMENTWISE | {FIXED_ROUNDING}):
             return self._of_terms(equation, operands, sides, results)
         self._released(operands)
         return results
