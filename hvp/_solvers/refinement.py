@@ -90,6 +90,7 @@ class Solution(NamedTuple):
 class LinearSolver(Solver[Inputs, State]):
     work_vectors: ClassVar[int]  # for each right-hand side
     can_retreat: ClassVar[bool] = False
+    has_many_scalars = True
 
     space: Space
     columns: int | None  # None for a single vector

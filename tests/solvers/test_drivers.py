@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 import hvp
+from hvp._solvers.core import packed_loop
+from tests.oracles import error
 from tests.solvers.planted import N, matrix, on_host, spectrum, vector
 
 pytestmark = pytest.mark.filterwarnings("error::hvp.ConvergenceWarning")
@@ -41,6 +43,22 @@ def test_no_implicit_transfer_and_no_second_compilation(name, compilations):
         assert "products=" in repr(again)
     assert not compilations
     np.testing.assert_array_equal(getattr(first, part), getattr(again, part))
+
+
+@pytest.mark.parametrize("solve", [hvp.cg, hvp.minres])
+def test_a_loop_with_packed_scalars_as_on_a_gpu(solve, monkeypatch):
+    asked = []
+    monkeypatch.setattr(packed_loop, "is_faster", lambda: not asked.append(True))
+    hvp.clear_caches()
+    try:
+        alone = solve(DENSE, vector(), tol=1e-5)
+        mapped = jax.vmap(lambda b: solve(DENSE, b, tol=1e-5).x)(vector()[None])
+    finally:
+        hvp.clear_caches()
+    expected = np.linalg.solve(np.asarray(DENSE, np.float64), np.asarray(vector()))
+    assert asked
+    assert alone.ok
+    assert max(error(alone.x, expected), error(mapped[0], expected)) < 1e-4
 
 
 @each_solver

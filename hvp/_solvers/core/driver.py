@@ -22,7 +22,7 @@ from hvp._runtime import notice, processes
 from hvp._runtime.caches import jit, light_jit
 from hvp._runtime.types import PyTree
 from hvp._runtime.xla import Jitted, compile_ahead, wait_for_background
-from hvp._solvers.core import identity, stored_format
+from hvp._solvers.core import identity, packed_loop, stored_format
 from hvp._solvers.core.arguments import is_traced, on_device, spare_vectors
 from hvp._solvers.core.solver import Solver, when
 from hvp._solvers.core.stepping import Standing, first_state, standing_of, take_steps
@@ -232,8 +232,10 @@ def _loop(solver: Solver, A: Operator, inputs: PyTree, state: PyTree, limit: jax
     def cycle(state: PyTree) -> PyTree:
         return _review_if_due(solver, inputs, jax.lax.while_loop(can_step, step, state))
 
-    has_reviews = solver.review_is_due(state) is not None
-    return jax.lax.while_loop(is_running, cycle if has_reviews else step, state)
+    if solver.review_is_due(state) is not None:
+        return jax.lax.while_loop(is_running, cycle, state)
+    is_packed = solver.has_many_scalars and packed_loop.is_faster()
+    return (packed_loop.while_loop if is_packed else jax.lax.while_loop)(is_running, step, state)
 
 
 def _exact_loop(

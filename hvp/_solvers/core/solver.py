@@ -28,6 +28,7 @@ class Solver(abc.ABC, Generic[Inputs, State]):
     """
 
     name: ClassVar[str]
+    has_many_scalars: ClassVar[bool] = False  # so that its loop is faster with them packed
 
     @property
     def block_width(self) -> int | None:
