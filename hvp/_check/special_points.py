@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from hvp._check.promotion import Evaluator
 from hvp._compiler.ir.graph import Equation, bodies
 from hvp._compiler.ir.interpreter import Value, arrays_of
-from hvp._compiler.ir.primitives import CUSTOM_CALLS, PLAIN_CALLS
+from hvp._compiler.ir.primitives import COMPARISONS, CUSTOM_CALLS, PLAIN_CALLS
 from hvp._compiler.tracing.sources import LineTracker
 
 # Where an operation, or one of its first two derivatives, is not finite.
@@ -30,8 +30,6 @@ _SINGULAR: dict[str, tuple[str, Callable[..., jax.Array]]] = {
 }
 DECOMPOSITIONS = {"eigh": "eigenvalues", "eig": "eigenvalues", "svd": "singular values"}
 """Their derivatives divide by the differences of these values."""
-
-_COMPARISONS = frozenset({"eq", "ne", "ge", "gt", "le", "lt"})
 
 
 class Site(NamedTuple):
@@ -94,7 +92,7 @@ def _ties(name: str, operands: Sequence[jax.Array], results: Sequence[jax.Array]
         yield f"{name} of zero", operands[0] == 0
     elif name in ("max", "min"):
         yield f"a tie in {name}", operands[0] == operands[1]
-    elif name in _COMPARISONS:
+    elif name in COMPARISONS:
         what = f"a comparison ({name}), as in jnp.where,"
         yield what, operands[0] == operands[1]
         yield what, results[0]  # for a guard with a threshold, such as norm < 1e-8

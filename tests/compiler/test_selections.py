@@ -46,6 +46,11 @@ def peaks(h):
     return h * (h == lax.reduce_window(h, -np.inf, lax.max, (1, 3, 1), (1, 1, 1), "SAME"))
 
 
+def placed(h):
+    mesh = jax.sharding.Mesh(jax.devices()[:1], ("data",))
+    return lax.with_sharding_constraint(h, jax.NamedSharding(mesh, jax.P()))
+
+
 def running_max(h):
     rows = h.swapaxes(0, 1)
     return lax.scan(lambda best, row: (jnp.maximum(best, row), None), rows[0], rows)[0][:, None]
@@ -77,6 +82,8 @@ SELECTIONS = {
     "a softmax by hand": lambda h: (e := jnp.exp(h - h.max(1, **KEPT))) / e.sum(1, **KEPT),
     "ranks": lambda h: h * (h[..., None] >= h[..., None, :]).mean(-1, dtype=h.dtype),
     "a custom rule": own_max,
+    "selected from a placed copy": lambda h: h * (h >= third(placed(h))),
+    "a placed copy compared": lambda h: h * (placed(h) >= third(h)),
     "peaks": peaks,
     "unclipped": lambda h: h * (h == jnp.clip(h, -0.3, 0.3)),
     "selected in a loop": lambda h: h * (h == running_max(h)),

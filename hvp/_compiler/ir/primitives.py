@@ -23,6 +23,8 @@ ARITHMETIC = frozenset(
     f"stop_gradient sub xor {SQUARED_DEVIATION}".split()
 )
 
+COMPARISONS = frozenset({"eq", "ne", "ge", "gt", "le", "lt"})
+
 SATURATING = "hvp_saturating"
 """This library's own primitive for sigmoid, tanh and their like."""
 

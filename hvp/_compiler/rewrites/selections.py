@@ -16,8 +16,9 @@ from jax.interpreters import ad, batching, mlir
 
 from hvp._compiler.ir.graph import Atom, Equation, Graph, Operand, bodies, is_real, variables
 from hvp._compiler.ir.interpreter import Interpreter, Value
-from hvp._compiler.ir.patterns import Matcher
+from hvp._compiler.ir.patterns import IDENTITIES, Matcher
 from hvp._compiler.ir.primitives import (
+    COMPARISONS,
     CUSTOM_CALLS,
     FIXED_ROUNDING,
     FUSIBLE,
@@ -30,7 +31,7 @@ from hvp._compiler.ir.program import flatten
 
 _DESCRIPTION = "value computed only once, for a test against one of its own entries"
 
-_TESTS = frozenset({"eq", "ne", "ge", "gt", "le", "lt", "sign"})
+_TESTS = COMPARISONS | {"sign"}
 _EXTREMES = frozenset("reduce_max reduce_min cummax cummin scatter-max scatter-min".split())
 _DIFFERENTIATED_BY_A_TEST = _EXTREMES | (
     {"max", "min"} if jax.__version_info__ < (0, 11, 2) else set()
@@ -40,8 +41,8 @@ _SELECTIONS = _EXTREMES.union(
     "reduce_window_min pmax pmin".split()
 )
 # The digits of each result are those of some operand.
-_EXACT = (_SELECTIONS | MOVES).union(
-    "abs convert_element_type name neg select_n stop_gradient".split()
+_EXACT = (_SELECTIONS | MOVES | IDENTITIES).union(
+    "abs convert_element_type neg select_n stop_gradient".split()
 )
 
 
@@ -109,7 +110,7 @@ def _is_selection(equation: Equation) -> bool:
 
 
 def _is_elementwise(equation: Equation) -> bool:
-    return not _is_selection(equation) and consists_of(equation, FUSIBLE)
+    return not _is_selection(equation) and consists_of(equation, FUSIBLE | IDENTITIES)
 
 
 class _Flow:
