@@ -10,6 +10,7 @@ import pytest
 import hvp
 from hvp._compiler.planning.memory import read_bytes
 from hvp._operators import interface
+from models import bigconv
 from tests.compiler.cases import only_plan
 from tests.oracles import error, exact_product, normal, random_like, weights
 
@@ -90,6 +91,13 @@ def test_the_estimate_covers_what_xla_allocates():
     for H in descend(loss, PARAMS, x)[0]:
         used = jax.jit(lambda H, v: H @ v).lower(H, random_like(PARAMS)).compile().memory_analysis()
         assert used.argument_size_in_bytes + used.temp_size_in_bytes <= H.plan.peak_bytes
+
+
+def test_a_gpu_needs_no_room_for_the_slope_of_a_sigmoid(gpu_rewrites):
+    """XLA allocates 4.01 GiB for this on an H100, and 0.24 GiB more would be refused."""
+    loss, *arrays = bigconv.problem()
+    H = jax.eval_shape(lambda *x: hvp.Hessian(loss, *x, memory_limit="4.5GiB"), *arrays)
+    assert H.plan.peak_bytes > 4.01 * 2**30
 
 
 def test_the_users_checkpoints_count_when_memory_is_short():

@@ -10,12 +10,13 @@ from hvp._compiler.ir.primitives import (
     ATTENTION,
     FUSIBLE,
     REDUCTIONS,
+    SATURATING,
     TRANSCENDENTALS,
     VIEWS,
     consists_of,
 )
 from hvp._compiler.kernels.attention import scratch_bytes
-from hvp._compiler.shares import Shares
+from hvp._compiler.target import Target
 
 _UNITS = {"": 1, "b": 1} | {
     prefix + suffix: base**power
@@ -60,17 +61,20 @@ def show_bytes(count: float) -> str:
     return f"{count:.0f} bytes"
 
 
-def working_bytes(graph: Graph, shares: Shares) -> int:
+def working_bytes(graph: Graph, target: Target) -> int:
     """The most that running a graph holds at once on a device, outputs included and inputs not.
 
     This imitates XLA without compiling. An elementwise value has no buffer unless an unfused
     operation reads it, so it keeps the buffers that it is computed from alive instead.
     """
+    shares = target.shares
     is_fused = [consists_of(equation, FUSIBLE) for equation in graph.equations]
     stored = set(variables(graph.outputs))
-    # A costly function with several readers is stored, not evaluated again for each.
+    # A costly function with several readers is stored, not evaluated again for each. Sigmoid
+    # and its kin are the exception on a GPU, where they cost less than the traffic.
+    names = TRANSCENDENTALS - ({SATURATING} if target.platform == "gpu" else set())
     readers = collections.Counter(var for step in graph.equations for var in variables(step.invars))
-    costly = (step for step in graph.equations if step.primitive.name in TRANSCENDENTALS)
+    costly = (step for step in graph.equations if step.primitive.name in names)
     stored.update(var for step in costly for var in step.outvars if readers[var] > 1)
     for equation, fused in zip(reversed(graph.equations), reversed(is_fused), strict=True):
         name = equation.primitive.name
@@ -98,7 +102,7 @@ def working_bytes(graph: Graph, shares: Shares) -> int:
         if name == ATTENTION:
             scratch[time] = scratch_bytes(equation, shares.bytes_of(equation.invars[0]))
         elif not fused:
-            scratch[time] = max((working_bytes(x, shares) for x in bodies(equation)), default=0)
+            scratch[time] = max((working_bytes(x, target) for x in bodies(equation)), default=0)
     for var in variables(graph.outputs):
         last_read.update(dict.fromkeys(buffers[var], len(graph.equations)))
 

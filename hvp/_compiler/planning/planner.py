@@ -144,8 +144,9 @@ class _Planner:
         may_overlap = not ordered and self._call.target.platform == "gpu"
         ordered = ordered and not has_mutable_state(split.variant.graph)
         batching, vector = self._options.batching, self._space.vector_bytes
-        shares, count = self._call.target.shares, self._vector_count
-        bytes_of, safety = shares.bytes_of, SAFETY_IN_ORDER if ordered else SAFETY_WHEN_OVERLAPPING
+        target, count = self._call.target, self._vector_count
+        bytes_of = target.shares.bytes_of
+        safety = SAFETY_IN_ORDER if ordered else SAFETY_WHEN_OVERLAPPING
         schedule = functools.partial(scheduled, memory=split.memory, ordered=ordered)
         once, each = schedule(split.stages.once, 0), schedule(split.last.each, count)
         inputs = split.stages.once.inputs
@@ -160,22 +161,22 @@ class _Planner:
         if batching != Batching():
             # A loop over batches also holds the sums, and a copy of the batch it is at.
             held += int(sum(map(bytes_of, batch)) * (batching.copies + 1)) + each_batch + 2 * vector
-        working = working_bytes(each, shares)
+        working = working_bytes(each, target)
         overlaps = may_overlap and working <= LARGEST_OVERLAPPING
         held += workspace_bytes(each) if overlaps else 0
         in_float32 = sum(map(bytes_of, split.stages.residuals))
-        building = safety * max(0, working_bytes(once, shares) - in_float32)
+        building = safety * max(0, working_bytes(once, target) - in_float32)
         trial: tuple[Graph, ...] = ()
         if split.narrowed is not None:
             convert = split.last.once.between(split.last.once.inputs, split.last.residuals)
             trial = schedule(split.narrowed.measuring, count), convert
             # The float32 residuals stay until the trial is over.
-            trying = safety * max(working, working_bytes(trial[0], shares)) + TRIAL_VECTORS * vector
+            trying = safety * max(working, working_bytes(trial[0], target)) + TRIAL_VECTORS * vector
             converted = sum(map(bytes_of, split.last.residuals))
             building = in_float32 - one_copy + max(building, converted + trying)
         per_vector = per_exact_vector = int(safety * working) + vector
         if split.again is not None:
-            per_exact_vector = int(SAFETY_IN_ORDER * working_bytes(split.again, shares)) + vector
+            per_exact_vector = int(SAFETY_IN_ORDER * working_bytes(split.again, target)) + vector
         held_for_product = held + self._space.joined_bytes  # which is cut into leaves
         return _Candidate(
             split,

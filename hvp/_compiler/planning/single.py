@@ -111,10 +111,10 @@ def _hoisted_if_it_fits(graph: Graph, target: Target) -> Graph:
 
 
 def _may_overlap(graph: Graph, target: Target) -> bool:
-    is_small = working_bytes(graph, target.shares) <= LARGEST_OVERLAPPING
+    is_small = working_bytes(graph, target) <= LARGEST_OVERLAPPING
     return is_small and _fits(graph, target)
 
 
 def _fits(graph: Graph, target: Target, safety: float = SAFETY_WHEN_OVERLAPPING) -> bool:
     held = sum(map(target.shares.bytes_of, graph.inputs)) + workspace_bytes(graph)
-    return held + safety * working_bytes(graph, target.shares) <= target.memory
+    return held + safety * working_bytes(graph, target) <= target.memory
