@@ -18,10 +18,12 @@ from hvp._solvers.core import arguments
 _MOST_PROBES = 32
 
 
-def probes_for(A: Any, budget: int) -> tuple[int, int]:
+def probes_for(A: Any, budget: int, checkpoint: Checkpoint | None) -> tuple[int, int]:
     """How many blocks of how many probes to spend: at most a quarter of the budget, or two."""
     probes = max(2, min(_MOST_PROBES, budget // 4))
     width = max(2, min(probes, arguments.affordable_vectors(A) // 3))
+    if checkpoint is not None:
+        width = min(probes, checkpoint.next_phase({}).peek().get("width", width))
     return probes // width, width
 
 
@@ -41,9 +43,7 @@ def _from_host(
     found: list[tuple[jax.Array, jax.Array]] = []
     if checkpoint and (saved := checkpoint.read_identity()):
         if saved != checkpoint.identity:
-            raise checkpoint.refusal(
-                "the data was cut into other batches, or the block size differs"
-            )
+            raise checkpoint.refusal("the data was cut into other batches")
         found = checkpoint.restore(_types(A, checkpoint.saved_at // width, width, seed))
     while len(found) < blocks:
         number = arguments.on_device(np.int32(len(found)), space_of(A))

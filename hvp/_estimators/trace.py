@@ -123,16 +123,14 @@ def trace(
     atol = arguments.real(atol, "atol", A.dtype, least=0)
     has_batches = interface.batch_term(A) is not None
     budget = arguments.budget(max_products, 1000, least=4 if has_batches else 2)
-    blocks, width = data_error.probes_for(A, budget) if has_batches else (0, 0)
     detail: probing.Detail = "leaf" if by else "total"
     watch = read_watch(A, "trace", None, progress, checkpoint, checkpoint_every)
-    # Version 1 spent no probes on the data of a shifted or scaled operator, and so set none aside.
-    saved = watch.checkpoint.read_identity() if watch.checkpoint and has_batches else None
-    if not (
-        saved and saved["options"].get("max_products") == budget and saved["options"]["scalars"]
-    ):
-        budget -= blocks * width
+    blocks, width = data_error.probes_for(A, budget, watch.checkpoint) if has_batches else (0, 0)
+    # A resumed run may have set fewer probes aside for the data, or in version 1 none at all.
+    before = watch.saved_options().get("max_products", 0) if has_batches else 0
+    budget = max(budget - blocks * width, min(before, budget))
     solver, inputs = probing.prepare(A, "trace", detail, budget, rtol, atol, key, groups)
+    solver = watch.sized_as_before(solver, "width", "capacity")
 
     def estimate(A: Operator, inputs: probing.Inputs) -> tuple[probing.Estimate, jax.Array | None]:
         inputs = arguments.on_device(inputs, space_of(A))

@@ -94,6 +94,14 @@ class Checkpoint:
         is_late = time.monotonic() >= self._next_write
         return bool(processes.exchange(is_late)[0]) if self._is_global else is_late
 
+    def peek(self) -> Identity:
+        """`read_identity` before the run has claimed the folder. Empty if there is no state."""
+        exists = self._folder.exists()
+        if not (any(processes.exchange(exists)) if self._is_global else exists):
+            return {}
+        with self.claimed():
+            return self.read_identity() or {}
+
     def read_identity(self) -> Identity | None:
         """What the saved state is of, or None if there is none."""
         if not self._folder.exists():

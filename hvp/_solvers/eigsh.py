@@ -203,6 +203,7 @@ def eigsh(
     )
     solver = _fitted(A, wanted, which, basis_size)
     watch = read_watch(A, "eigsh", None, progress, checkpoint, checkpoint_every)
+    solver = watch.sized_as_before(solver, "keeps_tail", *["capacity"] * (basis_size is None))
     solve = functools.partial(run, solver, watch=watch)
     outcome = derivatives.with_derivative(solve, _tangent, A, inputs, _warm_start(space, init))
     _report(A, inputs.tol, outcome)

@@ -321,7 +321,8 @@ def funm(
     remedy = "pass fewer columns of b at once" if width > 1 else "choose fewer entries with wrt"
     interface.reserve(A, width * (3 * capacity // 2 + work), "funm", remedy)
     steps = next(size for size in _SIZES if size >= max(limit, _USUAL_STEPS))
-    solve = functools.partial(run, MatrixFunction(space, width, capacity, steps), watch=watch)
+    solver = watch.sized_as_before(MatrixFunction(space, width, capacity, steps), "capacity")
+    solve = functools.partial(run, solver, watch=watch)
     ok, products, *columns = derivatives.without_derivative("funm", solve, A, inputs)
     x, error, converged, status = columns if is_block else _first_of_each(columns)
     if fetched := arguments.fetch(status, error, inputs.tol):

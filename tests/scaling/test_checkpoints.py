@@ -15,6 +15,7 @@ import pytest
 
 import hvp
 from hvp._results import checkpoints
+from tests.compiler.cases import quick_and_system
 from tests.oracles import error, flat
 from tests.scaling import networks as net
 from tests.scaling.runs import CHEAP_RUNS, MATRIX, RUNS, B, N, quadratic, run_to_file, tallied
@@ -393,3 +394,43 @@ def test_a_run_survives_being_killed(name, tmp_path):
     assert kills_while_writing > 0
     unbroken.save(tmp_path / "unbroken.npz")
     assert_same(hvp.load(tmp_path / "result.npz"), hvp.load(tmp_path / "unbroken.npz"))
+
+
+BY_MEMORY = {
+    "eigsh": lambda H, **options: hvp.eigsh(H, 3, **options),
+    "density": lambda H, **options: hvp.density(H, steps=10, **options),
+    "trace": RUNS["trace"],
+    "diagonal": RUNS["diagonal"],
+    "logdet": lambda H, **options: hvp.logdet(H, rtol=0.05, **options),
+    "funm": lambda H, **options: hvp.funm(H, jax.numpy.log, B, **options),
+}
+
+
+def with_spare(vectors):
+    def build(limit):
+        start = np.zeros(N, np.float32)
+        return hvp.Hessian(quadratic, start, MATRIX, precision="highest", memory_limit=limit)
+
+    return build(build(None).plan.peak_bytes + vectors * 4 * N)
+
+
+@pytest.mark.parametrize("spares", [(30, 3000), pytest.param((3000, 30), marks=pytest.mark.system)])
+@pytest.mark.parametrize(
+    "name", quick_and_system(["density"], sorted(BY_MEMORY.keys() - {"density"}))
+)
+def test_a_run_keeps_its_sizes_when_more_or_less_memory_is_free(name, spares, tmp_path, saves):
+    """As happens on another device, or when a release estimates a product's memory better."""
+    first, second = (with_spare(spare + 20 * (name == "funm")) for spare in spares)
+    unbroken = BY_MEMORY[name](first)
+    every = int(unbroken.products) * 2 // 5
+    begin(lambda: BY_MEMORY[name](first, checkpoint=tmp_path, checkpoint_every=every), saves)
+    resumed = BY_MEMORY[name](second, checkpoint=tmp_path)
+    assert saves[0] < resumed.products
+    assert resumed.products == unbroken.products or name == "funm"  # which is judged on resuming
+    assert error(essence(resumed), essence(unbroken)) < 1e-4
+
+
+def test_other_probes_are_not_taken_for_other_blocks(tmp_path):
+    hvp.density(MATRIX, steps=3, probes=4, checkpoint=tmp_path)
+    with pytest.raises(ValueError, match="another run"):
+        hvp.density(MATRIX, steps=3, probes=5, checkpoint=tmp_path)

@@ -67,6 +67,22 @@ def test_no_solver_compiles_the_product_again(is_committed, long_products, compi
     assert not holding_a_product(compilations)
 
 
+@pytest.mark.parametrize(("spare", "is_shared"), [(40, True), (10, False)])
+def test_tight_memory_shares_the_product_if_it_can(
+    spare, is_shared, long_products, compilations, monkeypatch
+):
+    call = CALLS["density"][0]
+    expected = call(hvp.Hessian(*PROBLEM, precision="highest"))
+    long_products()
+    limit = hvp.Hessian(*PROBLEM, precision="highest").plan.peak_bytes
+    monkeypatch.setattr(planner, "_SOLVER_VECTORS", 0)  # so that the plan stays the same
+    H = hvp.Hessian(*PROBLEM, precision="highest", memory_limit=limit + spare * B.nbytes)
+    assert H.plan.spare_bytes == spare * B.nbytes
+    compilations.clear()
+    assert error(call(H).nodes, expected.nodes) < 1e-4
+    assert bool(holding_a_product(compilations)) != is_shared
+
+
 @pytest.mark.parametrize("is_committed", quick_and_system([True], [False]))
 @pytest.mark.parametrize("name", quick_and_system(["eigsh"], ["trace"]))
 def test_programs_compiled_ahead_are_the_ones_that_run(

@@ -23,7 +23,7 @@ from hvp._runtime.caches import jit, light_jit
 from hvp._runtime.types import PyTree
 from hvp._runtime.xla import Jitted, compile_ahead, wait_for_background
 from hvp._solvers.core import identity, packed_loop, stored_format
-from hvp._solvers.core.arguments import is_traced, on_device, spare_vectors
+from hvp._solvers.core.arguments import affordable_vectors, is_traced, on_device, spare_vectors
 from hvp._solvers.core.solver import Solver, when
 from hvp._solvers.core.stepping import Standing, first_state, standing_of, take_steps
 from hvp._solvers.core.watch import Stride, Watch, spans_processes
@@ -32,6 +32,8 @@ _NO_LIMIT = np.iinfo(np.int32).max
 _UNWATCHED = Watch()
 _PLENTY_OF_VECTORS = 64
 _VECTORS_IN_FLIGHT = 6  # for each one of a request
+# They also break up the free memory, of which a product needs one long stretch.
+_IN_FLIGHT_WHEN_TIGHT = 2 * _VECTORS_IN_FLIGHT
 
 
 def run(
@@ -58,6 +60,20 @@ def run(
                 state = _HostRun(solver, A, inputs, start, watch, no_limit).to_the_end()
     with notice.wanted(watch.bar is not None):
         return solver.hand_over(state, _finish(solver, inputs, state))
+
+
+def fitting_probes(A: Operator, each: int) -> int:
+    """How many probes of `each` vectors to run at once, and still step from the host if it pays."""
+    is_by_columns = A.traceable and _would_step(A)
+    return max(1, affordable_vectors(A) // (each + is_by_columns * _in_flight(A)))
+
+
+def _would_step(A: Operator) -> bool:
+    return not spans_processes(A) and interface.has_long_products(A)
+
+
+def _in_flight(A: Operator) -> int:
+    return _IN_FLIGHT_WHEN_TIGHT if spare_vectors(A) < _PLENTY_OF_VECTORS else _VECTORS_IN_FLIGHT
 
 
 def _require_traceable(A: Operator, checkpoint: Checkpoint | None) -> None:
@@ -99,7 +115,8 @@ class _HostRun:
         has_fixed_length = solver.fixed_steps is not None and not is_watched
         loop, limits = (_advance_fixed, ()) if has_fixed_length else (_advance, (self.no_limit,))
         state = self._resumed()
-        is_tight = A.traceable and spare_vectors(A) < _PLENTY_OF_VECTORS
+        self._steps_from_host = not A.traceable or (_would_step(A) and self._has_room_to_step())
+        is_tight = not self._steps_from_host and spare_vectors(A) < _PLENTY_OF_VECTORS
         if is_tight and (state is None or not standing_of(solver, state).done):
             # XLA's search for kernels needs scratch memory, so it runs before the state takes it.
             is_resumed, state = state is not None, None
@@ -107,8 +124,6 @@ class _HostRun:
             arguments = solver, self._own, self.inputs, types, *limits
             compile_ahead([functools.partial(cast(Jitted, loop).lower, *arguments)])
             state = self._resumed() if is_resumed else None
-        is_long = not (is_tight or spans_processes(A)) and interface.has_long_products(A)
-        self._steps_from_host = not A.traceable or (is_long and self._has_room_to_step())
         is_on_one_device = A.traceable and space_of(A).layout.mesh is None
         if state is None and self._steps_from_host and is_on_one_device:
             state = first_state(solver, self._own, self.inputs, self.start, _init, _finish)
@@ -125,7 +140,7 @@ class _HostRun:
             cast(Jitted, _init).eval_shape(self.solver, self.inputs, self.start)
         )
         held = sum(x.size * x.dtype.itemsize for x in state) // space_of(self.A).vector_bytes
-        return held + _VECTORS_IN_FLIGHT * (self.solver.block_width or 1) <= spare_vectors(self.A)
+        return held + _in_flight(self.A) * (self.solver.block_width or 1) <= spare_vectors(self.A)
 
     def _in_stretches(self, state: PyTree, stride: Stride | None) -> PyTree:
         solver, (bar, checkpoint) = self.solver, self.watch

@@ -39,16 +39,13 @@ _SHOWN = {
     "has_exact": "having true float32 products beside cheap ones",
     "scalars": "the list of the operator's shifts and factors",
     "preconditioner": "the preconditioner",
-}
-_SET_BY_MEMORY = {
     "capacity": "the basis size",
     "width": "the block size",
-    "keeps_tail": "having memory to spare",
 }
 
 
 def shown(name: str) -> str:
-    return (_SHOWN | _SET_BY_MEMORY).get(name, name)
+    return _SHOWN.get(name, name)
 
 
 def arguments_of(A: Operator, inputs: PyTree, start: Vector | None) -> dict[str, Any]:
@@ -85,9 +82,8 @@ def difference(saved: Identity, now: Identity, A: Operator) -> str | None:
             continue
         was, present = saved["options"].get(name), now["options"].get(name)
         if was != present and not _asks_for_more(name, was, present):
-            cause = " (by default it follows memory_limit)" if name in _SET_BY_MEMORY else ""
             values = f"was {_show(was)} and is now {_show(present)}"
-            return f"{shown(name)} {'differs' if name == 'seed' else values}{cause}"
+            return f"{shown(name)} {'differs' if name == 'seed' else values}"
     if saved["apart"] != now["apart"]:
         return "other leaves of the parameters were sharded"
     noise = max(4 * A.eps, 30 * rounding_noise(A.dtype))

@@ -1,8 +1,9 @@
 """What makes a run stop now and then at the host: a progress bar, or checkpoints."""
 
+import dataclasses
 import math
 import time
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 from hvp._operators.base import Operator
 from hvp._operators.interface import space_of
@@ -11,13 +12,29 @@ from hvp._results.checkpoints import Checkpoint
 from hvp._results.progress import Bar, wants_bar
 from hvp._runtime import processes
 from hvp._solvers.core import arguments
+from hvp._solvers.core.solver import Solver
 
 _SECONDS_BETWEEN_STOPS = 0.25
+
+S = TypeVar("S", bound=Solver)
 
 
 class Watch(NamedTuple):
     bar: Bar | None = None
     checkpoint: Checkpoint | None = None
+
+    def saved_options(self) -> dict[str, Any]:
+        return dict(self.checkpoint.peek().get("options", {})) if self.checkpoint else {}
+
+    def sized_as_before(self, solver: S, *sizes: str) -> S:
+        """A resumed run keeps the sizes that free memory set, which another release or device,
+        or another `memory_limit`, would set differently.
+        """
+        saved = self.saved_options()
+        if saved.get("the method") != solver.name:
+            return solver
+        kept = {name: saved[name] for name in sizes if name in saved}
+        return cast(S, dataclasses.replace(cast(Any, solver), **kept))
 
 
 def read_watch(
