@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import hvp
+from hvp._estimators import data_error
 from hvp._results import checkpoints
 from tests.compiler.cases import quick_and_system
 from tests.oracles import error, flat
@@ -349,6 +350,27 @@ def test_the_error_from_the_data_resumes_too(wrap, tmp_path, saves):
     H = hvp.Hessian.from_batches(net.batch_loss, net.PARAMS, halves, memory_limit="900kB")
     with pytest.raises(ValueError, match="another run"):
         hvp.trace(H, rtol=0.1, checkpoint=tmp_path)
+
+
+@pytest.mark.system
+def test_the_error_from_the_data_resumes_with_more_memory(tmp_path, saves):
+    batches = [(net.X[i : i + 8], net.Y[i : i + 8]) for i in (0, 8, 16)]
+    tight, roomy = (
+        hvp.Hessian.from_batches(net.batch_loss, net.PARAMS, batches, memory_limit=limit)
+        for limit in ("900kB", None)
+    )
+    assert data_error.probes_for(tight, 1000, None) != data_error.probes_for(roomy, 1000, None)
+    unbroken = hvp.trace(tight, rtol=0.1)
+
+    def run(H, folder):
+        return hvp.trace(H, rtol=0.1, checkpoint=folder, checkpoint_every=16)
+
+    begin(lambda: run(tight, tmp_path / "late"), saves)
+    early = shutil.copytree(tmp_path / "late", tmp_path / "early")
+    while not steps_in(tmp_path / "late" / "sequel"):
+        begin(lambda: run(tight, tmp_path / "late"), saves)
+    assert error(run(roomy, early).value, unbroken.value) < 1e-5
+    assert error(flat(run(roomy, tmp_path / "late")), flat(unbroken)) < 1e-5
 
 
 def wait_for(condition, process):
