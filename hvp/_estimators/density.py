@@ -21,10 +21,10 @@ from hvp._results.status import warn
 from hvp._runtime.caches import jit
 from hvp._runtime.types import Array, Key, Scalar
 from hvp._solvers.core import arguments, derivatives, recurrence
-from hvp._solvers.core.driver import fitting_probes, run
+from hvp._solvers.core.driver import probes_at_once, run
 from hvp._solvers.core.recurrence import Chain
 from hvp._solvers.core.solver import Solver, when
-from hvp._solvers.core.watch import read_watch
+from hvp._solvers.core.watch import read_watch, sized_as_before
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -238,12 +238,11 @@ def density(
     watch = read_watch(A, "density", steps * probes, progress, checkpoint, checkpoint_every)
 
     each = recurrence.work_vectors(A) + 3 * steps * keep_basis  # a change of group copies the bases
-    fitting = min(fitting_probes(A, each), _MOST_AT_ONCE)
-    width = max(count for count in range(1, fitting + 1) if probes % count == 0)
+    width = probes_at_once(A, probes, each, _MOST_AT_ONCE)
     remedy = "pass keep_basis=False" if keep_basis else "choose fewer entries with wrt"
     interface.reserve(A, width * each, "density", remedy)
     solver = Quadrature(space, steps, probes // width, width, keep_basis)
-    resumed = watch.sized_as_before(solver, "groups", "width")
+    resumed = sized_as_before(solver, watch.saved_options(), "groups", "width")
     solver = resumed if resumed.groups * resumed.width == probes else solver
     solve = functools.partial(run, solver, watch=watch)
     ok, products, nodes, weights = derivatives.without_derivative("density", solve, A, seed)

@@ -113,9 +113,9 @@ def diagonal(
     """
     A = arguments.operator(A)
     budget, zero = arguments.budget(max_products, 256, least=2), np.zeros((), A.dtype)
-    solver, inputs = probing.prepare(A, "diagonal", "entry", budget, zero, zero, key)
     watch = read_watch(A, "diagonal", budget, progress, checkpoint, checkpoint_every)
-    solver = watch.sized_as_before(solver, "width", "capacity")
+    saved = watch.saved_options()
+    solver, inputs = probing.prepare(A, "diagonal", "entry", budget, zero, zero, key, saved)
     estimate = functools.partial(run, solver, watch=watch)
     outcome = derivatives.without_derivative("diagonal", estimate, A, inputs)
     ok = _is_finite(outcome.status)

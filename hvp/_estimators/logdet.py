@@ -22,10 +22,10 @@ from hvp._runtime.caches import jit
 from hvp._runtime.types import Array, Key, PyTree, Scalar
 from hvp._solvers.cg import cg
 from hvp._solvers.core import arguments, derivatives, recurrence
-from hvp._solvers.core.driver import fitting_probes, run
+from hvp._solvers.core.driver import probes_at_once, run
 from hvp._solvers.core.recurrence import Chain
 from hvp._solvers.core.solver import Solver, first_status
-from hvp._solvers.core.watch import read_watch
+from hvp._solvers.core.watch import read_watch, sized_as_before
 
 _FEWEST_PROBES, _MOST_AT_ONCE = 16, 8
 _LARGEST_EXACT = 64  # up to here the probes are the axes, and nothing is random
@@ -247,9 +247,8 @@ def logdet(
     A = interface.exact(A) or A
     space = interface.space_of(A)
     each = recurrence.work_vectors(A)
-    fitting = min(fitting_probes(A, each), _MOST_AT_ONCE)
     total = space.size if space.size <= _LARGEST_EXACT else _FEWEST_PROBES
-    width = max(count for count in range(1, fitting + 1) if total % count == 0)
+    width = probes_at_once(A, total, each, _MOST_AT_ONCE)
     inputs = Inputs(
         shift,
         arguments.real(rtol, "rtol", A.dtype, least=0),
@@ -260,7 +259,7 @@ def logdet(
     )
     watch = read_watch(A, "logdet", None, progress, checkpoint, checkpoint_every)
     interface.reserve(A, width * each, "logdet", "choose fewer entries with wrt")
-    solver = watch.sized_as_before(LogQuadrature(space, width), "width")
+    solver = sized_as_before(LogQuadrature(space, width), watch.saved_options(), "width")
     solve, rule = functools.partial(run, solver, watch=watch), functools.partial(_tangent, solver)
     products, value, stderr, status, _ = derivatives.with_derivative(solve, rule, A, inputs)
     if fetched := arguments.fetch(status, value, stderr):

@@ -31,6 +31,7 @@ from hvp._runtime.caches import jit
 from hvp._runtime.types import Array, Key
 from hvp._solvers.core import arguments
 from hvp._solvers.core.solver import Solver, first_status, when
+from hvp._solvers.core.watch import sized_as_before
 
 Detail = Literal["total", "leaf", "entry"]
 Groups = tuple[tuple[int, ...], ...]  # the segments in each
@@ -357,9 +358,10 @@ def prepare(
     rtol: Array,
     atol: Array,
     key: Key | None,
+    saved: dict[str, Any],
     groups: Groups | None = None,
 ) -> tuple[Solver, Inputs]:
-    """The method that suits the budget and the memory, and its inputs."""
+    """The method that suits the budget, the memory and a checkpoint's options, and its inputs."""
     blocks = 5 + arguments.temporaries(A, 5)
     sums = 4 * (detail == "entry") + arguments.temporaries(A, 4)  # beside the blocks and the basis
     space, room = space_of(A), arguments.affordable_vectors(A) - sums
@@ -380,4 +382,5 @@ def prepare(
     capacity = rows - rows % width if rows >= 2 * width else 0
     held = capacity + blocks * width + sums
     interface.reserve(A, held, name, "choose fewer entries with wrt")
-    return Sampling(space, detail, width, capacity, has_exact=has_exact, groups=groups), inputs
+    solver = Sampling(space, detail, width, capacity, has_exact=has_exact, groups=groups)
+    return sized_as_before(solver, saved, "width", "capacity"), inputs

@@ -126,11 +126,10 @@ def trace(
     detail: probing.Detail = "leaf" if by else "total"
     watch = read_watch(A, "trace", None, progress, checkpoint, checkpoint_every)
     blocks, width = data_error.probes_for(A, budget, watch.checkpoint) if has_batches else (0, 0)
+    saved = watch.saved_options()
     # A resumed run may have set fewer probes aside for the data, or in version 1 none at all.
-    before = watch.saved_options().get("max_products", 0) if has_batches else 0
-    budget = max(budget - blocks * width, min(before, budget))
-    solver, inputs = probing.prepare(A, "trace", detail, budget, rtol, atol, key, groups)
-    solver = watch.sized_as_before(solver, "width", "capacity")
+    budget = max(budget - blocks * width, min(saved.get("max_products", 0), budget))
+    solver, inputs = probing.prepare(A, "trace", detail, budget, rtol, atol, key, saved, groups)
 
     def estimate(A: Operator, inputs: probing.Inputs) -> tuple[probing.Estimate, jax.Array | None]:
         inputs = arguments.on_device(inputs, space_of(A))

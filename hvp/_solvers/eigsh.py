@@ -25,7 +25,7 @@ from hvp._runtime.types import Array, Key, PyTree, Scalar
 from hvp._solvers.certification import CertifiedRestart
 from hvp._solvers.core import arguments, derivatives
 from hvp._solvers.core.driver import run
-from hvp._solvers.core.watch import read_watch
+from hvp._solvers.core.watch import read_watch, sized_as_before
 from hvp._solvers.ritz import WHICH
 from hvp._solvers.thick_restart import Eigenpairs, Inputs, ThickRestart, rows_kept
 
@@ -203,7 +203,8 @@ def eigsh(
     )
     solver = _fitted(A, wanted, which, basis_size)
     watch = read_watch(A, "eigsh", None, progress, checkpoint, checkpoint_every)
-    solver = watch.sized_as_before(solver, "keeps_tail", *["capacity"] * (basis_size is None))
+    set_by_memory = ("capacity", "keeps_tail") if basis_size is None else ("keeps_tail",)
+    solver = sized_as_before(solver, watch.saved_options(), *set_by_memory)
     solve = functools.partial(run, solver, watch=watch)
     outcome = derivatives.with_derivative(solve, _tangent, A, inputs, _warm_start(space, init))
     _report(A, inputs.tol, outcome)

@@ -25,7 +25,7 @@ from hvp._solvers.core import arguments, derivatives, recurrence
 from hvp._solvers.core.driver import run
 from hvp._solvers.core.recurrence import Chain
 from hvp._solvers.core.solver import Solver, first_status, when
-from hvp._solvers.core.watch import read_watch
+from hvp._solvers.core.watch import read_watch, sized_as_before
 from hvp._solvers.tridiagonal import Spectrum, length_of
 
 _LEAST_CAPACITY, _MOST_CAPACITY = 24, 96
@@ -321,7 +321,8 @@ def funm(
     remedy = "pass fewer columns of b at once" if width > 1 else "choose fewer entries with wrt"
     interface.reserve(A, width * (3 * capacity // 2 + work), "funm", remedy)
     steps = next(size for size in _SIZES if size >= max(limit, _USUAL_STEPS))
-    solver = watch.sized_as_before(MatrixFunction(space, width, capacity, steps), "capacity")
+    solver = MatrixFunction(space, width, capacity, steps)
+    solver = sized_as_before(solver, watch.saved_options(), "capacity")
     solve = functools.partial(run, solver, watch=watch)
     ok, products, *columns = derivatives.without_derivative("funm", solve, A, inputs)
     x, error, converged, status = columns if is_block else _first_of_each(columns)

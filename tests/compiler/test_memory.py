@@ -94,7 +94,7 @@ def test_the_estimate_covers_what_xla_allocates():
 
 
 def test_a_gpu_needs_no_room_for_the_slope_of_a_sigmoid(gpu_rewrites):
-    """XLA allocates 4.01 GiB for this on an H100, and 0.24 GiB more would be refused."""
+    """Compiled for an H100, this takes 4.01 GiB. A buffer for the slope gets it refused."""
     loss, *arrays = bigconv.problem()
     H = jax.eval_shape(lambda *x: hvp.Hessian(loss, *x, memory_limit="4.5GiB"), *arrays)
     assert H.plan.peak_bytes > 4.01 * 2**30

@@ -62,10 +62,13 @@ def run(
         return solver.hand_over(state, _finish(solver, inputs, state))
 
 
-def fitting_probes(A: Operator, each: int) -> int:
-    """How many probes of `each` vectors to run at once, and still step from the host if it pays."""
+def probes_at_once(A: Operator, probes: int, each: int, most: int) -> int:
+    """The largest divisor of `probes` that fits, at `each` vectors a probe, and leaves room to step
+    from the host if that pays.
+    """
     is_by_columns = A.traceable and _would_step(A)
-    return max(1, affordable_vectors(A) // (each + is_by_columns * _in_flight(A)))
+    fitting = max(1, min(affordable_vectors(A) // (each + is_by_columns * _in_flight(A)), most))
+    return max(count for count in range(1, fitting + 1) if probes % count == 0)
 
 
 def _would_step(A: Operator) -> bool:

@@ -24,17 +24,16 @@ class Watch(NamedTuple):
     checkpoint: Checkpoint | None = None
 
     def saved_options(self) -> dict[str, Any]:
-        return dict(self.checkpoint.peek().get("options", {})) if self.checkpoint else {}
+        return self.checkpoint.peek().get("options", {}) if self.checkpoint else {}
 
-    def sized_as_before(self, solver: S, *sizes: str) -> S:
-        """A resumed run keeps the sizes that free memory set, which another release or device,
-        or another `memory_limit`, would set differently.
-        """
-        saved = self.saved_options()
-        if saved.get("the method") != solver.name:
-            return solver
-        kept = {name: saved[name] for name in sizes if name in saved}
-        return cast(S, dataclasses.replace(cast(Any, solver), **kept))
+
+def sized_as_before(solver: S, saved: dict[str, Any], *sizes: str) -> S:
+    """A resumed run keeps the sizes that free memory set, which another release or device, or
+    another `memory_limit`, would set differently. `saved` is from `Watch.saved_options`.
+    """
+    if saved.get("the method") != solver.name:
+        return solver
+    return cast(S, dataclasses.replace(cast(Any, solver), **{name: saved[name] for name in sizes}))
 
 
 def read_watch(
