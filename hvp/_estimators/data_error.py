@@ -22,8 +22,15 @@ def probes_for(A: Any, budget: int, checkpoint: Checkpoint | None) -> tuple[int,
     """How many blocks of how many probes to spend: at most a quarter of the budget, or two."""
     probes = max(2, min(_MOST_PROBES, budget // 4))
     width = max(2, min(probes, arguments.affordable_vectors(A) // 3))
-    if checkpoint is not None:
-        width = min(probes, checkpoint.next_phase({}).peek().get("width", width))
+    if checkpoint is not None and (saved := checkpoint.peek().get("options")):
+        begun = checkpoint.next_phase({}).peek().get("width")
+        # With other memory free, the saved run may have set fewer probes aside.
+        left = budget - saved.get("max_products", 0)
+        if left >= (begun or 2):
+            probes = min(probes, left)
+        elif left >= 0 and saved.get("scalars") and not begun:
+            return 0, 0  # version 1 set none aside for a shifted or scaled operator
+        width = min(probes, begun or width)
     return probes // width, width
 
 

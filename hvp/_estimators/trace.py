@@ -126,15 +126,13 @@ def trace(
     detail: probing.Detail = "leaf" if by else "total"
     watch = read_watch(A, "trace", None, progress, checkpoint, checkpoint_every)
     blocks, width = data_error.probes_for(A, budget, watch.checkpoint) if has_batches else (0, 0)
-    saved = watch.saved_options()
-    # A resumed run may have set fewer probes aside for the data, or in version 1 none at all.
-    budget = max(budget - blocks * width, min(saved.get("max_products", 0), budget))
+    budget, saved = budget - blocks * width, watch.saved_options()
     solver, inputs = probing.prepare(A, "trace", detail, budget, rtol, atol, key, saved, groups)
 
     def estimate(A: Operator, inputs: probing.Inputs) -> tuple[probing.Estimate, jax.Array | None]:
         inputs = arguments.on_device(inputs, space_of(A))
         outcome = run(solver, A, inputs, watch=watch)
-        if (term := interface.batch_term(A)) is None:
+        if not blocks or (term := interface.batch_term(A)) is None:
             return outcome, None
         error = data_error.data_stderr(term.operator, inputs.seed, blocks, width, watch.checkpoint)
         return outcome, _scaled(*arguments.on_device((error, term.factor)))

@@ -373,6 +373,27 @@ def test_the_error_from_the_data_resumes_with_more_memory(tmp_path, saves):
     assert error(flat(run(roomy, tmp_path / "late")), flat(unbroken)) < 1e-5
 
 
+@pytest.mark.system
+@pytest.mark.parametrize("shift", [0, 1])
+def test_a_resumed_trace_over_batches_stays_within_max_products(shift, tmp_path, saves):
+    batches = [(net.X[i : i + 8], net.Y[i : i + 8]) for i in (0, 8, 16)]
+    H = hvp.Hessian.from_batches(net.batch_loss, net.PARAMS, batches)
+    A = H.shift(shift) if shift else H
+
+    def run(most, folder):
+        return hvp.trace(A, rtol=1e-6, max_products=most, checkpoint=folder, checkpoint_every=16)
+
+    begin(lambda: run(160, tmp_path / "begun"), saves)
+    for most in (150, 160, 170):
+        with pytest.warns(hvp.ConvergenceWarning, match="reached max_products"):
+            resumed = run(most, shutil.copytree(tmp_path / "begun", tmp_path / str(most)))
+        assert 128 < resumed.products <= most
+        assert resumed.data_stderr > 0
+    for most, folder in ((127, "begun"), (150, "160")):
+        with pytest.raises(ValueError, match="max_products was"):
+            run(most, tmp_path / folder)
+
+
 def wait_for(condition, process):
     deadline = time.monotonic() + 300
     while process.is_alive() and not condition():
