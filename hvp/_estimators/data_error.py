@@ -18,11 +18,16 @@ from hvp._solvers.core import arguments
 _MOST_PROBES = 32
 
 
-def probes_for(A: Any, budget: int, checkpoint: Checkpoint | None) -> tuple[int, int]:
-    """How many blocks of how many probes to spend: at most a quarter of the budget, or two."""
+def probes_for(
+    A: Any, budget: int, checkpoint: Checkpoint | None, saved: dict[str, Any]
+) -> tuple[int, int]:
+    """How many blocks of how many probes to spend: at most a quarter of the budget, or two.
+
+    `saved` is from `Watch.saved_options`.
+    """
     probes = max(2, min(_MOST_PROBES, budget // 4))
     width = max(2, min(probes, arguments.affordable_vectors(A) // 3))
-    if checkpoint is not None and (saved := checkpoint.peek().get("options")):
+    if checkpoint is not None and saved:
         begun = checkpoint.next_phase({}).peek().get("width")
         # With other memory free, the saved run may have set fewer probes aside.
         left = budget - saved.get("max_products", 0)

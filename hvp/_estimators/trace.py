@@ -125,8 +125,11 @@ def trace(
     budget = arguments.budget(max_products, 1000, least=4 if has_batches else 2)
     detail: probing.Detail = "leaf" if by else "total"
     watch = read_watch(A, "trace", None, progress, checkpoint, checkpoint_every)
-    blocks, width = data_error.probes_for(A, budget, watch.checkpoint) if has_batches else (0, 0)
-    budget, saved = budget - blocks * width, watch.saved_options()
+    saved = watch.saved_options()
+    blocks, width = (
+        data_error.probes_for(A, budget, watch.checkpoint, saved) if has_batches else (0, 0)
+    )
+    budget -= blocks * width
     solver, inputs = probing.prepare(A, "trace", detail, budget, rtol, atol, key, saved, groups)
 
     def estimate(A: Operator, inputs: probing.Inputs) -> tuple[probing.Estimate, jax.Array | None]:

@@ -209,6 +209,6 @@ def test_the_error_from_the_data_with_a_shuffling_loader_and_little_memory():
         return scale[0] * (w @ w) / 2
 
     H = hvp.Hessian.from_batches(loss, np.ones(2000, np.float32), Shuffled(), memory_limit="270kB")
-    assert data_error.probes_for(H, 1000, None)[0] > 2
+    assert data_error.probes_for(H, 1000, None, {})[0] > 2
     expected = 2000 * scales.std(ddof=1) / np.sqrt(6)
     np.testing.assert_allclose(hvp.trace(H).data_stderr, expected, rtol=1e-4)

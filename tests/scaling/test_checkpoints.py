@@ -359,7 +359,8 @@ def test_the_error_from_the_data_resumes_with_more_memory(tmp_path, saves):
         hvp.Hessian.from_batches(net.batch_loss, net.PARAMS, batches, memory_limit=limit)
         for limit in ("900kB", None)
     )
-    assert data_error.probes_for(tight, 1000, None) != data_error.probes_for(roomy, 1000, None)
+    when_tight, when_roomy = (data_error.probes_for(H, 1000, None, {}) for H in (tight, roomy))
+    assert when_tight != when_roomy
     unbroken = hvp.trace(tight, rtol=0.1)
 
     def run(H, folder):
