@@ -14,7 +14,7 @@ from hvp._check.trial import Trial
 from hvp._compiler.options import Curvature, Options
 from hvp._compiler.tracing.call import Call
 from hvp._compiler.tracing.objective import Objective
-from hvp._operators.options import read_options
+from hvp._problems.options import read_options
 from hvp._runtime import devices, residency
 from hvp._runtime.tensors import is_module
 from hvp._runtime.types import Function, PyTree, Wrt

@@ -7,10 +7,10 @@ from hvp._check import randomness
 from hvp._check.findings import CheckReport, Finding
 from hvp._compiler.options import Options
 from hvp._operators.pytorch import Translator
+from hvp._problems.torch.recording import RandomLoss
+from hvp._problems.torch.translation import Untranslatable
 from hvp._runtime import devices
 from hvp._runtime.types import Function, Wrt
-from hvp._torch.recording import RandomLoss
-from hvp._torch.translation import Untranslatable
 
 TOPIC = "translation"
 

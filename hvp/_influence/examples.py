@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hvp._operators.batches.batch import Batch, build, leaf_signature, with_leaves
-from hvp._operators.batches.reading import Batches
-from hvp._operators.batches.sharing import TraceSharing
 from hvp._params.layout import gathered
 from hvp._params.trees import Structure
+from hvp._problems.batches.batch import Batch, build, leaf_signature, with_leaves
+from hvp._problems.batches.reading import Batches
+from hvp._problems.batches.sharing import TraceSharing
 from hvp._runtime import processes
 from hvp._runtime.caches import jit
 from hvp._runtime.devices import to_device

@@ -19,19 +19,19 @@ from hvp._influence.example_gradients import (
     require_same_losses,
 )
 from hvp._influence.examples import SAMPLE_SIZE, BatchStructure, Dataset, Examples
-from hvp._operators.batches.mappings import is_tensor, open_mappings
-from hvp._operators.batches.reading import Batches
-from hvp._operators.options import read_options
 from hvp._operators.pytorch import Translator
 from hvp._params import vectors
 from hvp._params.space import Space, Vector
 from hvp._params.trees import is_array
+from hvp._problems.batches.mappings import is_tensor, open_mappings
+from hvp._problems.batches.reading import Batches
+from hvp._problems.options import read_options
+from hvp._problems.torch.problem import Problem, Tensor, derivative, exactly, tensors_of
+from hvp._problems.torch.translation import Untranslatable
 from hvp._runtime.caches import jit
 from hvp._runtime.frames import caller_level
 from hvp._runtime.tensors import to_array, to_tensor
 from hvp._runtime.types import Function, PyTree
-from hvp._torch.problem import Problem, Tensor, derivative, exactly, tensors_of
-from hvp._torch.translation import Untranslatable
 
 
 def gradients_of_module(

@@ -12,15 +12,15 @@ from hvp._compiler.planning.plan import Plan
 from hvp._compiler.tracing.call import Call
 from hvp._operators import interface
 from hvp._operators.base import Combination, Operator
-from hvp._operators.batches.problem import BatchProblem, check_batch_options, no_batches_error
 from hvp._operators.batches.resident import Resident
 from hvp._operators.batches.streamed import Streamed
 from hvp._operators.finite_differences import measure_noise
 from hvp._operators.one_batch import OneBatch
-from hvp._operators.options import read_options
 from hvp._operators.planned import Planned
 from hvp._operators.products import Products
 from hvp._params.space import Vector
+from hvp._problems.batches.problem import BatchProblem, check_batch_options, no_batches_error
+from hvp._problems.options import read_options
 from hvp._runtime.tensors import is_module
 from hvp._runtime.types import Function, PyTree, Scalar, Wrt
 

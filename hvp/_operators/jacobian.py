@@ -18,10 +18,10 @@ from hvp._operators import blocks, interface
 from hvp._operators.base import LinearMap
 from hvp._operators.curvature import translator
 from hvp._operators.one_batch import OneBatch
-from hvp._operators.options import read_options
 from hvp._operators.planned import Planned
 from hvp._operators.products import BuiltIn
 from hvp._params.space import Space, Vector
+from hvp._problems.options import read_options
 from hvp._runtime.caches import jit
 from hvp._runtime.tensors import is_module
 from hvp._runtime.types import Function, PyTree, Wrt

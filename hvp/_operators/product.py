@@ -7,7 +7,7 @@ from hvp._compiler.planning.single import single_product
 from hvp._compiler.tracing.call import Call
 from hvp._operators import interface
 from hvp._operators.curvature import Hessian, translator
-from hvp._operators.options import read_options
+from hvp._problems.options import read_options
 from hvp._runtime.tensors import is_module
 from hvp._runtime.types import Function, PyTree, Wrt
 

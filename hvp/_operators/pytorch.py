@@ -12,24 +12,24 @@ from hvp._compiler.options import Options
 from hvp._compiler.planning.plan import Plan
 from hvp._compiler.planning.single import single_product, value_and_gradient
 from hvp._compiler.tracing.call import Call
-from hvp._operators.batches.problem import no_batches_error
-from hvp._operators.batches.reading import Batches
 from hvp._operators.blocks import from_host
 from hvp._operators.planned import Planned
 from hvp._params.selection import space_of
 from hvp._params.space import Space, Vector
 from hvp._params.trees import take_apart
+from hvp._problems.batches.problem import no_batches_error
+from hvp._problems.batches.reading import Batches
+from hvp._problems.torch import double_backward
+from hvp._problems.torch.adapter import Adapter, Bound
+from hvp._problems.torch.own_rules import require_differentiable
+from hvp._problems.torch.problem import Problem, Tensor, own_rules_in, tensors_of
+from hvp._problems.torch.translation import Untranslatable
 from hvp._runtime.capacity import default_memory_limit
 from hvp._runtime.frames import caller_level
 from hvp._runtime.noise import BFLOAT16_NOISE, rounding_noise
 from hvp._runtime.tensors import share_the_gpu, to_array, to_tensor
 from hvp._runtime.types import Function, PyTree, Wrt
 from hvp._runtime.xla import is_top_level
-from hvp._torch import double_backward
-from hvp._torch.adapter import Adapter, Bound
-from hvp._torch.own_rules import require_differentiable
-from hvp._torch.problem import Problem, Tensor, own_rules_in, tensors_of
-from hvp._torch.translation import Untranslatable
 
 Weighted = Callable[[], Iterable[tuple[Sequence[Any], float]]]
 """Gives one pass over the arguments of the loss, each with its weight."""

@@ -12,10 +12,10 @@ import numpy as np
 
 from hvp._compiler.options import Curvature, Precision
 from hvp._operators.curvature import Hessian
-from hvp._operators.options import read_options
 from hvp._params.selection import space_of
 from hvp._params.space import Space
 from hvp._params.trees import take_apart
+from hvp._problems.options import read_options
 from hvp._runtime import processes
 from hvp._runtime.caches import jit
 from hvp._runtime.types import Function, Key, PyTree, Wrt

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import hvp
-from hvp._torch.experts import grouped_matmul
+from hvp._problems.torch.operations.experts import grouped_matmul
 from tests.compiler.cases import quick_and_system
 from tests.oracles import error, normal
 from tests.torch_models.reference import assert_translated, exact_product

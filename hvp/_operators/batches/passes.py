@@ -12,9 +12,9 @@ import numpy as np
 
 from hvp._compiler.options import Batching, Options
 from hvp._compiler.planning.linearization import Linearization
-from hvp._operators.batches.batch import Batch
-from hvp._operators.batches.feeding import send
-from hvp._operators.batches.problem import BatchProblem, Prepared, no_batches_error
+from hvp._problems.batches.batch import Batch
+from hvp._problems.batches.feeding import send
+from hvp._problems.batches.problem import BatchProblem, Prepared, no_batches_error
 from hvp._runtime.caches import jit
 from hvp._runtime.devices import to_device
 

@@ -10,12 +10,12 @@ import numpy as np
 from hvp._compiler.options import Batching, Options
 from hvp._compiler.planning.linear_part import LinearPart
 from hvp._compiler.planning.linearization import Linearization
-from hvp._operators.batches.batch import Batch
-from hvp._operators.batches.feeding import bytes_on_a_device, send, stack
-from hvp._operators.batches.problem import BatchProblem, Prepared
 from hvp._operators.blocks import Multiply, in_blocks, quadratics
 from hvp._operators.planned import Planned
 from hvp._params.space import Vector
+from hvp._problems.batches.batch import Batch
+from hvp._problems.batches.feeding import bytes_on_a_device, send, stack
+from hvp._problems.batches.problem import BatchProblem, Prepared
 from hvp._runtime.caches import jit
 from hvp._runtime.types import PyTree
 

@@ -9,10 +9,10 @@ import numpy as np
 
 from hvp._compiler.options import Options
 from hvp._operators.batches.passes import Digest, Passes, Sent, require_concrete
-from hvp._operators.batches.problem import BatchProblem
 from hvp._operators.blocks import in_blocks, quadratics
 from hvp._operators.planned import Planned
 from hvp._params.space import Space, Vector, jit_on_mesh
+from hvp._problems.batches.problem import BatchProblem
 from hvp._runtime import processes
 from hvp._runtime.caches import jit
 from hvp._runtime.devices import to_device

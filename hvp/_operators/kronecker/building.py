@@ -14,13 +14,13 @@ from hvp._compiler.ir.program import Program
 from hvp._compiler.options import Options
 from hvp._compiler.tracing.call import Call
 from hvp._compiler.tracing.objective import Objective
-from hvp._operators.batches.problem import no_batches_error
 from hvp._operators.kronecker.criterion import Method
 from hvp._operators.kronecker.diagonalizing import diagonalize
 from hvp._operators.kronecker.layers import Assignment, Layer
 from hvp._operators.kronecker.plan import KroneckerPlan, describe
 from hvp._operators.kronecker.statistics import Bases, BatchStatistics, Settings, Sums
 from hvp._params.space import Space, Vector, jit_on_mesh
+from hvp._problems.batches.problem import no_batches_error
 from hvp._runtime import processes
 from hvp._runtime.caches import jit
 from hvp._runtime.types import Array

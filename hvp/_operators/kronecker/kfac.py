@@ -11,19 +11,19 @@ import numpy as np
 from hvp._compiler.options import Curvature, Options
 from hvp._compiler.tracing.call import Call
 from hvp._operators.base import Operator
-from hvp._operators.batches import feeding
-from hvp._operators.batches.problem import BatchProblem, check_batch_options
 from hvp._operators.curvature import translator
 from hvp._operators.kronecker.building import Builder, Calls
 from hvp._operators.kronecker.eigenbasis import _InEigenbasis, commuting
 from hvp._operators.kronecker.plan import KroneckerPlan
 from hvp._operators.kronecker.statistics import Settings
 from hvp._operators.kronecker.views import View
-from hvp._operators.options import read_options, require_choice
 from hvp._params import packing
 from hvp._params.diagonals import is_diagonal, read_diagonal
 from hvp._params.space import Space, Vector
 from hvp._params.trees import show_path
+from hvp._problems.batches import feeding
+from hvp._problems.batches.problem import BatchProblem, check_batch_options
+from hvp._problems.options import read_options, require_choice
 from hvp._results import archive
 from hvp._results.base import register_kind, to_host
 from hvp._runtime import processes, scalars

@@ -12,10 +12,10 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from hvp._compiler.tracing.call import Call
-from hvp._operators.batches.batch import Batch, build, with_leaves
 from hvp._params.forms import LeafType
 from hvp._params.layout import sharding_of, ways_of
 from hvp._params.trees import is_array
+from hvp._problems.batches.batch import Batch, build, with_leaves
 from hvp._runtime import processes
 from hvp._runtime.devices import to_device
 from hvp._runtime.types import Scalar

@@ -15,8 +15,15 @@ from unittest import mock
 import torch
 from torch.autograd.function import FunctionCtx
 
+from hvp._problems.torch.problem import (
+    OnceDifferentiable,
+    Problem,
+    Tensor,
+    along,
+    derivative,
+    tensors_of,
+)
 from hvp._runtime.frames import caller_level
-from hvp._torch.problem import OnceDifferentiable, Problem, Tensor, along, derivative, tensors_of
 
 _STEPS = (1e-2, 3e-3)  # relative to each entry; the first is more than bfloat16's rounding
 _MOST_ERROR = 1e-2

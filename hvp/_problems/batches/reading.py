@@ -18,9 +18,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from hvp._operators.batches.batch import Batch, from_torch
-from hvp._operators.batches.mappings import is_tensor
 from hvp._params.trees import is_array
+from hvp._problems.batches.batch import Batch, from_torch
+from hvp._problems.batches.mappings import is_tensor
 from hvp._runtime.types import Array, PyTree, Scalar
 
 _MOST_PARTS = 3  # of a batch that could be mistaken for batches: inputs, labels and a mask

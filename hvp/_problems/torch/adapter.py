@@ -10,12 +10,12 @@ import jax
 import numpy as np
 import torch
 
+from hvp._problems.torch.problem import Problem, Tensor, leaves_of, own_rules_in, tensors_of
+from hvp._problems.torch.recording import Recording
+from hvp._problems.torch.translation import Translation, Untranslatable, translate
 from hvp._runtime.caches import Recent
 from hvp._runtime.tensors import to_array
 from hvp._runtime.types import Function, PyTree
-from hvp._torch.problem import Problem, Tensor, leaves_of, own_rules_in, tensors_of
-from hvp._torch.recording import Recording
-from hvp._torch.translation import Translation, Untranslatable, translate
 
 # Of a gradient. Rounding can move a ReLU across its kink. A wrong translation is off by far more.
 _MOST_ERROR, _MOST_ERROR_IN_16_BITS = 2e-2, 0.25
@@ -85,7 +85,11 @@ class Adapter:
         key = hashlib.sha256("".join(x.description() for x in recordings).encode()).digest()
         translations = _checked.get(key)
         others = [list(map(to_array, recording.others)) for recording in recordings]
-        bound = Bound(arrays, others, translations or tuple(map(translate, recordings)))
+        bound = Bound(
+            arrays,
+            others,
+            translations or tuple(translate(x.replay, [*x.inputs, *x.others]) for x in recordings),
+        )
         if translations is None:
             expected = [to_array(x) for x in (value.mean(), *self.problem.gradient(value))]
             del value, results

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
 from hvp._compiler.tracing.call import Call
-from hvp._operators.batches.mappings import is_tensor, open_mappings
 from hvp._params.forms import LeafType
 from hvp._params.layout import sharding_of
 from hvp._params.trees import Structure, take_apart
+from hvp._problems.batches.mappings import is_tensor, open_mappings
 from hvp._runtime.tensors import to_array
 from hvp._runtime.types import Array, PyTree
 

@@ -17,7 +17,7 @@ from jax.extend.core import Literal
 
 from hvp._compiler.ir.graph import Atom, Graph, bodies
 from hvp._compiler.ir.program import Program
-from hvp._operators.batches.batch import Batch, Unread, build, leaf_signature, with_leaves
+from hvp._problems.batches.batch import Batch, Unread, build, leaf_signature, with_leaves
 from hvp._runtime import processes
 from hvp._runtime.types import PyTree
 from hvp._runtime.xla import is_top_level

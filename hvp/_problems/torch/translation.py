@@ -3,8 +3,8 @@
 PyTorch removes the updates in place, and breaks up the operations that `ATEN` does not have.
 """
 
-import functools
 import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,15 +15,9 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from hvp._problems.torch.operations import ATEN, decompositions, general
+from hvp._problems.torch.recording import Slot, replaced
 from hvp._runtime.reach import Unchanging
-from hvp._torch import aten
-from hvp._torch.experts import grouped_matmul
-from hvp._torch.layers import LAYERS
-from hvp._torch.numerics import NUMERICS
-from hvp._torch.recording import Recording, Slot, replaced
-from hvp._torch.recurrent import recurrent
-
-ATEN = aten.OPERATIONS | LAYERS | NUMERICS | {"recurrent": recurrent}
 
 _PLACEMENT = ("device", "layout", "pin_memory", "memory_format", "non_blocking", "implicit")
 
@@ -52,7 +46,7 @@ class Translation(Unchanging):
                 try:
                     result = ATEN[name](*args, **kwargs)
                     known.append(
-                        jnp.asarray(result).astype(aten.dtype_of(dtype)) if dtype else result
+                        jnp.asarray(result).astype(general.dtype_of(dtype)) if dtype else result
                     )
                 except Exception as error:
                     raise Untranslatable(
@@ -65,12 +59,12 @@ class Translation(Unchanging):
         return any(step.dtype in ("float16", "bfloat16") for step in self.steps)
 
 
-def translate(recording: Recording) -> Translation:
-    pure = torch.func.functionalize(recording.replay)
-    inputs = [x.detach() for x in (*recording.inputs, *recording.others)]
+def translate(function: Callable[..., list[Any]], tensors: Sequence[Any]) -> Translation:
+    """For a function that takes tensors of these types, and calls only ATen's operations."""
+    pure, inputs = torch.func.functionalize(function), [x.detach() for x in tensors]
     try:
         with torch.no_grad(), torch.autocast(inputs[0].device.type, enabled=False):
-            module = make_fx(lambda xs: pure(*xs), _decompositions(), "fake")(inputs)
+            module = make_fx(lambda xs: pure(*xs), decompositions(), "fake")(inputs)
     except Exception as error:
         raise Untranslatable(f"PyTorch cannot trace it ({_summary(error)})") from error
     module.graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
@@ -93,7 +87,7 @@ def _step(node: Any, module: Any, slots: dict[Any, Slot]) -> _Step:
     kwargs = {key: value for key, value in node.kwargs.items() if key not in _PLACEMENT}
     if name == "_safe_softmax" and node.args[0].target is torch.ops.aten.add.Tensor:
         kwargs["bias"] = node.args[0].args[1]
-    if name in aten.TYPED:
+    if name in general.TYPED:
         kwargs["dtype"] = dtype
     args, kwargs = replaced(replaced((node.args, kwargs), Node, slots.get), torch.dtype, _name_of)
     return _Step(name, args, kwargs, dtype)
@@ -112,22 +106,3 @@ def _summary(error: Exception) -> str:
 
 def _name_of(dtype: Any) -> str:
     return str(dtype).removeprefix("torch.")
-
-
-@functools.cache
-def _decompositions() -> dict[Any, Any]:
-    table: list[tuple[Any, Any]] = list(torch._decomp.core_aten_decompositions().items())
-    table = [*torch._decomp.get_decompositions(_ALSO_DECOMPOSED).items(), *table]
-    table += [(torch.ops.aten._grouped_mm.default, grouped_matmul)]
-    return {
-        op: rule for op, rule in table if getattr(op, "overloadpacket", op).__name__ not in ATEN
-    }
-
-
-_ALSO_DECOMPOSED = [
-    getattr(torch.ops.aten, name)
-    for name in """_thnn_fused_gru_cell _thnn_fused_lstm_cell _weight_norm_interface baddbmm
-    grid_sampler_2d leaky_relu upsample_bicubic2d upsample_bilinear2d upsample_linear1d
-    upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_trilinear3d var_mean
-    reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d addmv dist""".split()
-]

@@ -13,8 +13,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from hvp._torch import recurrent
-from hvp._torch.problem import Tensor, tensors_of
+from hvp._problems.torch.operations import recurrent
+from hvp._problems.torch.problem import Tensor, tensors_of
 
 _ATEN = torch.ops.aten
 _READS = (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__)

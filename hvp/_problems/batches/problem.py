@@ -11,13 +11,13 @@ from hvp._compiler.planning.linearization import Linearization
 from hvp._compiler.planning.planner import linearize
 from hvp._compiler.tracing import returns
 from hvp._compiler.tracing.call import Call
-from hvp._operators.batches import feeding
-from hvp._operators.batches.batch import Batch
-from hvp._operators.batches.reading import Batches
-from hvp._operators.batches.sharing import TraceSharing
-from hvp._operators.options import require_choice
 from hvp._params.space import Vector
 from hvp._params.trees import take_apart
+from hvp._problems.batches import feeding
+from hvp._problems.batches.batch import Batch
+from hvp._problems.batches.reading import Batches
+from hvp._problems.batches.sharing import TraceSharing
+from hvp._problems.options import require_choice
 from hvp._runtime.caches import jit
 from hvp._runtime.types import Function, PyTree, Scalar, Wrt
 from hvp._runtime.xla import is_top_level

@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from hvp._torch.problem import Problem, Tensor, along, derivative, exactly, second
+from hvp._problems.torch.problem import Problem, Tensor, along, derivative, exactly, second
 
 _NORMS = (
     functional.layer_norm,

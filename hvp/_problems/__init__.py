@@ -1,0 +1,1 @@
+"""A loss with its parameters and data, in JAX or in PyTorch."""

@@ -1,0 +1,1 @@
+"""Reading a caller's batches, and putting them on the devices."""

@@ -1,0 +1,33 @@
+"""The table of ATen's operations in JAX, and the decompositions that lead to them."""
+
+import functools
+from typing import Any
+
+import torch
+
+from hvp._problems.torch.operations import recurrent
+from hvp._problems.torch.operations.experts import grouped_matmul
+from hvp._problems.torch.operations.general import OPERATIONS
+from hvp._problems.torch.operations.layers import LAYERS
+from hvp._problems.torch.operations.numerics import NUMERICS
+
+ATEN = OPERATIONS | LAYERS | NUMERICS | {"recurrent": recurrent.recurrent}
+
+
+@functools.cache
+def decompositions() -> dict[Any, Any]:
+    table: list[tuple[Any, Any]] = list(torch._decomp.core_aten_decompositions().items())
+    table = [*torch._decomp.get_decompositions(_ALSO_DECOMPOSED).items(), *table]
+    table += [(torch.ops.aten._grouped_mm.default, grouped_matmul)]
+    return {
+        op: rule for op, rule in table if getattr(op, "overloadpacket", op).__name__ not in ATEN
+    }
+
+
+_ALSO_DECOMPOSED = [
+    getattr(torch.ops.aten, name)
+    for name in """_thnn_fused_gru_cell _thnn_fused_lstm_cell _weight_norm_interface baddbmm
+    grid_sampler_2d leaky_relu upsample_bicubic2d upsample_bilinear2d upsample_linear1d
+    upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_trilinear3d var_mean
+    reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d addmv dist""".split()
+]
