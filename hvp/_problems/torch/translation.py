@@ -15,7 +15,7 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from hvp._problems.torch.operations import ATEN, decompositions, general
+from hvp._problems.torch.operations import ATEN, backward, decompositions, general
 from hvp._problems.torch.recording import Slot, replaced
 from hvp._runtime.reach import Unchanging
 
@@ -82,6 +82,10 @@ def _step(node: Any, module: Any, slots: dict[Any, Slot]) -> _Step:
     name = "getitem" if node.target is operator.getitem else node.target.overloadpacket.__name__
     if name == "as_strided" and _layout(node) == _layout(node.args[0]):
         return _Step("alias", (slots[node.args[0]],), {}, dtype)
+    if name in backward.PULLED_BACK:
+        (forward, x), like = backward.forward_of(node), node.meta["val"]
+        inner = translate(forward, [torch.empty(like.shape, dtype=like.dtype, device="cpu")])
+        return _Step("pullback", (inner, slots[node.args[0]], slots.get(x), like.shape), {}, dtype)
     if name not in ATEN:
         raise Untranslatable(f"{node.target} has no translation")
     kwargs = {key: value for key, value in node.kwargs.items() if key not in _PLACEMENT}

@@ -5,13 +5,17 @@ from typing import Any
 
 import torch
 
-from hvp._problems.torch.operations import recurrent
+from hvp._problems.torch.operations import ctc, recurrent
+from hvp._problems.torch.operations.activations import ACTIVATIONS
+from hvp._problems.torch.operations.backward import BACKWARD, PULLED_BACK
 from hvp._problems.torch.operations.experts import grouped_matmul
 from hvp._problems.torch.operations.general import OPERATIONS
 from hvp._problems.torch.operations.layers import LAYERS
 from hvp._problems.torch.operations.numerics import NUMERICS
+from hvp._problems.torch.operations.quantization import QUANTIZATION
 
-ATEN = OPERATIONS | LAYERS | NUMERICS | {"recurrent": recurrent.recurrent}
+_LOOPS: dict[str, Any] = {"recurrent": recurrent.recurrent, "ctc": ctc.scan}
+ATEN = OPERATIONS | LAYERS | ACTIVATIONS | NUMERICS | QUANTIZATION | BACKWARD | _LOOPS
 
 
 @functools.cache
@@ -19,9 +23,8 @@ def decompositions() -> dict[Any, Any]:
     table: list[tuple[Any, Any]] = list(torch._decomp.core_aten_decompositions().items())
     table = [*torch._decomp.get_decompositions(_ALSO_DECOMPOSED).items(), *table]
     table += [(torch.ops.aten._grouped_mm.default, grouped_matmul)]
-    return {
-        op: rule for op, rule in table if getattr(op, "overloadpacket", op).__name__ not in ATEN
-    }
+    own = {*ATEN, *PULLED_BACK}
+    return {op: rule for op, rule in table if getattr(op, "overloadpacket", op).__name__ not in own}
 
 
 _ALSO_DECOMPOSED = [
@@ -29,5 +32,6 @@ _ALSO_DECOMPOSED = [
     for name in """_thnn_fused_gru_cell _thnn_fused_lstm_cell _weight_norm_interface baddbmm
     grid_sampler_2d leaky_relu upsample_bicubic2d upsample_bilinear2d upsample_linear1d
     upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_trilinear3d var_mean
-    reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d addmv dist""".split()
+    reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d addmv dist
+    rrelu_with_noise_backward""".split()
 ]

@@ -7,7 +7,6 @@ Arguments have ATen's names, since some come as keywords.
 
 import itertools
 import math
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,12 +15,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from hvp._problems.torch.operations.kinks import clamp, flat_where
+
 Array = jax.Array
 Dims = int | Sequence[int] | None
 
 TYPED = frozenset(
-    """arange cumprod cumsum empty empty_like empty_strided full full_like mean prod
-    scalar_tensor sum""".split()
+    """_efficientzerotensor arange cumprod cumsum empty empty_like empty_strided full full_like
+    mean prod scalar_tensor sum""".split()
 )
 """These are always told the dtype of their result."""
 
@@ -55,12 +56,6 @@ def _extreme(value: Any, place: Any, of_two: Any) -> Callable[..., Any]:
     return find
 
 
-def _clamp(x: Array, min: Any = None, max: Any = None) -> Array:
-    """On a bound the slope is 1, where `jnp.clip` has a half."""
-    x = x if min is None else jnp.where(x < min, min, x)
-    return x if max is None else jnp.where(x > max, max, x)
-
-
 def _divide(a: Array, b: Array, rounding_mode: str | None = None) -> Array:
     if rounding_mode == "trunc":
         return jnp.sign(a) * jnp.sign(b) * (jnp.abs(a) // jnp.abs(b))
@@ -75,8 +70,13 @@ def _power(base: Array, exponent: Any) -> Array:
 def _norm(
     x: Array, ord: Any = 2, dim: Dims = None, keepdim: bool = False, dtype: Any = None
 ) -> Array:
+    if ord == 0 or math.isinf(ord):
+        reduce: Any = jnp.count_nonzero if ord == 0 else jnp.max if ord > 0 else jnp.min
+        return reduce(_absolute(x), _axes(x, dim), keepdims=keepdim)
     if ord != 2:
-        return jnp.linalg.vector_norm(x, axis=_axes(x, dim), keepdims=keepdim, ord=ord)
+        powers = flat_where(x == 0, lambda size: _power(size, ord), _absolute(x))
+        total = jnp.sum(powers, _axes(x, dim), keepdims=keepdim)
+        return flat_where(total == 0, lambda total: _power(total, 1 / ord), total)
     squares = jnp.sum((x * x.conj()).real, _axes(x, dim), keepdims=keepdim)
     return jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares)))
 
@@ -84,6 +84,30 @@ def _norm(
 def _absolute(x: Array) -> Array:
     """Its slope at 0 is 0."""
     return _norm(jnp.stack([x.real, x.imag]), dim=0) if jnp.iscomplexobj(x) else x * jnp.sign(x)
+
+
+def _hypot(a: Array, b: Array) -> Array:
+    """`jnp.hypot` takes absolute values, so it has no curvature where one side is 0."""
+    scale = lax.stop_gradient(jnp.maximum(abs(a), abs(b)))
+    scale = jnp.where((scale == 0) | jnp.isinf(scale), 1, scale)
+    return scale * _norm(jnp.stack([a / scale, b / scale]), dim=0)
+
+
+def _variance(x: Array, dim: Dims = None, correction: Any = None, keepdim: bool = False) -> Array:
+    return jnp.var(x, _axes(x, dim), ddof=1 if correction is None else correction, keepdims=keepdim)
+
+
+def _deviation(x: Array, dim: Dims = None, correction: Any = None, keepdim: bool = False) -> Array:
+    """PyTorch finds exactly 0 for equal entries, whatever the rounding of their mean."""
+    variance = _variance(x, dim, correction, keepdim)
+    if not jnp.iscomplexobj(x):
+        variance *= jnp.ptp(lax.stop_gradient(x), _axes(x, dim), keepdims=keepdim) != 0
+    return flat_where(variance == 0, jnp.sqrt, variance)
+
+
+def _item(results: Sequence[Any], place: int) -> Any:
+    """A result that is seldom used is given as a function, which spares tracing it."""
+    return results[place]() if callable(results[place]) else results[place]
 
 
 def _along(x: Array, dim: int, index: Any) -> tuple[Any, ...]:
@@ -198,7 +222,7 @@ _RENAMED = {
     "mm": "matmul", "bmm": "matmul", "mv": "matmul", "dot": "matmul", "permute": "transpose",
     "view": "reshape", "_unsafe_view": "reshape", "unsqueeze": "expand_dims", "repeat": "tile",
 }  # fmt: skip
-_SAME = """acos acosh asin asinh atan atan2 atanh bitwise_and bitwise_or bitwise_xor ceil cos cosh
+_SAME = """acos acosh asin asinh atan atanh bitwise_and bitwise_or bitwise_xor ceil cos cosh
 exp exp2 expm1 flip floor fmod isinf isnan log log10 log1p log2 logaddexp logical_and logical_not
 logical_or logical_xor maximum minimum remainder round sign sin sinh sqrt tan tanh trunc where"""
 
@@ -210,7 +234,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
         for name in "sum mean prod amax amin any all argmax argmin".split()
     },
     **dict.fromkeys(("alias", "clone", "detach", "_to_copy", "lift_fresh_copy"), lambda x, **_: x),
-    "getitem": operator.getitem,
+    "getitem": _item,
     "stop_gradient": lax.stop_gradient,
     # Arithmetic
     "abs": _absolute,
@@ -218,26 +242,33 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "sub": lambda a, b, alpha=1: jnp.subtract(a, b if alpha == 1 else alpha * b),
     "div": _divide,
     "pow": _power,
-    "clamp": _clamp,
+    "clamp": clamp,
+    "atan2": lambda y, x: flat_where((x == 0) & (y == 0), jnp.arctan2, y, x),
+    "hypot": _hypot,
+    "xlogy": lambda x, y: x * jnp.log(jnp.where((x == 0) & ((y <= 0) | (y == np.inf)), 1, y)),
+    "special_xlog1py": lambda x, y: x * jnp.log1p(jnp.where((x == 0) & (y <= -1), 0, y)),
     "reciprocal": lambda x: 1 / x,
     "rsqrt": lambda x: lax.rsqrt(x * 1.0),
     "erf": jax.scipy.special.erf,
     "erfc": jax.scipy.special.erfc,
     "erfinv": jax.scipy.special.erfinv,
     "lgamma": jax.scipy.special.gammaln,
+    "digamma": jax.scipy.special.digamma,
     # Reductions
     "max": _extreme(jnp.max, jnp.argmax, jnp.maximum),
     "min": _extreme(jnp.min, jnp.argmin, jnp.minimum),
     "logsumexp": _reduction(jax.nn.logsumexp),
-    "var": lambda x, dim=None, correction=None, keepdim=False: jnp.var(
-        x, _axes(x, dim), ddof=1 if correction is None else correction, keepdims=keepdim
+    "var": _variance,
+    "std": _deviation,
+    "std_mean": lambda x, dim=None, correction=None, keepdim=False: (
+        _deviation(x, dim, correction, keepdim),
+        jnp.mean(x, _axes(x, dim), keepdims=keepdim),
     ),
     "linalg_vector_norm": _norm,
     "cumsum": lambda x, dim, dtype: jnp.cumsum(x.astype(dtype_of(dtype)), dim),
     "cumprod": lambda x, dim, dtype: jnp.cumprod(x.astype(dtype_of(dtype)), dim),
     "logcumsumexp": lambda x, dim: lax.cumlogsumexp(x, dim % x.ndim),
     "histc": _histogram,
-    "_cdist_forward": lambda a, b, p, _: _norm(a[..., None, :] - b[..., None, :, :], p, -1),
     "topk": _topk,
     "sort": _sort,
     # New arrays
@@ -247,7 +278,11 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "full_like": lambda x, value, dtype: jnp.full(x.shape, value, dtype_of(dtype)),
     "empty_like": lambda x, dtype: jnp.zeros(x.shape, dtype_of(dtype)),
     **dict.fromkeys(
-        ("empty", "empty_strided"), lambda size, *_, dtype: jnp.zeros(size, dtype_of(dtype))
+        ("empty", "empty_strided", "_efficientzerotensor"),
+        lambda size, *_, dtype: jnp.zeros(size, dtype_of(dtype)),
+    ),
+    "triu_indices": lambda rows, columns, offset=0, **_: np.stack(
+        np.triu_indices(rows, offset, columns)
     ),
     "copy": lambda x, source, *_: jnp.broadcast_to(source, x.shape),
     # Arrangement

@@ -76,15 +76,14 @@ def _windows(
         overhangs = ceil_mode and room % s and (room // s + 1) * s < n + p
         edges.append((p, p + (-room % s if overhangs else 0)))
 
-    def reduce(array: Array, start: float, combine: Any, edges: Any = edges) -> Array:
-        lead = (1,) * (array.ndim - rank - 1)
+    def reduce(arrays: Any, starts: Any, combine: Any, edges: Any = edges) -> Any:
+        lead = (1,) * (jax.tree.leaves(arrays)[0].ndim - rank - 1)
         window, steps, gaps = ((*lead, *sizes, 1) for sizes in (kernel, stride, dilation))
         around = [*[(0, 0)] * len(lead), *edges, (0, 0)]
-        moved = jnp.moveaxis(array, len(lead), -1)
-        found = lax.reduce_window(
-            moved, np.array(start, array.dtype), combine, window, steps, around, None, gaps
-        )
-        return jnp.moveaxis(found, -1, len(lead))
+        moved = jax.tree.map(lambda array: jnp.moveaxis(array, len(lead), -1), arrays)
+        starts = jax.tree.map(lambda start, array: np.array(start, array.dtype), starts, arrays)
+        found = lax.reduce_window(moved, starts, combine, window, steps, around, None, gaps)
+        return jax.tree.map(lambda array: jnp.moveaxis(array, -1, len(lead)), found)
 
     return reduce, edges
 
@@ -97,10 +96,25 @@ def _max_pool(
     padding: Sizes = (0,),
     dilation: Sizes = (1,),
     ceil_mode: bool = False,
-) -> tuple[Array]:
-    return (
-        _windows(x, rank, kernel, stride, padding, dilation, ceil_mode)[0](x, -np.inf, lax.max),
-    )
+) -> tuple[Array, Callable[[], Array]]:
+    reduce = _windows(x, rank, kernel, stride, padding, dilation, ceil_mode)[0]
+
+    def winners() -> Array:
+        return reduce((lax.stop_gradient(x), _places(x, rank)), (-np.inf, x.size), _first_winner)[1]
+
+    return reduce(x, -np.inf, lax.max), winners
+
+
+def _places(x: Array, rank: int) -> Array:
+    """PyTorch numbers the entries within each image."""
+    image = x.shape[-rank:]
+    return jnp.broadcast_to(jnp.arange(math.prod(image)).reshape(image), x.shape)
+
+
+def _first_winner(one: Sequence[Array], other: Sequence[Array]) -> tuple[Array, Array]:
+    (a, i), (b, j) = one, other
+    stays = (a > b) | ((a == b) & (i < j))
+    return lax.select(stays, a, b), lax.select(stays, i, j)
 
 
 def _average_pool(
@@ -132,6 +146,18 @@ def _adaptive_pool(reduce: Callable[[Array, int], Array], x: Array, sizes: Sizes
             [reduce(lax.slice_in_dim(x, *pair, axis=axis), axis) for pair in bounds], axis
         )
     return x
+
+
+def _adaptive_max_pool(x: Array, sizes: Sizes) -> tuple[Array, Callable[[], Array]]:
+    def pool(x: Array) -> Array:
+        return _adaptive_pool(_first_largest, x, sizes)
+
+    def winners() -> Array:
+        """The pool's derivative picks each winner's entry from a tangent."""
+        wide = lax.stop_gradient(x).astype(jnp.promote_types(x.dtype, np.float32))
+        return jax.jvp(pool, (wide,), (_places(x, len(sizes)).astype(wide.dtype),))[1]
+
+    return pool(x), winners
 
 
 def _standardized(x: Array, axes: Sizes, eps: float) -> tuple[Array, Array, Array]:
@@ -194,27 +220,11 @@ def _embedding(
     return jnp.where((indices == padding_idx)[..., None], lax.stop_gradient(rows), rows)
 
 
-def _embedding_bag(
-    weight: Array,
-    indices: Array,
-    offsets: Array,
-    by_frequency: bool = False,
-    mode: int = 0,
-    sparse: bool = False,
-    scales: Array | None = None,
-    include_last_offset: bool = False,
-    padding_idx: int = -1,
-) -> tuple[Array]:
-    if mode not in (0, 1):
-        raise NotImplementedError("only the sum and the mean of a bag are translated")
-    bags = jnp.searchsorted(offsets, jnp.arange(len(indices)), side="right") - 1
-    total = functools.partial(
-        jax.ops.segment_sum, segment_ids=bags, num_segments=len(offsets) - include_last_offset
-    )
-    counts = (indices != padding_idx).astype(weight.dtype)[:, None]
-    rows = _embedding(weight, indices, -1, by_frequency) * counts
-    sums = total(rows if scales is None else rows * scales[:, None])
-    return (sums / jnp.maximum(total(counts), 1) if mode else sums,)
+def _embedding_renorm(weight: Array, indices: Array, max_norm: float, norm_type: float) -> Array:
+    rows = weight[indices]
+    lengths = jnp.linalg.vector_norm(lax.stop_gradient(rows), axis=-1, keepdims=True, ord=norm_type)
+    factors = jnp.where(lengths > max_norm, max_norm / (lengths + 1e-7), 1)
+    return weight * jnp.ones_like(weight[:, :1]).at[indices].set(factors)
 
 
 def _trilinear(*args: Any) -> Array:
@@ -237,37 +247,20 @@ def _addmm(bias: Array, a: Array, b: Array, beta: float = 1, alpha: float = 1) -
     return product + (bias if beta == 1 else beta * bias) if beta else product
 
 
-def _softplus(x: Array, beta: float = 1, threshold: float = 20) -> Array:
-    return jnp.where(beta * x > threshold, x, jax.nn.softplus(beta * x) / beta)
-
-
 LAYERS: dict[str, Callable[..., Any]] = {
     "addmm": _addmm,
     "convolution": _convolution,
     "embedding": _embedding,
-    **dict.fromkeys(("_embedding_bag", "_embedding_bag_forward_only"), _embedding_bag),
+    "embedding_renorm": _embedding_renorm,
     "_trilinear": _trilinear,
     **{f"max_pool{n}d_with_indices": functools.partial(_max_pool, n) for n in (2, 3)},
     **{f"avg_pool{n}d": functools.partial(_average_pool, n) for n in (2, 3)},
     **{f"_adaptive_avg_pool{n}d": functools.partial(_adaptive_pool, jnp.mean) for n in (2, 3)},
-    **dict.fromkeys(
-        ("adaptive_max_pool2d", "adaptive_max_pool3d"),
-        lambda x, sizes: (_adaptive_pool(_first_largest, x, sizes),),
-    ),
+    **dict.fromkeys(("adaptive_max_pool2d", "adaptive_max_pool3d"), _adaptive_max_pool),
     "native_layer_norm": _layer_norm,
     "native_group_norm": _group_norm,
     "native_batch_norm": _batch_norm,
     "_softmax": lambda x, dim, _: jax.nn.softmax(x, dim),
     "_log_softmax": lambda x, dim, _: jax.nn.log_softmax(x, dim),
     "_safe_softmax": _safe_softmax,
-    "relu": jax.nn.relu,
-    "hardtanh": lambda x, low=-1, high=1: jnp.where(x <= low, low, jnp.where(x >= high, high, x)),
-    "sigmoid": jax.nn.sigmoid,
-    "silu": jax.nn.silu,
-    "softplus": _softplus,
-    "log_sigmoid_forward": lambda x: (jax.nn.log_sigmoid(x),),
-    "gelu": lambda x, approximate="none": jax.nn.gelu(x, approximate == "tanh"),
-    "elu": lambda x, alpha=1, scale=1, input_scale=1: (
-        scale * jnp.where(x > 0, x, alpha * jnp.expm1(input_scale * jnp.where(x > 0, 0, x)))
-    ),
 }

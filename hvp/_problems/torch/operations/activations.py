@@ -1,0 +1,124 @@
+"""ATen's activations and entrywise losses in JAX, with PyTorch's derivatives at special points.
+
+PyTorch's decompositions of these keep their values, but not their second derivatives.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import torch
+from jax import lax
+
+from hvp._problems.torch.operations.kinks import with_kink
+
+Array = jax.Array
+_ATEN = torch.ops.aten
+
+
+def _softplus(x: Array, beta: float = 1, threshold: float = 20) -> Array:
+    return jnp.where(beta * x > threshold, x, jax.nn.softplus(beta * x) / beta)
+
+
+def _elu(x: Array, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Array:
+    y = scale * jnp.where(x > 0, x, alpha * jnp.expm1(input_scale * jnp.where(x > 0, 0, x)))
+    return with_kink(y, x, 0.0, _ATEN.elu, alpha, scale, input_scale)
+
+
+def _elu_backward(
+    cotangent: Array, alpha: float, scale: float, input_scale: float, is_result: bool, x: Array
+) -> Array:
+    """After an ELU in place, `x` is its result."""
+    left = x + alpha * scale if is_result else alpha * scale * jnp.exp(input_scale * (x < 0) * x)
+    slope = jnp.where(x > 0, scale, input_scale * left)
+    return cotangent * with_kink(slope, x, 0.0, _elu_slope, alpha, scale, input_scale, is_result)
+
+
+def _elu_slope(x: Any, *options: float) -> Any:
+    return _ATEN.elu_backward(torch.ones_like(x), *options, x)
+
+
+def _hardswish(x: Array) -> Array:
+    y = x * jnp.clip(x + 3, 0, 6) / 6
+    return with_kink(with_kink(y, x, -3.0, _ATEN.hardswish), x, 3.0, _ATEN.hardswish)
+
+
+def _rrelu(
+    x: Array,
+    noise: Array,
+    lower: float = 1 / 8,
+    upper: float = 1 / 3,
+    training: bool = False,
+    generator: None = None,
+) -> Array:
+    if training:
+        raise NotImplementedError("in training, RReLU draws its slopes")
+    return jnp.where(x > 0, x, x * ((lower + upper) / 2))
+
+
+def _reduced(losses: Array, reduction: int) -> Array:
+    return (jnp.asarray, jnp.mean, jnp.sum)[reduction](losses)
+
+
+def _huber(x: Array, target: Array, reduction: int = 1, delta: float = 1) -> Array:
+    residual = x - target
+    size = residual * jnp.sign(residual)
+    losses = jnp.where(size < delta, residual * residual / 2, delta * (size - delta / 2))
+    return _reduced(losses, reduction)
+
+
+def _smooth_l1(x: Array, target: Array, reduction: int = 1, beta: float = 1) -> Array:
+    if beta:
+        return _huber(x, target, reduction, beta) / beta
+    return _reduced((x - target) * jnp.sign(x - target), reduction)
+
+
+def _logs(p: Array) -> tuple[Array, Array]:
+    return jnp.maximum(jnp.log(p), -100), jnp.maximum(jnp.log1p(-p), -100)
+
+
+@jax.custom_jvp
+def _surprise(p: Array, target: Array) -> Array:
+    of_yes, of_no = _logs(p)
+    return (target - 1) * of_no - target * of_yes
+
+
+@_surprise.defjvp
+def _surprise_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> Any:
+    """PyTorch bounds the slope, which keeps it finite after a sigmoid that has saturated."""
+    p, target = primals
+    is_certain = (p == 0) | (p == 1)
+    slope = (jnp.where(is_certain, lax.stop_gradient(p), p) - target) / jnp.maximum(
+        p * (1 - p), 1e-12
+    )
+    of_yes, of_no = _logs(jnp.where(is_certain, lax.stop_gradient(p), p))
+    return _surprise(p, target), slope * tangents[0] + (of_no - of_yes) * tangents[1]
+
+
+def _binary_cross_entropy(p: Array, target: Array, weight: Any = None, reduction: int = 1) -> Array:
+    losses = _surprise(p.astype(jnp.promote_types(p.dtype, "float32")), target)
+    return _reduced(losses if weight is None else losses * weight, reduction)
+
+
+ACTIVATIONS: dict[str, Callable[..., Any]] = {
+    "relu": jax.nn.relu,
+    "hardtanh": lambda x, low=-1, high=1: jnp.where(x <= low, low, jnp.where(x >= high, high, x)),
+    "hardswish": _hardswish,
+    "sigmoid": jax.nn.sigmoid,
+    "silu": jax.nn.silu,
+    "softplus": _softplus,
+    "log_sigmoid_forward": lambda x: (jax.nn.log_sigmoid(x),),
+    "gelu": lambda x, approximate="none": jax.nn.gelu(x, approximate == "tanh"),
+    "elu": _elu,
+    "elu_backward": _elu_backward,
+    "celu": lambda x, alpha=1: _elu(x, alpha, 1, 1 / alpha),
+    "rrelu_with_noise": _rrelu,
+    "rrelu_with_noise_functional": lambda x, noise, *args, **options: (
+        _rrelu(x, noise, *args, **options),
+        noise,
+    ),
+    "huber_loss": _huber,
+    "smooth_l1_loss": _smooth_l1,
+    "binary_cross_entropy": _binary_cross_entropy,
+}
