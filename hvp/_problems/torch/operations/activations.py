@@ -88,11 +88,9 @@ def _surprise(p: Array, target: Array) -> Array:
 def _surprise_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> Any:
     """PyTorch bounds the slope, which keeps it finite after a sigmoid that has saturated."""
     p, target = primals
-    is_certain = (p == 0) | (p == 1)
-    slope = (jnp.where(is_certain, lax.stop_gradient(p), p) - target) / jnp.maximum(
-        p * (1 - p), 1e-12
-    )
-    of_yes, of_no = _logs(jnp.where(is_certain, lax.stop_gradient(p), p))
+    held = jnp.where((p == 0) | (p == 1), lax.stop_gradient(p), p)
+    slope = (held - target) / jnp.maximum(held * (1 - held), 1e-12)
+    of_yes, of_no = _logs(held)
     return _surprise(p, target), slope * tangents[0] + (of_no - of_yes) * tangents[1]
 
 
@@ -108,7 +106,7 @@ ACTIVATIONS: dict[str, Callable[..., Any]] = {
     "sigmoid": jax.nn.sigmoid,
     "silu": jax.nn.silu,
     "softplus": _softplus,
-    "log_sigmoid_forward": lambda x: (jax.nn.log_sigmoid(x),),
+    "log_sigmoid_forward": lambda x: (jax.nn.log_sigmoid(x), x),
     "gelu": lambda x, approximate="none": jax.nn.gelu(x, approximate == "tanh"),
     "elu": _elu,
     "elu_backward": _elu_backward,
@@ -120,5 +118,8 @@ ACTIVATIONS: dict[str, Callable[..., Any]] = {
     ),
     "huber_loss": _huber,
     "smooth_l1_loss": _smooth_l1,
+    "soft_margin_loss": lambda x, target, reduction=1: _reduced(
+        jax.nn.softplus(-x * target), reduction
+    ),
     "binary_cross_entropy": _binary_cross_entropy,
 }

@@ -11,6 +11,8 @@ import jax
 import jax.numpy as jnp
 import torch
 
+from hvp._problems.torch.operations.activations import ACTIVATIONS
+from hvp._problems.torch.operations.general import OPERATIONS
 from hvp._problems.torch.operations.layers import LAYERS
 
 Array = jax.Array
@@ -27,7 +29,7 @@ PULLED_BACK = frozenset(
 
 
 def forward_of(node: Any) -> tuple[Callable[[Any], list[Any]], Any]:
-    """The function that a node of `PULLED_BACK` differentiates, and its input if the node has it."""
+    """The function that a node of `PULLED_BACK` differentiates, and its input if it has one."""
     name = node.target.overloadpacket.__name__.removesuffix("_backward")
     forward = getattr(torch.ops.aten, name).default
     given = dict(zip(_argument_names(node.target), node.args, strict=False)) | node.kwargs
@@ -45,6 +47,20 @@ def _pullback(forward: Any, cotangent: Array, x: Array | None, shape: Sequence[i
     """A linear operation does not save its input, since any other will do."""
     (y,), pull = jax.vjp(forward, jnp.zeros(shape, cotangent.dtype) if x is None else x)
     return pull([jnp.broadcast_to(cotangent, y.shape).astype(y.dtype)])[0]
+
+
+def _of_first(forward: Callable[..., Array]) -> Callable[..., Array]:
+    """The backward that takes a cotangent and then the forward's own arguments."""
+    return lambda cotangent, x, *args, **options: _pullback(
+        lambda x: [forward(x, *args, **options)], cotangent, x, x.shape
+    )
+
+
+def _masked_scatter_backward(cotangent: Array, mask: Array, sizes: Sequence[int]) -> Array:
+    scatter = OPERATIONS["masked_scatter"]
+    return _pullback(
+        lambda x: [scatter(jnp.zeros_like(cotangent), mask, x)], cotangent, None, sizes
+    )
 
 
 def _convolution_backward(
@@ -69,6 +85,8 @@ def _to_winners(rank: int) -> Callable[..., Array]:
 
 BACKWARD: dict[str, Callable[..., Any]] = {
     "pullback": _pullback,
+    "huber_loss_backward": _of_first(ACTIVATIONS["huber_loss"]),
+    "masked_scatter_backward": _masked_scatter_backward,
     "convolution_backward": _convolution_backward,
     **{f"max_pool{n}d_with_indices_backward": _to_winners(n) for n in (2, 3)},
     **{f"adaptive_max_pool{n}d_backward": _to_winners(n) for n in (2, 3)},

@@ -21,7 +21,9 @@ IMPOSSIBLE = -1e30  # A score of -inf would make the derivatives NaN.
 
 # It is only ever traced, so it needs shapes and no values.
 torch.library.define("hvp::ctc", "(Tensor emissions, Tensor may_skip, Tensor lengths) -> Tensor")
-torch.library.register_fake("hvp::ctc", lambda emissions, *_: emissions.new_empty(emissions.shape[1:]))
+torch.library.register_fake(
+    "hvp::ctc", lambda emissions, *_: emissions.new_empty(emissions.shape[1:])
+)
 
 
 def final_scores(emissions: Tensor, may_skip: Tensor, lengths: Tensor) -> Tensor:

@@ -179,6 +179,15 @@ def _unfold(x: Array, dim: int, size: int, step: int) -> Array:
     return jnp.moveaxis(x[_along(x, dim, windows)], dim % x.ndim + 1, -1)
 
 
+def _diagonal_scatter(
+    x: Array, source: Array, offset: int = 0, dim1: int = 0, dim2: int = 1
+) -> Array:
+    steps = np.arange(source.shape[-1])
+    moved = jnp.moveaxis(x, (dim1, dim2), (-2, -1))
+    moved = moved.at[..., steps + max(-offset, 0), steps + max(offset, 0)].set(source)
+    return jnp.moveaxis(moved, (-2, -1), (dim1, dim2))
+
+
 def _histogram(x: Array, bins: int = 100, min: float = 0, max: float = 0) -> Array:
     return jnp.histogram(x, bins, None if min == max else (min, max))[0]
 
@@ -281,6 +290,10 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
         ("empty", "empty_strided", "_efficientzerotensor"),
         lambda size, *_, dtype: jnp.zeros(size, dtype_of(dtype)),
     ),
+    "new_empty_strided": lambda x, size, *_, **__: jnp.zeros(size),
+    "_new_zeros_with_same_feature_meta": lambda x, other, self_num_batch_dims=0: jnp.zeros(
+        x.shape[:self_num_batch_dims] + other.shape
+    ),
     "triu_indices": lambda rows, columns, offset=0, **_: np.stack(
         np.triu_indices(rows, offset, columns)
     ),
@@ -304,6 +317,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "slice_scatter": lambda x, source, dim=0, start=None, end=None, step=1: x.at[
         _along(x, dim, _slice(start, end, step))
     ].set(source),
+    "diagonal_scatter": _diagonal_scatter,
     "index": lambda x, indices: x[_indices(indices)],
     "index_put": _index_put,
     "index_select": lambda x, dim, index: x[_along(x, dim, index.reshape(-1))],

@@ -34,7 +34,7 @@ def with_kink(y: Array, x: Array, point: float, function: Any, *options: float) 
 
 
 def flat_where(is_flat: Array, function: Callable[..., Array], *operands: Array) -> Array:
-    """An entrywise function, with derivatives of zero at the points where its own are not finite."""
+    """An entrywise function, with derivatives of zero where its own are not finite."""
     moved = [jnp.where(is_flat, 1, x) for x in operands]
     return jnp.where(is_flat, function(*lax.stop_gradient(operands)), function(*moved))
 

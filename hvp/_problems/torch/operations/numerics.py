@@ -70,6 +70,7 @@ NUMERICS: dict[str, Callable[..., Any]] = {
     "_fft_c2c": _between_complex,
     "linalg_cholesky_ex": lambda a, upper=False, **_: (jnp.linalg.cholesky(a, upper=upper),),
     "linalg_inv_ex": lambda a, **_: (jnp.linalg.inv(a),),
+    "linalg_lu": linalg.lu,
     "_linalg_slogdet": jnp.linalg.slogdet,
     "_linalg_solve_ex": _solve,
     "linalg_solve_triangular": _solve_triangular,

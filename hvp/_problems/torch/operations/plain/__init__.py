@@ -1,0 +1,1 @@
+"""PyTorch's functions in plainer PyTorch operations. `spellings` says which replaces which."""
