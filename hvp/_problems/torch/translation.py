@@ -91,6 +91,8 @@ def _step(node: Any, module: Any, slots: dict[Any, Slot]) -> _Step:
     kwargs = {key: value for key, value in node.kwargs.items() if key not in _PLACEMENT}
     if name == "_safe_softmax" and node.args[0].target is torch.ops.aten.add.Tensor:
         kwargs["bias"] = node.args[0].args[1]
+    if name in ("as_strided", "as_strided_scatter"):
+        kwargs["order"] = _memory_order(node.args[0].meta["val"])
     if name in general.TYPED:
         kwargs["dtype"] = dtype
     args, kwargs = replaced(replaced((node.args, kwargs), Node, slots.get), torch.dtype, _name_of)
@@ -101,6 +103,14 @@ def _layout(node: Any) -> object:
     """Equal for two views of one tensor if they have the same entries."""
     x = node.meta["val"]
     return x.shape, x.storage_offset(), [x.stride(i) for i, n in enumerate(x.shape) if n > 1]
+
+
+def _memory_order(x: Any) -> list[int]:
+    """Strides can be translated only for a tensor that fills its storage."""
+    order = sorted(range(x.ndim), key=x.stride, reverse=True)
+    if not x.permute(order).is_contiguous() or x.untyped_storage().nbytes() != x.nbytes:
+        raise Untranslatable("aten.as_strided of a part of a tensor has no translation")
+    return order
 
 
 def _summary(error: Exception) -> str:

@@ -156,6 +156,8 @@ def _scatter_reduce(
     x: Array, dim: int, index: Array, source: Array, reduce: str, include_self: bool = True
 ) -> Array:
     method, neutral = _SCATTERED[reduce]
+    if jnp.issubdtype(x.dtype, jnp.integer) and neutral:
+        neutral = np.iinfo(x.dtype).max if neutral > 0 else np.iinfo(x.dtype).min
     start = x if include_self else _scatter("set")(x, dim, index, neutral)
     result = _scatter(method)(start, dim, index, source)
     if reduce != "mean":
@@ -186,6 +188,18 @@ def _diagonal_scatter(
     moved = jnp.moveaxis(x, (dim1, dim2), (-2, -1))
     moved = moved.at[..., steps + max(-offset, 0), steps + max(offset, 0)].set(source)
     return jnp.moveaxis(moved, (-2, -1), (dim1, dim2))
+
+
+def _addresses(size: Sequence[int], stride: Sequence[int], storage_offset: Any = None) -> Array:
+    steps = map(jnp.multiply, jnp.indices(size, sparse=True), stride)
+    return sum(steps, jnp.asarray(storage_offset or 0))
+
+
+def _as_strided_scatter(x: Array, source: Array, *view: Any, order: Sequence[int]) -> Array:
+    """The backward of an update to a slice runs this. `order` is that of x's axes in memory."""
+    stored = x.transpose(order)
+    updated = stored.ravel().at[_addresses(*view)].set(source)
+    return updated.reshape(stored.shape).transpose(np.argsort(order).tolist())
 
 
 def _histogram(x: Array, bins: int = 100, min: float = 0, max: float = 0) -> Array:
@@ -297,6 +311,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "triu_indices": lambda rows, columns, offset=0, **_: np.stack(
         np.triu_indices(rows, offset, columns)
     ),
+    "resize": jnp.resize,  # What an observer adds to a buffer, it then overwrites.
     "copy": lambda x, source, *_: jnp.broadcast_to(source, x.shape),
     # Arrangement
     "expand": _expand,
@@ -317,6 +332,8 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "slice_scatter": lambda x, source, dim=0, start=None, end=None, step=1: x.at[
         _along(x, dim, _slice(start, end, step))
     ].set(source),
+    "as_strided": lambda x, *view, order: x.transpose(order).ravel()[_addresses(*view)],
+    "as_strided_scatter": _as_strided_scatter,
     "diagonal_scatter": _diagonal_scatter,
     "index": lambda x, indices: x[_indices(indices)],
     "index_put": _index_put,

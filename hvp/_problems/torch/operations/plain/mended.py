@@ -41,7 +41,7 @@ def power(input: Any, exponent: Any) -> Any:
     if input.requires_grad:  # A small fractional power truly has no second derivative at 0.
         is_zero = is_zero & ((exponent > 2) | (exponent % 1 == 0))
     base = torch.where(is_zero, 1, input)
-    result = base ** exponent.detach()
+    result = base.detach().sign() ** exponent.detach() * base.abs() ** exponent.detach()
     if exponent.is_floating_point():
         result = result * ((exponent - exponent.detach()) * base.abs().log().nan_to_num()).exp()
     near_zero, term = (exponent == 0).to(result.dtype), input.where(is_zero, 0)

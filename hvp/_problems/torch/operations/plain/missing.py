@@ -41,7 +41,7 @@ def pdist(input: Tensor, p: float = 2) -> Tensor:
 
 
 def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
-    result = (functional.hardtanh(wide(input), -3, 3) + 3) / 6
+    result = (functional.hardtanh(wide(input.clone() if inplace else input), -3, 3) + 3) / 6
     return input.copy_(result) if inplace else result
 
 
