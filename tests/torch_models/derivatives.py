@@ -127,7 +127,8 @@ def translated(function, x):
 
 
 def assert_same(found, expected, most=1e-9):
-    for name, a, b in zip(("value", "gradient", "product"), found, expected, strict=True):
-        a, b = np.asarray(a), np.asarray(b)
+    for name, a, b in zip(
+        ("value", "gradient", "product"), found, map(np.asarray, expected), strict=True
+    ):
         assert np.isfinite(b).all(), f"the expected {name} is not finite"
         np.testing.assert_allclose(a, b, rtol=0, atol=most * (1 + abs(b).max()), err_msg=name)

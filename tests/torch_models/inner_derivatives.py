@@ -33,8 +33,14 @@ def assigned(x):
 
 LAYERS = {
     "updates of slices": (assigned, ROWS),
-    "convolution": (lambda x: F.conv2d(x, part(x, 6, 2, 3, 2), part(x, 6), 2, 1, (1, 2), 2), IMAGES),
-    "transposed": (lambda x: F.conv_transpose2d(x, part(x, 4, 3, 3, 2), part(x, 6), 2, 1, 1, 2), IMAGES),
+    "convolution": (
+        lambda x: F.conv2d(x, part(x, 6, 2, 3, 2), part(x, 6), 2, 1, (1, 2), 2),
+        IMAGES,
+    ),
+    "transposed": (
+        lambda x: F.conv_transpose2d(x, part(x, 4, 3, 3, 2), part(x, 6), 2, 1, 1, 2),
+        IMAGES,
+    ),
     "convolution in 1d": (lambda x: F.conv1d(x, part(x, 3, 5, 2)), IMAGES[0]),
     "convolution in 3d": (lambda x: F.conv3d(x, part(x, 3, 2, 2, 2, 2), padding=1), VOLUMES),
     **each("max_pool2d avg_pool2d", F, IMAGES, 3, 2, 1, ceil_mode=True),
@@ -43,14 +49,20 @@ LAYERS = {
     **each("adaptive_avg_pool2d adaptive_max_pool2d", F, IMAGES, (2, 4)),
     **each("adaptive_avg_pool3d adaptive_max_pool3d", F, VOLUMES, (2, 3, 2)),
     "unpooling": (lambda x: F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2), IMAGES),
-    **{f"{mode} in {x.ndim - 2}d": resized(x, mode, scale_factor=1.5)
-       for mode in ("nearest", "nearest-exact") for x in (IMAGES[0], IMAGES, VOLUMES)},
+    **{
+        f"{mode} in {x.ndim - 2}d": resized(x, mode, scale_factor=1.5)
+        for mode in ("nearest", "nearest-exact")
+        for x in (IMAGES[0], IMAGES, VOLUMES)
+    },
     "linear": resized(IMAGES[0], "linear", size=9),
     "bilinear": resized(IMAGES, "bilinear", size=(7, 4), align_corners=True),
     "bicubic": resized(IMAGES, "bicubic", scale_factor=2),
     "trilinear": resized(VOLUMES, "trilinear", scale_factor=2),
-    **{f"{mode} padding in {x.ndim - 2}d": padded(x, mode)
-       for mode in ("reflect", "replicate") for x in (IMAGES[0], IMAGES, VOLUMES)},
+    **{
+        f"{mode} padding in {x.ndim - 2}d": padded(x, mode)
+        for mode in ("reflect", "replicate")
+        for x in (IMAGES[0], IMAGES, VOLUMES)
+    },
     "circular padding": padded(IMAGES, "circular"),
     "constant padding": padded(IMAGES, "constant"),
     **each("unfold", F, IMAGES, 2),
@@ -70,7 +82,7 @@ LAYERS = {
     "a solve": (lambda x: torch.linalg.solve(x[:4] + 3 * torch.eye(4), x[4]), ROWS),
     "a large det": (lambda x: torch.det(x[:4] / 2), ROWS),
     "bilinear layer": (lambda x: F.bilinear(x, x, part(x, 1, 4, 4)), ROWS),
-}  # fmt: skip
+}
 
 NORMS = {
     "layer_norm": (lambda x: F.layer_norm(x, (5, 6), part(x, 5, 6), part(x.sin(), 5, 6)), IMAGES),
@@ -78,10 +90,15 @@ NORMS = {
     "group_norm": (lambda x: F.group_norm(x, 2, part(x, 4), part(x.sin(), 4)), IMAGES),
     "batch_norm": (lambda x: F.batch_norm(x, None, None, part(x, 4), part(x, 4), True), IMAGES),
     "instance_norm": (lambda x: F.instance_norm(x, weight=part(x, 4)), IMAGES),
-    "batch_norm in evaluation": (lambda x: F.batch_norm(x, ROWS[0], ROWS[1].exp(), part(x, 4)), ROWS),
+    "batch_norm in evaluation": (
+        lambda x: F.batch_norm(x, ROWS[0], ROWS[1].exp(), part(x, 4)),
+        ROWS,
+    ),
     "instance_norm in evaluation": (
-        lambda x: F.instance_norm(x, ROWS[0], ROWS[1].exp(), None, part(x, 4), False), IMAGES),
-}  # fmt: skip
+        lambda x: F.instance_norm(x, ROWS[0], ROWS[1].exp(), None, part(x, 4), False),
+        IMAGES,
+    ),
+}
 
 POINTS = noise(3, 2, seed=3)
 

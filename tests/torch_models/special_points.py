@@ -56,15 +56,19 @@ def far_out(function):
 
 
 SMOOTH = {
-    **{f"{name} far out": far_out(getattr(F, name))
-       for name in "gelu silu mish softplus logsigmoid sigmoid tanh elu celu selu".split()},
+    **{
+        f"{name} far out": far_out(getattr(F, name))
+        for name in "gelu silu mish softplus logsigmoid sigmoid tanh elu celu selu".split()
+    },
     "logaddexp far out": far_out(lambda x: torch.logaddexp(x, x.flip(0))),
     "logaddexp2 far out": far_out(lambda x: torch.logaddexp2(x, x.flip(0))),
     "logcumsumexp far out": far_out(lambda x: x.logcumsumexp(0)),
     "soft margin far out": far_out(lambda x: F.soft_margin_loss(x / 2, 1 + 0 * FAR)),
     "logits far out": far_out(lambda x: F.binary_cross_entropy_with_logits(x, UNIT)),
-    **{f"masked {name}": (lambda x, name=name: getattr(x + MASKED, name)(0), UNIT)
-       for name in ("softmax", "logsumexp", "logcumsumexp")},
+    **{
+        f"masked {name}": (lambda x, name=name: getattr(x + MASKED, name)(0), UNIT)
+        for name in ("softmax", "logsumexp", "logcumsumexp")
+    },
     "masked logaddexp": (lambda x: torch.logaddexp(x + MASKED, x.flip(0)), UNIT),
     "logcumsumexp, partly unused": (lambda x: x.logcumsumexp(1)[:, 1:3], ROWS),
     **each("gelu silu mish softplus logsigmoid tanhshrink sigmoid tanh", F, LINE),
@@ -101,8 +105,12 @@ SMOOTH = {
     **each_of_two("binary_cross_entropy_with_logits poisson_nll_loss", F, PAIRS),
     **each_of_two("binary_cross_entropy", F, PROBABILITIES),
     **each_of_two("kl_div", F, PAIRS, log_target=True, reduction="sum"),
-    "weighted logits": (lambda x: F.binary_cross_entropy_with_logits(
-        x, (signs(x) + 1) / 2, torch.full_like(x, 0.5), pos_weight=torch.full_like(x, 3)), LINE),
+    "weighted logits": (
+        lambda x: F.binary_cross_entropy_with_logits(
+            x, (signs(x) + 1) / 2, torch.full_like(x, 0.5), pos_weight=torch.full_like(x, 3)
+        ),
+        LINE,
+    ),
     "soft margin": (lambda x: F.soft_margin_loss(x, signs(x)), LINE),
     "soft margins": (lambda x: F.multilabel_soft_margin_loss(x, (signs(x) + 1) / 2), ROWS),
     "targets of zero": (lambda x: F.kl_div(x, (signs(x) + 1) / 2, reduction="sum"), ROWS),
@@ -116,8 +124,12 @@ SMOOTH = {
     "det of rank one": (torch.det, torch.ones(3, 3).double()),
     "logdet": (lambda x: torch.logdet(x @ x.T), noise(3, 5)),
     "cholesky": (lambda x: torch.linalg.cholesky(x + x.T), torch.eye(3).double()),
-    **{f"scattered {how}, {own}": scattered(how, own) for how in ("sum", "mean") for own in (False, True)},
-}  # fmt: skip
+    **{
+        f"scattered {how}, {own}": scattered(how, own)
+        for how in ("sum", "mean")
+        for own in (False, True)
+    },
+}
 
 KINKED = {
     **each("relu relu6 leaky_relu elu selu celu hardtanh hardswish softsign rrelu", F, LINE),
@@ -137,7 +149,9 @@ KINKED = {
     **each_of_two("maximum minimum max min clamp clamp_min clamp_max", torch, PAIRS),
     "a tensor as the upper bound": (lambda x: x[0].clamp(max=x[1]), PAIRS),
     "tensors as both bounds": (
-        lambda x: x[0].clamp(x[1], x[2]), torch.cartesian_prod(LINE, tensor(0, 2), tensor(1, 3)).T),
+        lambda x: x[0].clamp(x[1], x[2]),
+        torch.cartesian_prod(LINE, tensor(0, 2), tensor(1, 3)).T,
+    ),
     **each_of_two("fmod remainder", torch, POSITIVE_SECOND),
     **each_of_two("l1_loss pairwise_distance", F, PAIRS),
     **each_of_two("huber_loss smooth_l1_loss", F, PAIRS, reduction="mean"),
@@ -153,8 +167,10 @@ KINKED = {
     "sort": (lambda x: x.sort(1)[0], ROWS),
     "sort, descending": (lambda x: x.sort(dim=1, descending=True, stable=True)[0], ROWS),
     "topk": (lambda x: x.topk(2)[0], ROWS[:1]),
-    **{f"{p}-norm of zeros": (lambda x, p=p: x.norm(p, 1), ROWS)
-       for p in (0, 1, 3, 4, torch.inf, -torch.inf)},
+    **{
+        f"{p}-norm of zeros": (lambda x, p=p: x.norm(p, 1), ROWS)
+        for p in (0, 1, 3, 4, torch.inf, -torch.inf)
+    },
     **each("normalize", F, ROWS, eps=0.5),
     **each("renorm", torch, ROWS, 2, 0, 2),
     "cosine of zeros": (lambda x: F.cosine_similarity(x, x.roll(1, 0), eps=0.5), ROWS),
@@ -163,18 +179,26 @@ KINKED = {
     "a learned exponent of zero": (lambda x: x[0] ** (x[1] + 2), POSITIVE_SECOND.abs()),
     "saturated probabilities": (lambda x: F.binary_cross_entropy(x, (x > 0.4).to(x)), UNIT),
     "the least of whole numbers": (
-        lambda x: x * GROUPS.scatter_reduce(1, GROUPS, (2 * x).long(), "amin", include_self=False), ROWS),
+        lambda x: x * GROUPS.scatter_reduce(1, GROUPS, (2 * x).long(), "amin", include_self=False),
+        ROWS,
+    ),
     "hinge": (lambda x: F.hinge_embedding_loss(x, -signs(x)), LINE),
     "ranking": (lambda x: F.margin_ranking_loss(*x, signs(x[0])), PAIRS),
     "triplets": (lambda x: F.triplet_margin_loss(x, x.flip(0), x.flip(0), 1e-30), ROWS),
     "gaussian": (lambda x: F.gaussian_nll_loss(x, x.flip(0), 0.5), UNIT),
-    **{f"scattered {how}, {own}": scattered(how, own) for how in ("amax", "amin") for own in (False, True)},
+    **{
+        f"scattered {how}, {own}": scattered(how, own)
+        for how in ("amax", "amin")
+        for own in (False, True)
+    },
     **each("adaptive_max_pool2d", F, IMAGE, (3, 2)),
     **each("adaptive_max_pool3d", F, IMAGE, (1, 3, 2)),
     **each("lp_pool2d", F, IMAGE + 2, 2, 2),
     "grid_sample on the pixels": (
-        lambda x: F.grid_sample(x, x.view(1, 4, 6, 2), padding_mode="border", align_corners=True), IMAGE),
-}  # fmt: skip
+        lambda x: F.grid_sample(x, x.view(1, 4, 6, 2), padding_mode="border", align_corners=True),
+        IMAGE,
+    ),
+}
 
 POOLS = {
     **each("max_pool2d", F, IMAGE, 2),

@@ -127,15 +127,15 @@ def test_a_forward_mode_derivative_inside(name):
     assert_right_inside(tangent(function), x)
 
 
-# These have no finite third derivative there, or PyTorch bounds it in a way of its own.
-ROUGH = {"a complex length of zero", "power 2.5", "saturated probabilities"}
+# These have no slope, no finite third derivative, or one that PyTorch bounds in its own way.
+ROUGH = {"0-norm of zeros", "a complex length of zero", "power 2.5", "saturated probabilities"}
 
 
 @pytest.mark.system
 @pytest.mark.parametrize("name", [x for x in SMOOTH | KINKED if x not in ROUGH])
 def test_a_backward_pass_inside_at_special_points(name):
     function, x = (SMOOTH | KINKED)[name]
-    assert_agree(slope(lambda x: function(x) + 0 * x.sum()), x, SPELLINGS | FOR_INNER_DERIVATIVES)
+    assert_agree(slope(function), x, SPELLINGS | FOR_INNER_DERIVATIVES)
 
 
 SECOND = "tanh sigmoid silu gelu softplus elu mish logsigmoid".split()
@@ -153,7 +153,10 @@ QUANTIZERS = {
     "numbers": lambda x: torch.fake_quantize_per_tensor_affine(x, 0.1, 3, -8, 7),
     "tensors": lambda x: torch.fake_quantize_per_tensor_affine(x, SCALES[:1], ZEROS[1:2], -8, 7),
     "channels": lambda x: torch.fake_quantize_per_channel_affine(x, SCALES, ZEROS, 0, -8, 7),
-    "real zeros": lambda x: torch.fake_quantize_per_channel_affine(x, SCALES, ZEROS / 2, 0, -8, 7),
+    # Here a kernel may fuse its product and sum, so only an exact product has one result at a tie.
+    "real zeros": lambda x: torch.fake_quantize_per_channel_affine(
+        x, torch.full((5,), 0.25), ZEROS / 2, 0, -8, 7
+    ),
 }
 
 

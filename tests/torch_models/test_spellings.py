@@ -40,23 +40,32 @@ def largest(x):
 
 
 CASES = {
-    **{f"cdist, {p}": (lambda x, p=p: torch.cdist(x[None, :3], x.sin(), p), ROWS)
-       for p in (0, 0.5, 1, 1.5, 2, 3, torch.inf)},
+    **{
+        f"cdist, {p}": (lambda x, p=p: torch.cdist(x[None, :3], x.sin(), p), ROWS)
+        for p in (0, 0.5, 1, 1.5, 2, 3, torch.inf)
+    },
     **{f"pdist, {p}": (lambda x, p=p: F.pdist(x, p), ROWS) for p in (1, 2, 3)},
     "cdist to itself": (lambda x: torch.cdist(x, x), ROWS),
     "cdist to itself, 1.5": (lambda x: torch.cdist(x, x, 1.5), ROWS),
     "cdist of many": (lambda x: torch.cdist(x, x[0, :4].cos()), MANY),
     **{f"bags, {mode}": bags(WORDS, STARTS, mode=mode) for mode in ("sum", "mean", "max")},
-    **{f"padded bags, {mode}": bags(WORDS.view(4, 2), mode=mode, padding_idx=-5) for mode in ("mean", "max")},
+    **{
+        f"padded bags, {mode}": bags(WORDS.view(4, 2), mode=mode, padding_idx=-5)
+        for mode in ("mean", "max")
+    },
     "bags with their end": bags(WORDS.int(), STARTS.int(), include_last_offset=True, sparse=True),
     "weighted bags": (
-        lambda x: F.embedding_bag(WORDS, x, STARTS, mode="sum", per_sample_weights=part(x, 8)), ROWS),
+        lambda x: F.embedding_bag(WORDS, x, STARTS, mode="sum", per_sample_weights=part(x, 8)),
+        ROWS,
+    ),
     "a sparse embedding": (lambda x: F.embedding(WORDS, x, sparse=True), ROWS),
     **each("hardsigmoid", F, 3 * ROWS),
     "activations in place": (lambda x: F.mish(F.hardsigmoid(3 * x, True), True), ROWS),
     **each("multi_margin_loss", F, ROWS, LABELS),
     "weighted margins": (
-        lambda x: F.multi_margin_loss(x, LABELS, 2, 0.5, ROWS[0].exp(), reduction="none"), ROWS),
+        lambda x: F.multi_margin_loss(x, LABELS, 2, 0.5, ROWS[0].exp(), reduction="none"),
+        ROWS,
+    ),
     "one margin": (lambda x: F.multi_margin_loss(x, LABELS[1], reduction="sum"), ROWS[0]),
     "grid_sample": sampled("bilinear", "zeros", False),
     "grid_sample, border": sampled("bilinear", "border", True),
@@ -67,7 +76,7 @@ CASES = {
     "normalize at zero": (lambda x: F.normalize(x, eps=0.5), ROWS * (LABELS > 0)[:, None]),
     "powers of zeros in the data": (lambda x: tensor(0, 0, 2) ** x, tensor(0.5, 2, 0)),
     "det": (torch.linalg.det, noise(2, 3, 3)),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -167,8 +176,10 @@ CTC = {
     "only empty targets": ctc(TARGETS[0, :0], FRAMES, (0, 0, 0)),
     "no frames": ctc(TARGETS, (7, 0, 0), (3, 0, 1), zero_infinity=True),
     "too few frames": ctc(TARGETS, (3, 5, 3), LENGTHS, zero_infinity=True),
-    "unbatched": lambda x: ctc(TARGETS[0], torch.tensor(6), torch.tensor(3), reduction="none")(x[:, 0]),
-}  # fmt: skip
+    "unbatched": lambda x: ctc(TARGETS[0], torch.tensor(6), torch.tensor(3), reduction="none")(
+        x[:, 0]
+    ),
+}
 
 
 def with_a_scan(function):

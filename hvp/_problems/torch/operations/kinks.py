@@ -28,9 +28,8 @@ def with_kink(y: Array, x: Array, point: float, function: Any, *options: float) 
     """`y` is PyTorch's `function` of `x`, and gets its derivatives at this point."""
     value, slope, curvature = expansion(function, point, *options)
     is_on, step = x == point, x - point
-    if curvature:
-        slope += curvature / 2 * jnp.where(is_on, step, 0)
-    return jnp.where(is_on, value + slope * step, y)
+    bend = curvature / 2 * jnp.where(is_on, step, 0) if curvature else 0
+    return jnp.where(is_on, value + (slope + bend) * step, y)
 
 
 def flat_where(is_flat: Array, function: Callable[..., Array], *operands: Array) -> Array:
@@ -43,7 +42,7 @@ def clamp(x: Array, min: Any = None, max: Any = None) -> Array:  # noqa: A002
     """On a bound, the slope goes to the input, to the bound, or half to each."""
     for bound, is_lower in ((min, True), (max, False)):
         if bound is not None:
-            slope = expansion(_clamped, 0.0, is_lower, isinstance(bound, Array))[1]
+            slope = expansion(_clamped, 0.0, is_lower, not isinstance(bound, int | float))[1]
             low, high = (x, bound) if is_lower else (bound, x)
             if slope == 0.5:
                 x = jnp.maximum(x, bound) if is_lower else jnp.minimum(x, bound)

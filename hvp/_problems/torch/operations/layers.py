@@ -220,7 +220,7 @@ def _embedding(
     return jnp.where((indices == padding_idx)[..., None], lax.stop_gradient(rows), rows)
 
 
-def _embedding_renorm(weight: Array, indices: Array, max_norm: float, norm_type: float) -> Array:
+def _embedding_renorm(weight: Array, indices: Array, max_norm: float, norm_type: Any) -> Array:
     rows = weight[indices]
     lengths = jnp.linalg.vector_norm(lax.stop_gradient(rows), axis=-1, keepdims=True, ord=norm_type)
     factors = jnp.where(lengths > max_norm, max_norm / (lengths + 1e-7), 1)

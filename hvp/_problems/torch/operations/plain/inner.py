@@ -29,7 +29,12 @@ def _affine(x: Tensor, weight: Tensor, bias: Tensor, later_axes: int = 0) -> Ten
 
 
 def layer_norm(
-    input: Tensor, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
+    input: Tensor,
+    normalized_shape: Any,
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = 1e-5,
+    *_: bool,
 ) -> Tensor:
     return _affine(_standardized(input, [*range(-len(normalized_shape), 0)], eps), weight, bias)
 
@@ -42,7 +47,12 @@ def rms_norm(input: Tensor, normalized_shape: Any, weight: Any = None, eps: Any 
 
 
 def group_norm(
-    input: Tensor, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
+    input: Tensor,
+    num_groups: int,
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = 1e-5,
+    *_: bool,
 ) -> Tensor:
     y = _standardized(input.reshape(len(input), num_groups, -1), [2], eps)
     return _affine(y.reshape(input.shape), weight, bias, input.ndim - 2)

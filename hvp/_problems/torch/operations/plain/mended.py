@@ -54,11 +54,8 @@ def without_own_entries(scatter: Any, scatter_reduce: Any) -> Spelling:
     """PyTorch shares a maximum's gradient with an equal entry that `include_self` left out."""
 
     def run(input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, **named: Any) -> Any:
-        if (
-            reduce not in ("amax", "amin")
-            or named != {"include_self": False}
-            or not src.requires_grad
-        ):
+        is_extreme = reduce in ("amax", "amin") and src.is_floating_point()
+        if not is_extreme or named != {"include_self": False}:
             return NotImplemented
         cleared = scatter(input, dim, index, -math.inf if reduce == "amax" else math.inf)
         return scatter_reduce(cleared, dim, index, src, reduce)
@@ -116,6 +113,7 @@ def determinant(input: Tensor) -> Any:
 
 
 def logit(input: Tensor, eps: float | None = None) -> Any:
+    """It is constant beyond `eps`, but PyTorch still divides by 0 at 0 and 1."""
     if eps is None or not 0 <= eps <= 0.5:
         return NotImplemented
     x = wide(input)
