@@ -14,12 +14,16 @@ from hvp._check.trial import Trial
 from hvp._compiler.options import Curvature, Options
 from hvp._compiler.tracing.call import Call
 from hvp._compiler.tracing.objective import Objective
+from hvp._operators import interface
+from hvp._operators.hosted import Hosted
+from hvp._problems.frameworks import problem_of
 from hvp._problems.options import read_options
+from hvp._problems.protocol import NoSecondDerivative, NotCompiled, Problem, RandomLoss
 from hvp._runtime import devices, residency
-from hvp._runtime.tensors import is_module
 from hvp._runtime.types import Function, PyTree, Wrt
 
 DEVICE, CALLBACKS, SECOND_DERIVATIVE = "device", "host callbacks", "second derivative"
+TRANSLATION = "translation"
 
 _TOPICS = (
     DEVICE,
@@ -62,10 +66,15 @@ def check(
         (False, 'finite values')
     """
     options = read_options(Curvature.HESSIAN, None, None, has_aux)
-    if is_module(params):
-        from hvp._check.pytorch import check_module  # which imports PyTorch
-
-        return check_module(check, _TOPICS, loss, params, args, wrt, options)
+    problem = problem_of({"loss": loss}, params, wrt, options)
+    try:
+        try:
+            loss, params, args, wrt, options = problem.in_jax(args)
+        except NotCompiled as instead:
+            return _report_without_jax(problem, _untranslated(instead))
+    except RandomLoss as error:
+        finding = Finding(randomness.TOPIC, True, error.problem, error.remedy)
+        return _report_without_jax(problem, [finding])
     needs_gpu = residency.demand.is_active
     # Its own comparisons run on the host, and NaN is something to report, not to stop at.
     with (
@@ -84,6 +93,31 @@ def check(
         examination = _Examination(call, params, args, options, needs_gpu)
         examination.run()
         return examination.report()
+
+
+def _untranslated(instead: NotCompiled) -> list[Finding]:
+    """Why PyTorch's own products are used, and what is wrong with those."""
+    problem = f"The loss has no translation to JAX, because {instead}."
+    remedy = "Nothing: operators then use PyTorch's own products, which are slower."
+    findings = [Finding(TRANSLATION, False, problem, remedy)]
+    try:
+        H = Hosted(instead.host(warns=False))
+    except NoSecondDerivative as error:
+        return [Finding(SECOND_DERIVATIVE, True, error.problem, error.remedy), *findings]
+    if hint := interface.non_finite_hint(H):
+        findings.insert(0, Finding(non_finite.TOPIC, True, hint, "Mend that, and check again."))
+    elif H.asymmetry:
+        problem = f"A backward hook makes the matrix {H.asymmetry:.1%} from symmetric."
+        findings.insert(0, Finding(products.SYMMETRY, True, problem, "Remove the hook."))
+    return findings
+
+
+def _report_without_jax(problem: Problem, findings: list[Finding]) -> CheckReport:
+    place, found = devices.describe(devices.devices_of(())), {x.topic for x in findings}
+    examined = (non_finite.TOPIC, randomness.TOPIC, SECOND_DERIVATIVE)
+    passed = () if any(x.is_fault for x in findings) else examined
+    skipped = tuple(topic for topic in _TOPICS if topic not in {*found, *passed})
+    return CheckReport(place, problem.space.size, tuple(findings), passed, skipped)
 
 
 class _Examination:

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import importlib.util
 from collections.abc import Callable
 
 import jax
@@ -12,6 +13,7 @@ from hvp._cli.errors import InputError
 from hvp._cli.problem_file import ProblemFile
 from hvp._runtime import devices
 from hvp._runtime.devices import Device
+from hvp._runtime.tensors import is_from_pytorch, share_the_gpu
 from hvp._runtime.types import PyTree
 
 
@@ -20,7 +22,11 @@ def load(
 ) -> tuple[Callable[..., object], list[sweep.Point]]:
     # No backend starts before the file has run, since it may set XLA_FLAGS and the like.
     function = source.load()
-    _find_devices((), options.require_gpu)
+    if options.require_gpu:
+        # JAX starts here, before it is known whether the problem needs the GPU for PyTorch too.
+        if importlib.util.find_spec("torch"):
+            share_the_gpu()
+        _find_devices((), require_gpu=True)
     return function, sweep.points(options.arg or (), function, str(source))
 
 
@@ -31,6 +37,8 @@ def call(
     options: argparse.Namespace,
 ) -> tuple[Operator | tuple[PyTree, ...], list[Device]]:
     problem = source.call(functools.partial(function, **point.values))
+    if isinstance(problem, tuple) and is_from_pytorch(problem[1]):
+        share_the_gpu()
     return problem, _find_devices(problem, options.require_gpu)
 
 

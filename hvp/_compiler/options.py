@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Precision = Literal["highest", "mixed", "fast"] | None
-Method = Literal["autodiff", "finite_difference"]
+Method = Literal["autodiff", "finite_difference", "pytorch"]
 
 
 class Curvature(enum.Enum):

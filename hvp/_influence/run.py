@@ -13,12 +13,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from hvp._influence.examples import Dataset, Stretch
 from hvp._influence.scoring import Scorer, Scores, Tally
 from hvp._influence.solving import Solved, System, joined, only_row
 from hvp._operators.interface import space_of
 from hvp._params import vectors
 from hvp._params.space import jit_on_mesh
+from hvp._problems.batches.examples import Dataset, Stretch
 from hvp._results.checkpoints import Checkpoint, Identity
 from hvp._runtime.xla import is_top_level
 from hvp._solvers.core import arguments, identity

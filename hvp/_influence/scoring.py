@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hvp._influence.example_gradients import ExampleGradients
-from hvp._influence.examples import Dataset
+from hvp._compiler.options import Curvature, Options
 from hvp._params.space import Space, Vector
+from hvp._problems.batches.examples import Dataset
+from hvp._problems.frameworks import problem_of
 from hvp._results.progress import Bar, wants_bar
 from hvp._results.status import warn
 from hvp._runtime import processes
 from hvp._runtime.caches import jit
-from hvp._runtime.tensors import is_module
 from hvp._runtime.types import Function, PyTree
 from hvp._runtime.xla import is_top_level
 from hvp._solvers.core import arguments
@@ -106,12 +106,9 @@ class Scorer:
         self.bar = (
             Bar("influence", None, at_once=bool(progress), unit="examples") if has_bar else None
         )
-        if is_module(params):
-            from hvp._influence.pytorch import gradients_of_module  # which imports PyTorch
-
-            self.gradients = gradients_of_module(losses, params, train, read_space)
-        else:
-            self.gradients = ExampleGradients(losses, params, read_space(params))
+        options = Options(Curvature.EMPIRICAL_FISHER, None, None, has_aux=False)
+        problem = problem_of({"losses": losses}, params, None, options)
+        self.gradients = problem.example_gradients(read_space)
         self.space = self.gradients.space
         self.train = self.dataset(train, "train")
         self._first_losses: np.ndarray | None = None

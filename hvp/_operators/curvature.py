@@ -3,43 +3,29 @@
 import inspect
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeVar
+from typing import Any, ClassVar, Literal, Self, TypeVar
 
 import jax
 
 from hvp._compiler.options import Curvature, Method, Options, Precision
 from hvp._compiler.planning.plan import Plan
-from hvp._compiler.tracing.call import Call
 from hvp._operators import interface
 from hvp._operators.base import Combination, Operator
 from hvp._operators.batches.resident import Resident
 from hvp._operators.batches.streamed import Streamed
 from hvp._operators.finite_differences import measure_noise
+from hvp._operators.hosted import Hosted
 from hvp._operators.one_batch import OneBatch
-from hvp._operators.planned import Planned
+from hvp._operators.planned import Compiled, Planned
 from hvp._operators.products import Products
 from hvp._params.space import Vector
-from hvp._problems.batches.problem import BatchProblem, check_batch_options, no_batches_error
+from hvp._problems.batches.problem import BatchProblem, Data, no_batches_error
+from hvp._problems.frameworks import problem_of
 from hvp._problems.options import read_options
-from hvp._runtime.tensors import is_module
+from hvp._problems.protocol import NotCompiled
 from hvp._runtime.types import Function, PyTree, Scalar, Wrt
 
-if TYPE_CHECKING:
-    from hvp._operators.pytorch import Translator
-
 Decorated = TypeVar("Decorated", bound=Callable[..., Any])
-
-
-def translator(
-    functions: dict[str, Function],
-    module: Any,
-    wrt: Wrt,
-    options: Options,
-    args: Sequence[Any] = (),
-) -> "Translator":
-    from hvp._operators.pytorch import Translator  # which imports PyTorch
-
-    return Translator(functions, module, wrt, options, args)
 
 
 class _Curvature(Combination, Operator):
@@ -75,10 +61,10 @@ class _Curvature(Combination, Operator):
         wrt: Wrt,
         options: Options,
     ) -> None:
-        if is_module(params):
-            self._hold(translator(functions, params, wrt, options).on_one_batch(args, OneBatch))
-        else:
-            self._hold(OneBatch(Call(functions, params, args, wrt), options))
+        try:
+            self._hold(problem_of(functions, params, wrt, options).on_batch(args, OneBatch))
+        except NotCompiled as instead:
+            self._hold(Hosted(instead.host()))
 
     @classmethod
     def _from_batches(
@@ -95,50 +81,29 @@ class _Curvature(Combination, Operator):
         precision: Precision | Literal["auto"] = "auto",
         memory_limit: int | str | None = None,
         has_aux: bool = False,
+        method: Method = "autodiff",
     ) -> Self:
-        def options(default: Precision) -> Options:
-            chosen = default if isinstance(precision, str) and precision == "auto" else precision
-            return read_options(cls._kind, chosen, memory_limit, has_aux)
+        is_auto = isinstance(precision, str) and precision == "auto"
+        chosen = None if is_auto else precision
+        options = read_options(cls._kind, chosen, memory_limit, has_aux, method, True)
+        data, hold = Data(batches, args, reduction, weight, sharding), cls.__new__(cls)._hold
 
-        hold = cls.__new__(cls)._hold
-        if is_module(params):
-            check_batch_options(args, reduction, weight)
-            if sharding is not None:
-                raise ValueError("sharding does not apply to a PyTorch module. Leave it out.")
-            module = translator(functions, params, wrt, options(None), args)
-            return hold(
-                module.over_batches(
-                    batches,
-                    weight,
-                    reduction == "mean",
-                    lambda bound: (
-                        cls._from_batches(
-                            module.adapter.functions,
-                            module.adapter.params,
-                            bound,
-                            args=(module.adapter.fixed,),
-                            reduction=reduction,
-                            weight=(lambda batch: batch.weight) if reduction == "mean" else None,
-                            wrt=module.wrt,
-                            precision=precision,
-                            memory_limit=module.options.memory_limit,
-                        )._inner
-                    ),
-                )
-            )
-        problem = BatchProblem(
-            functions, params, batches, args, wrt, reduction, weight, sharding, has_aux
-        )
-        if problem.batches.is_loader:
-            return hold(Streamed(problem, options(None)))
-        resident, listed = options("mixed"), list(problem.read())
-        if not listed:
-            raise no_batches_error()
+        def build(problem: BatchProblem, options: Options) -> Compiled:
+            if problem.batches.is_loader:
+                return Streamed(problem, options)
+            if not (listed := list(problem.read())):
+                raise no_batches_error()
+            resident = replace(options, precision="mixed") if is_auto else options
+            try:
+                return Resident(problem, listed, resident)
+            except MemoryError:
+                problem.batches.freeze()
+                return Streamed(problem, options, ", because they do not fit on the device")
+
         try:
-            return hold(Resident(problem, listed, resident))
-        except MemoryError:
-            problem.batches.freeze()
-            return hold(Streamed(problem, options(None), ", because they do not fit on the device"))
+            return hold(problem_of(functions, params, wrt, options).over_batches(data, build))
+        except NotCompiled as instead:
+            return hold(Hosted(instead.host()))
 
     def _operands(self) -> list[Products]:
         return [self._inner]
@@ -165,7 +130,7 @@ class _Curvature(Combination, Operator):
         return self._kind is not Curvature.HESSIAN
 
     def _over_batches(self) -> tuple[Scalar, Products] | None:
-        return (1.0, self._inner) if isinstance(self._inner, Resident | Streamed) else None
+        return (1.0, self._inner) if getattr(self._inner, "batch_count", None) else None
 
 
 def _with_batch_options(method: Decorated) -> Decorated:
@@ -215,7 +180,7 @@ class Hessian(_Curvature):
     ) -> None:
         options = read_options(self._kind, precision, memory_limit, has_aux, method)
         self._build({"loss": loss}, params, args, wrt, options)
-        if method == "finite_difference" and self.traceable:
+        if method == "finite_difference":
             self._inner.plan = replace(self.plan, eps=measure_noise(self))
 
     @classmethod
@@ -240,6 +205,7 @@ class Hessian(_Curvature):
             sharding: Splits each batch's leading axis over a mesh. With several processes, each
                 then passes its own batches, and those at the same position are joined into one.
             precision: "auto" is "mixed" on the device, and None when streamed.
+            method: "pytorch" is as for `hvp`.
         """
         return cls._from_batches({"loss": loss}, params, batches, **options)
 
@@ -272,8 +238,9 @@ class GaussNewton(_Curvature):
         precision: Precision = "mixed",
         memory_limit: int | str | None = None,
         has_aux: bool = False,
+        method: Method = "autodiff",
     ) -> None:
-        options = read_options(self._kind, precision, memory_limit, has_aux)
+        options = read_options(self._kind, precision, memory_limit, has_aux, method)
         functions = {"forward": forward, "criterion": criterion}
         self._build(functions, params, args, wrt, options)
 
@@ -319,8 +286,9 @@ class EmpiricalFisher(_Curvature):
         precision: Precision = "mixed",
         memory_limit: int | str | None = None,
         has_aux: bool = False,
+        method: Method = "autodiff",
     ) -> None:
-        options = read_options(self._kind, precision, memory_limit, has_aux)
+        options = read_options(self._kind, precision, memory_limit, has_aux, method)
         self._build({"losses": losses}, params, args, wrt, options)
 
     @classmethod

@@ -6,28 +6,28 @@ is compiled on its own, with the other half's work dropped as dead code.
 
 import functools
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
+import numpy as np
 
-from hvp._compiler.options import Curvature, Options, Precision
+from hvp._compiler.options import Curvature, Method, Options, Precision
 from hvp._compiler.planning.plan import Plan
 from hvp._compiler.tracing import returns
 from hvp._compiler.tracing.call import Call
 from hvp._operators import blocks, interface
 from hvp._operators.base import LinearMap
-from hvp._operators.curvature import translator
+from hvp._operators.hosted import Hosted
 from hvp._operators.one_batch import OneBatch
 from hvp._operators.planned import Planned
 from hvp._operators.products import BuiltIn
 from hvp._params.space import Space, Vector
+from hvp._problems.frameworks import problem_of
 from hvp._problems.options import read_options
+from hvp._problems.protocol import Evidence, NotCompiled, output_weights
 from hvp._runtime.caches import jit
-from hvp._runtime.tensors import is_module
+from hvp._runtime.devices import to_device
 from hvp._runtime.types import Function, PyTree, Wrt
-
-if TYPE_CHECKING:
-    from hvp._operators.pytorch import DoubleBackward
 
 
 class _Half(BuiltIn, LinearMap):
@@ -36,13 +36,10 @@ class _Half(BuiltIn, LinearMap):
         self._is_transposed = is_transposed
 
     def _apply(self, vector: Vector) -> Vector:
-        if self.traceable:
+        if not isinstance(self._both, Hosted):
             return _half_product(interface.for_compiling(self._both), self._is_transposed, vector)
-        fallback: DoubleBackward = self._both  # type: ignore[assignment]
-        fallback.require_top_level()
-        if self._is_transposed:
-            return fallback.passes.transposed_product(*vector)
-        return (fallback.passes.jacobian_product(vector),)
+        host = self._both.host
+        return host.pull_back(*vector) if self._is_transposed else host.multiply([vector])[0]
 
     def _apply_block(self, block: Vector) -> Vector:
         if not self.traceable:
@@ -66,6 +63,29 @@ def _half_product(both: Planned, is_transposed: bool, vector: Vector) -> Vector:
     if is_transposed:
         return both._apply((*zeros[:-1], *vector))[:-1]
     return both._apply((*vector, zeros[-1]))[-1:]
+
+
+class _Linearized(OneBatch):
+    """The symmetric operator, on the parameters' `space` and then the outputs."""
+
+    def __init__(self, call: Call, options: Options) -> None:
+        def outputs(*arrays: jax.Array) -> list[jax.Array]:
+            result = call.functions["forward"](*call.rebuild(arrays))
+            result = returns.drop_aux(result, options.has_aux, "forward")
+            return returns.floating_leaves(result, "forward")[0]
+
+        size = sum(math.prod(kind.shape) for kind in jax.eval_shape(outputs, *call.arrays))
+        if not size:
+            raise ValueError("forward returned only empty arrays, so its Jacobian has no rows.")
+        self.space = call.space
+        call.count_outputs(size)
+        super().__init__(call, options)
+
+    def evidence(self) -> Evidence:
+        outputs = self.gradient[-1]
+        weights = to_device(output_weights(np.arange(len(outputs))).astype(outputs.dtype))
+        gradient = _half_product(interface.for_compiling(self), True, (weights,))
+        return Evidence([outputs], gradient, self.plan.arithmetic not in ("float32", "float64"))
 
 
 class Jacobian(_Half):
@@ -92,43 +112,17 @@ class Jacobian(_Half):
         precision: Precision = "mixed",
         memory_limit: int | str | None = None,
         has_aux: bool = False,
+        method: Method = "autodiff",
     ) -> None:
-        options = read_options(Curvature.JACOBIAN, precision, memory_limit, has_aux)
-        if not is_module(params):
-            self._linearize(Call({"forward": forward}, params, args, wrt), options)
-            return
-        from hvp._operators.pytorch import probing_criterion  # which imports PyTorch
-
-        functions = {"forward": forward, "criterion": probing_criterion}
-        checking = read_options(Curvature.GAUSS_NEWTON, precision, memory_limit, has_aux)
-        module = translator(functions, params, wrt, checking)
-
-        def linearize(call: Call, planned: Options) -> Planned:
-            call.functions = {"forward": call.functions["forward"]}
-            self._linearize(
-                call, Options(options.curvature, precision, planned.memory_limit, False)
-            )
-            return self._both
-
-        both: Any = module.on_one_batch(args, linearize)
-        if not both.traceable:
-            self._hold(both, module.space, both.passes.outputs())
-
-    def _linearize(self, call: Call, options: Options) -> None:
-        def outputs(*arrays: jax.Array) -> list[jax.Array]:
-            result = call.functions["forward"](*call.rebuild(arrays))
-            result = returns.drop_aux(result, options.has_aux, "forward")
-            return returns.floating_leaves(result, "forward")[0]
-
-        size = sum(math.prod(kind.shape) for kind in jax.eval_shape(outputs, *call.arrays))
-        if not size:
-            raise ValueError("forward returned only empty arrays, so its Jacobian has no rows.")
-        space = call.space
-        call.count_outputs(size)
-        both = OneBatch(call, options)
-        self._hold(both, space, both.gradient[-1])
-
-    def _hold(self, both: Planned, space: Space, outputs: jax.Array) -> None:
+        options = read_options(Curvature.JACOBIAN, precision, memory_limit, has_aux, method)
+        problem = problem_of({"forward": forward}, params, wrt, options)
+        both: Planned
+        try:
+            both = linearized = problem.on_batch(args, _Linearized)
+            space, outputs = linearized.space, both.gradient[-1]
+        except NotCompiled as instead:
+            both = Hosted(instead.host())
+            space, outputs = both._space, both.value.astype(both.dtype)
         super().__init__(both, space, Space.flat(len(outputs), space.dtype), False)
         self._outputs = outputs
 

@@ -5,12 +5,12 @@ import jax
 from hvp._compiler.options import Options
 from hvp._compiler.planning.planner import linearize
 from hvp._compiler.tracing.call import Call
-from hvp._operators.planned import Planned
+from hvp._operators.planned import Compiled
 from hvp._params.space import Vector
 from hvp._runtime.xla import is_top_level
 
 
-class OneBatch(Planned):
+class OneBatch(Compiled):
     def __init__(self, call: Call, options: Options) -> None:
         linearization, data = linearize(call, options)
         inputs, pieces = [*data, *call.arrays], len(call.space.piece_shapes)

@@ -1,8 +1,9 @@
 """What the curvature operators have in common, whether over one batch or many."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,7 @@ from hvp._operators.fields import default
 from hvp._operators.products import BuiltIn, Products
 from hvp._params.space import Space, Vector, zero_vector
 from hvp._params.trees import list_paths
+from hvp._problems.protocol import Evidence
 from hvp._runtime.caches import jit
 from hvp._runtime.noise import rounding_noise
 from hvp._runtime.types import Scalar
@@ -28,26 +30,10 @@ _ERROR_MARGIN = 2  # a trial of a few products finds less than the largest error
 class Planned(BuiltIn, Operator):
     """The products of a curvature matrix. A subclass knows where its data are."""
 
-    def __init__(
-        self,
-        space: Space,
-        value: jax.Array,
-        gradient: Vector,
-        linearizations: Sequence[Linearization],
-        errors: Sequence[jax.Array | None] = (),
-        note: str | None = None,
-    ) -> None:
-        """There is a linearization for each shape of batch. `errors` are from float16's trials."""
-        self._space, self.value, self.gradient = space, value, gradient
-        self.plan = _joint_plan([each.plan for each in linearizations], note)
-        self._is_exact, self._exact_block_size = False, _exact_block_size(linearizations)
-        found = [error for error in errors if error is not None]
-        # Under jit the error is not known yet. Where it is too large, the products are NaN.
-        is_traced = any(isinstance(error, jax.core.Tracer) for error in found)
-        self._trial_error = jnp.stack(found).max() if is_traced else None
-        if found and not is_traced:
-            eps = _accepted_eps(float(max(jax.device_get(found))))
-            self.plan = replace(self.plan, eps=max(self.plan.eps, eps))
+    def __init__(self, space: Space, value: jax.Array, gradient: Vector, plan: Plan) -> None:
+        self._space, self.value, self.gradient, self.plan = space, value, gradient, plan
+        self._is_exact, self._exact_block_size = False, 0
+        self._trial_error: jax.Array | None = None
 
     @default
     def eps(self) -> float:
@@ -108,6 +94,42 @@ class Planned(BuiltIn, Operator):
         flags = jax.device_get(_are_finite(self._space, vector))
         pairs = zip(self._space.segments, flags, strict=True)
         return [segment.path or "params" for segment, is_finite in pairs if not is_finite]
+
+
+class Compiled(Planned):
+    """One whose products are the compiler's programs."""
+
+    def __init__(
+        self,
+        space: Space,
+        value: jax.Array,
+        gradient: Vector,
+        linearizations: Sequence[Linearization],
+        errors: Sequence[jax.Array | None] = (),
+        note: str | None = None,
+    ) -> None:
+        """There is a linearization for each shape of batch. `errors` are from float16's trials."""
+        super().__init__(
+            space, value, gradient, _joint_plan([x.plan for x in linearizations], note)
+        )
+        self._exact_block_size = _exact_block_size(linearizations)
+        found = [error for error in errors if error is not None]
+        # Under jit the error is not known yet. Where it is too large, the products are NaN.
+        is_traced = any(isinstance(error, jax.core.Tracer) for error in found)
+        self._trial_error = jnp.stack(found).max() if is_traced else None
+        if found and not is_traced:
+            eps = _accepted_eps(float(max(jax.device_get(found))))
+            self.plan = replace(self.plan, eps=max(self.plan.eps, eps))
+
+    def evidence(self) -> Evidence:
+        is_rounded = self.plan.precision is None and self.plan.arithmetic == "TF32"
+        both = (A for A in (self, interface.exact(self)) if A is not None)
+        products = ((A.eps, functools.partial(interface.apply, A)) for A in both)
+        return Evidence(self._batch_values(), self.gradient, is_rounded, products)
+
+    def _batch_values(self) -> Sequence[Any]:
+        """The loss of each batch, in the order in which they were read."""
+        return [self.value]
 
 
 def _joint_plan(plans: Sequence[Plan], note: str | None) -> Plan:

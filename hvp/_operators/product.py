@@ -1,14 +1,16 @@
 """`hvp`: one Hessian-vector product."""
 
+import functools
 from typing import Any
 
 from hvp._compiler.options import Curvature, Method, Precision
-from hvp._compiler.planning.single import single_product
-from hvp._compiler.tracing.call import Call
 from hvp._operators import interface
-from hvp._operators.curvature import Hessian, translator
+from hvp._operators.curvature import Hessian
+from hvp._operators.hosted import Hosted
+from hvp._problems.direct import OneProduct
+from hvp._problems.frameworks import problem_of
 from hvp._problems.options import read_options
-from hvp._runtime.tensors import is_module
+from hvp._problems.protocol import NotCompiled
 from hvp._runtime.types import Function, PyTree, Wrt
 
 
@@ -32,8 +34,9 @@ def hvp(
     Args:
         loss: Returns a real scalar. What it reads through closures and globals is read anew on
             each call.
-        params: An array, a pytree, or a Flax NNX, Equinox or PyTorch module. Its floating-point
-            arrays count, apart from state such as `batch_stats`, buffers and frozen parameters.
+        params: An array, a pytree, or a Flax NNX or Equinox module. Or else a PyTorch module
+            or tensor, or a list, tuple or dict of those. Its floating-point arrays count, apart
+            from state such as `batch_stats`, buffers and frozen parameters.
         v: A flat array of shape `(n,)`, or a tree like `params`.
         *args: Passed on to `loss`. Arrays and Python floats are traced, and the rest is static.
         wrt: What counts: a glob or list of globs over '/'-joined leaf paths, or a tree like
@@ -42,6 +45,7 @@ def hvp(
         has_aux: Whether `loss` returns `(scalar, aux)`. The aux is discarded.
         method: "finite_difference" differences the gradient, for a loss that JAX cannot
             differentiate twice. It is far less accurate; `Hessian` measures by how much.
+            "pytorch" runs PyTorch's own double backward, with nothing to translate or compile.
 
     Returns:
         The product, in the form of `v`. In a tree, entries that do not count are zero.
@@ -54,9 +58,14 @@ def hvp(
     options = read_options(Curvature.HESSIAN, precision, None, has_aux, method)
     if options.precision == "fast":
         # The scales of float16 come from a linearization.
-        H = Hessian(loss, params, *args, wrt=wrt, precision=precision, has_aux=has_aux)
+        H = Hessian(
+            loss, params, *args, wrt=wrt, precision=precision, has_aux=has_aux, method=method
+        )
         interface.space_of(H).accept(v, "v")  # which refuses a block
         return H @ v
-    if is_module(params):
-        return translator({"loss": loss}, params, wrt, options).product(args, v)
-    return single_product(Call({"loss": loss}, params, args, wrt), v, options)
+    problem = problem_of({"loss": loss}, params, wrt, options)
+    try:
+        return problem.on_batch(args, functools.partial(OneProduct, v)).product()
+    except NotCompiled as instead:
+        problem.space.accept(v, "v")
+        return Hosted(instead.host()) @ v

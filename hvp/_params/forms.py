@@ -1,5 +1,6 @@
 """The forms in which callers hand vectors over, and get them back: flat, block or tree."""
 
+import collections
 import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -93,6 +94,8 @@ def match_tree(
     paths, own_paths = structure.paths, own.structure.paths
     if paths == own_paths:
         positions = own.positions
+    elif _is_in_order(own.structure, structure) and len(paths) in (len(segments), len(own_paths)):
+        positions = own.positions if len(paths) == len(own_paths) else tuple(range(len(paths)))
     else:
         index = {path: position for position, path in enumerate(paths)}
         known = set(own_paths)
@@ -117,3 +120,14 @@ def match_tree(
         if kind.shape != segment.shape:
             raise ValueError(f"{what} has shape {kind.shape}, but in params it is {segment.shape}.")
     return Template(structure, types, positions)
+
+
+def _is_in_order(own: Structure, given: Structure) -> bool:
+    """Whether a plain list is given for parameters that have an order, as PyTorch's have."""
+    kinds, waiting = set(), [own.treedef]
+    while waiting:
+        kinds.add(((node := waiting.pop()).node_data() or (None,))[0])
+        waiting += node.children()
+    is_list = (given.treedef.node_data() or (None,))[0] in (list, tuple)
+    is_flat = is_list and given.paths == tuple(map(str, range(len(given.paths))))
+    return is_flat and collections.OrderedDict in kinds and dict not in kinds

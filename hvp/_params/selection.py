@@ -21,7 +21,7 @@ from hvp._runtime.types import Wrt
 
 
 class ExactPath(str):
-    """Stands where a glob may, for `subspace`, and matches only the leaf of this very path."""
+    """Stands where a glob may, and matches only the leaf of this very path."""
 
     __slots__ = ()
 
@@ -29,6 +29,7 @@ class ExactPath(str):
 @dataclass(frozen=True)
 class _Globs:
     patterns: tuple[str, ...]
+    kinds: tuple[type, ...] = ()  # for caches, to which an `ExactPath` equals its string
 
 
 @dataclass(frozen=True)
@@ -62,11 +63,11 @@ def space_of(
 def subspace(space: Space, wrt: Wrt, name: str = "wrt") -> Space:
     """The entries of a space that `wrt` selects."""
     whole, selection = dict(zip(space.positions, space.segments, strict=True)), _read_wrt(wrt)
-    chosen = whole
+    chosen, paths = whole, tuple(segment.path for segment in space.segments)
     if isinstance(selection, _Globs):
-        # The names of a PyTorch module's parameters have dots between their segments.
-        is_dotted = not any("/" in segment.path for segment in space.segments)
-        chosen = _match_globs(whole, selection, name, is_dotted)
+        is_dotted = any("." in path for path in paths)
+        patterns = with_dots(selection.patterns, paths) if is_dotted else selection.patterns
+        chosen = _match_globs(whole, _Globs(tuple(patterns)), name)
     elif isinstance(selection, _Masks):
         paths = (space.whole or space.template).structure.paths
         chosen = _match_masks(whole, dict(selection.by_path), paths)
@@ -83,6 +84,30 @@ def subspace(space: Space, wrt: Wrt, name: str = "wrt") -> Space:
     return Space(space.dtype, segments, layout, narrowed(space.template), whole_form)
 
 
+def with_dots(wrt: Wrt, paths: Sequence[str]) -> Wrt:
+    """Globs as the paths that they match if dots separate segments too, as in PyTorch's names."""
+    globs = [wrt] if isinstance(wrt, str) else wrt
+    if not _is_globs(globs):
+        return wrt
+
+    def matches(pattern: str) -> list[str]:
+        glob = pattern.replace(".", "/")
+        found = (x for x in paths if Segment(x.replace(".", "/"), ()).matches(glob))
+        return [ExactPath(path) for path in found]
+
+    def expanded(pattern: str) -> list[str]:
+        found = (
+            [] if isinstance(pattern, ExactPath) else matches(pattern) or matches(f"{pattern}.*")
+        )
+        return found or [pattern]  # One that matches nothing stays, to be refused by its name.
+
+    return [path for pattern in globs for path in expanded(pattern)]
+
+
+def _is_globs(wrt: Wrt) -> bool:
+    return isinstance(wrt, list | tuple | set | frozenset) and all(isinstance(x, str) for x in wrt)
+
+
 def _selects(wrt: _Globs | _Masks | None, hidden: HiddenArray) -> bool:
     if isinstance(wrt, _Globs):
         return any(map(Segment(hidden.path, ()).matches, wrt.patterns))
@@ -94,10 +119,8 @@ def _selects(wrt: _Globs | _Masks | None, hidden: HiddenArray) -> bool:
 def _read_wrt(wrt: Wrt) -> _Globs | _Masks | None:
     if wrt is None:
         return None
-    if isinstance(wrt, str):
-        return _Globs((wrt,))
-    if isinstance(wrt, list | tuple | set | frozenset) and all(isinstance(g, str) for g in wrt):
-        return _Globs(tuple(sorted(wrt)))
+    if _is_globs(globs := [wrt] if isinstance(wrt, str) else wrt):
+        return _Globs(tuple(sorted(globs)), tuple(map(type, sorted(globs))))
     leaves, structure = take_apart(wrt)
     return _Masks(tuple(zip(structure.paths, map(_read_mask, leaves), strict=True)))
 
@@ -175,19 +198,15 @@ def _offer(whole: dict[int, Segment]) -> str:
     return f"The leaves that can count are {list_paths([s.path for s in whole.values()], 40)}."
 
 
-def _match_globs(
-    whole: dict[int, Segment], globs: _Globs, name: str = "wrt", is_dotted: bool = False
-) -> dict[int, Segment]:
+def _match_globs(whole: dict[int, Segment], globs: _Globs, name: str = "wrt") -> dict[int, Segment]:
     def leaves(pattern: str) -> set[int]:
-        dotted = pattern.replace("/", ".")
-        spellings = [pattern, dotted, f"*.{dotted}"] if is_dotted else [pattern]
-        return {i for i, segment in whole.items() if any(map(segment.matches, spellings))}
+        if isinstance(pattern, ExactPath):
+            return {i for i, segment in whole.items() if segment.path == pattern}
+        return {i for i, segment in whole.items() if segment.matches(pattern)}
 
     matched: set[int] = set()
     for pattern in globs.patterns:
         hits = leaves(pattern) or leaves(f"{pattern}/*")
-        if isinstance(pattern, ExactPath):
-            hits = {i for i, segment in whole.items() if segment.path == pattern}
         if not hits:
             raise ValueError(f"{name}={pattern!r} matches no leaf that can count. {_offer(whole)}")
         matched |= hits

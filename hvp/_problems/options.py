@@ -9,11 +9,17 @@ from hvp._compiler.planning.memory import read_bytes
 
 
 def read_options(
-    curvature: Curvature, precision: Any, memory_limit: Any, has_aux: Any, method: Any = "autodiff"
+    curvature: Curvature,
+    precision: Any,
+    memory_limit: Any,
+    has_aux: Any,
+    method: Any = "autodiff",
+    is_over_batches: bool = False,
 ) -> Options:
     if precision is not None:
         require_choice(precision, "precision", ("highest", "mixed", "fast"), " or None")
-    require_choice(method, "method", ("autodiff", "finite_difference"))
+    differences = ("finite_difference",) * (curvature is Curvature.HESSIAN and not is_over_batches)
+    require_choice(method, "method", ("autodiff", *differences, "pytorch"))
     if not isinstance(has_aux, bool | np.bool_):
         raise TypeError(f"has_aux must be True or False, but is {has_aux!r}.")
     if method == "finite_difference":

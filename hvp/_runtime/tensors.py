@@ -2,15 +2,27 @@
 
 import os
 import sys
+from collections.abc import Generator
 from typing import Any
 
 import jax
+import numpy as np
 
 from hvp._runtime.types import PyTree
 
 
-def is_module(params: object) -> bool:
-    return "torch" in sys.modules and isinstance(params, sys.modules["torch"].nn.Module)
+def is_from_pytorch(params: object) -> bool:
+    """Whether the first array in them, or in their plain containers, is a tensor or in a module."""
+    torch, waiting = sys.modules.get("torch"), [params]
+    while torch and waiting:
+        if isinstance(node := waiting.pop(), dict | list | tuple):
+            waiting += node.values() if isinstance(node, dict) else node
+        # A generator is taken for `model.parameters()`, to be refused with the fix.
+        elif isinstance(node, torch.nn.Module | torch.Tensor | Generator):
+            return True
+        elif isinstance(node, jax.Array):
+            break
+    return False
 
 
 def tensors_in(tree: PyTree) -> list[Any]:
@@ -24,21 +36,35 @@ def share_the_gpu() -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
-def to_array(tensor: Any) -> jax.Array:
-    """A copy on JAX's default device, which an optimizer's later steps do not reach."""
-    torch, tensor = sys.modules["torch"], tensor.detach()
-    dtype = tensor.dtype
-    if not jax.config.values["jax_enable_x64"]:
-        dtype = {torch.int64: torch.int32, torch.float64: torch.float32}.get(dtype, dtype)
-    copy = tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
-    if tensor.dtype == torch.int64 and not torch.equal(copy.long(), tensor):
-        raise ValueError(
+class TooLarge(ValueError):
+    def __init__(self) -> None:
+        super().__init__(
             "A tensor holds integers that do not fit in 32 bits. Set JAX_ENABLE_X64=1 to keep them."
         )
+
+
+def dtype_in_jax(tensor: Any) -> np.dtype:
+    return jax.dtypes.canonicalize_dtype(jax.numpy.dtype(str(tensor.dtype).removeprefix("torch.")))
+
+
+def require_fit(tensor: Any) -> None:
+    """JAX would wrap 64-bit integers around in silence."""
+    is_narrowed = tensor.dtype == sys.modules["torch"].int64 and dtype_in_jax(tensor) != np.int64
+    if is_narrowed and not tensor.int().long().equal(tensor):
+        raise TooLarge
+
+
+def to_array(tensor: Any, is_own: bool = False) -> jax.Array:
+    """On JAX's default device. It may share memory if `is_own` says that nothing will write."""
+    torch, tensor = sys.modules["torch"], tensor.detach().resolve_conj().resolve_neg()
+    require_fit(tensor)
+    dtype = getattr(torch, dtype_in_jax(tensor).name)
+    copy = tensor.to_dense().to(dtype, copy=not is_own).contiguous()
     with jax.ensure_compile_time_eval():
         if not (copy.is_cuda and jax.default_backend() == "gpu"):
             return _from_host(copy.cpu())
-        return jax.dlpack.from_dlpack(copy)
+        # XLA's CUDA graphs fail if an operand is now in PyTorch's memory, and now in their own.
+        return jax.device_put(jax.dlpack.from_dlpack(copy), may_alias=False)
 
 
 def _from_host(tensor: Any) -> jax.Array:

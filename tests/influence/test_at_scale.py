@@ -8,7 +8,7 @@ import pytest
 import hvp
 from hvp import Status
 from hvp._influence import scoring
-from hvp._influence.example_gradients import ExampleGradients
+from hvp._problems.example_gradients import ExampleGradients
 from tests.influence.test_influence import (  # noqa: F401 (fixtures)
     DAMPING,
     PARAMS,

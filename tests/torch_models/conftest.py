@@ -5,6 +5,7 @@ from dataclasses import replace
 import jax
 import pytest
 
+import hvp
 from hvp._compiler.target import Target
 
 if not os.environ.get("HVP_REQUIRE_TORCH") and importlib.util.find_spec("torch") is None:
@@ -18,3 +19,11 @@ def true_float32(monkeypatch):
     monkeypatch.setattr(Target, "of", staticmethod(lambda x: replace(actual(x), has_tf32=False)))
     with jax.default_matmul_precision("highest"):
         yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def without_old_programs():
+    """Each compiled program maps memory, and a process may have only some 65,000 maps."""
+    yield
+    hvp.clear_caches()
+    jax.clear_caches()

@@ -17,46 +17,20 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import hvp
 from tests.oracles import error, normal
-from tests.torch_models.reference import assert_translated, counted, exact_product, flat_gradient
-
-X, Y = torch.tensor(normal(0, 10, 3)), torch.arange(10) % 2
-SIZE = 3 * 4 + 4 + 4 * 2 + 2
-V = normal(1, SIZE)
-
-
-class Cube(torch.autograd.Function):
-    @staticmethod
-    def forward(context, x):
-        context.save_for_backward(x)
-        return x**3
-
-    @staticmethod
-    def backward(context, g):
-        return 3 * context.saved_tensors[0] ** 2 * g
-
-
-class Through(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.forward = function
-
-
-def network(middle=None):
-    torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(3, 4), middle or nn.Tanh(), nn.Linear(4, 2))
-
-
-def loss(model, x=X, y=Y):
-    return F.cross_entropy(model(x), y)
-
-
-def losses(model, batch):
-    return F.cross_entropy(model(batch[0]), batch[1], reduction="none")
-
-
-def jacobian(outputs, model):
-    rows = [flat_gradient(x, counted(model), retain_graph=True) for x in outputs.ravel()]
-    return torch.stack(rows).double().numpy()
+from tests.torch_models.reference import (
+    SIZE,
+    Cube,
+    Through,
+    V,
+    X,
+    Y,
+    assert_translated,
+    exact_product,
+    jacobian,
+    loss,
+    losses,
+    network,
+)
 
 
 @pytest.fixture(params=["translated", "by PyTorch"])
@@ -167,19 +141,6 @@ def test_gradient_checkpointing_changes_nothing(model, use_reentrant):
     H = hvp.Hessian(checkpointed, model, X)
     assert H.traceable == isinstance(model[1], nn.Tanh)
     assert error(H @ V, exact_product(loss, model, V, X)) < 1e-5
-
-
-def test_pytorch_s_own_products_refuse_a_changed_module():
-    model = network(Through(Cube.apply))
-    with pytest.warns(RuntimeWarning):
-        H = hvp.Hessian(loss, model)
-    assert "Cube is an autograd.Function" in str(H.plan)
-    with pytest.raises(TypeError, match="traceable is False"):
-        jax.jit(lambda v: H @ v)(V)
-    with torch.no_grad():
-        model[0].weight.mul_(2)
-    with pytest.raises(RuntimeError, match="has changed"):
-        H @ V
 
 
 def with_a_changed_gradient(x):

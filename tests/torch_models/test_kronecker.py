@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import hvp
 from tests.oracles import error, normal
-from tests.torch_models.test_interface import Cube, Through
+from tests.torch_models.reference import Cube, Through
 
 Y = torch.arange(60) % 3
 

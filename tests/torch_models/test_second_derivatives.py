@@ -1,18 +1,15 @@
 """Where PyTorch's own double backward is wrong without saying so, a product is right or refused."""
 
-import copy
-
 import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
-from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 import hvp
 from tests.oracles import error, normal
-from tests.torch_models.reference import counted, exact_product, flat_gradient
+from tests.torch_models.reference import by_differences, exact_product
 
 pytestmark = pytest.mark.filterwarnings(
     "error::RuntimeWarning", "ignore:The loss runs on PyTorch's own"
@@ -175,16 +172,6 @@ def test_once_differentiable_is_refused_even_if_it_cannot_run_alone():
         hvp.hvp(loss_with(own), network().bfloat16(), V, X.bfloat16())
 
 
-def by_differences(loss, model, v):
-    def gradient(step):
-        moved = copy.deepcopy(model).double()
-        start = parameters_to_vector(counted(moved))
-        vector_to_parameters(start + step * torch.tensor(v).double(), counted(moved))
-        return flat_gradient(loss(moved, X.double()), counted(moved)).numpy()
-
-    return (gradient(1e-6) - gradient(-1e-6)) / 2e-6
-
-
 NORMS = {
     "weight": lambda h, bias: h,
     "layer": lambda h, bias: F.layer_norm(h, (4,), bias=bias),
@@ -207,4 +194,4 @@ def test_norms_whose_double_backward_is_wrong_against_differences(norm, is_trans
     H = hvp.Hessian(loss, model, X)
     v = normal(2, H.shape[0])
     assert H.traceable == is_translated
-    assert error(H @ v, by_differences(loss, model, v)) < 1e-5
+    assert error(H @ v, by_differences(loss, model, v, X)) < 1e-5

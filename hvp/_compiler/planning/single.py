@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from hvp._compiler.ir.graph import Graph
 from hvp._compiler.ir.program import Program
@@ -21,7 +20,7 @@ from hvp._compiler.precision.matmuls import set_precision
 from hvp._compiler.target import Target
 from hvp._compiler.tracing.call import Call
 from hvp._compiler.tracing.objective import Objective
-from hvp._params.space import rebuild
+from hvp._params.space import Vector, rebuild
 from hvp._runtime.devices import to_device
 from hvp._runtime.tensors import in_the_form_of
 from hvp._runtime.types import PyTree
@@ -44,18 +43,17 @@ def single_product(call: Call, v: PyTree, options: Options) -> PyTree:
     return in_the_form_of(v, rebuild(form, leaves))
 
 
-def value_and_gradient(call: Call, options: Options) -> tuple[jax.Array, list[jax.Array]]:
-    """With the rewrites, so that it fits wherever a product does."""
-    types = [call.types[position] for position in call.counted]
-    value, *gradient = _run(
-        call,
-        options,
-        "gradient",
-        [],
-        lambda _: list(map(jnp.zeros_like, types)),
-        lambda value, gradient, product: [value, *gradient],
+def evaluate(call: Call, vector: Vector, options: Options) -> tuple[jax.Array, Vector, Vector]:
+    """The value, the gradient and the product with a vector."""
+    space = call.space
+
+    def choose(value: Any, gradient: list[Any], product: list[Any]) -> list[Any]:
+        return [value, *space.from_leaves(gradient), *space.from_leaves(product)]
+
+    value, *pieces = _run(
+        call, options, "all", list(vector), lambda arrays: space.to_leaves(tuple(arrays)), choose
     )
-    return value, gradient
+    return value, tuple(pieces[: len(vector)]), tuple(pieces[len(vector) :])
 
 
 def _run(

@@ -39,12 +39,7 @@ class Call:
         beside: jax.NamedSharding | None = None,
     ) -> None:
         """`beside` is the sharding of data that is yet to come."""
-        for name, function in functions.items():
-            if not callable(function):
-                raise TypeError(
-                    f"{name} must be a function, but is a {type(function).__name__}. Pass the "
-                    "function itself, not its value, and before params."
-                )
+        require_functions(functions)
         self.functions = functions
         taken = [take_apart(container) for container in (params, *args)]
         if residency.demand.is_active:
@@ -151,6 +146,15 @@ class Call:
         if generators == _global_generators():
             _traces.put(key, _CachedTrace(key, summary, built, data))
         return built, data
+
+
+def require_functions(functions: dict[str, Function]) -> None:
+    for name, function in functions.items():
+        if not callable(function):
+            raise TypeError(
+                f"{name} must be a function, but is a {type(function).__name__}. Pass the "
+                "function itself, not its value, and before params."
+            )
 
 
 def _built(build: Callable[[], Built]) -> Built:

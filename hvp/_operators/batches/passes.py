@@ -1,7 +1,6 @@
 """Passes over a loader, each checked to give the same data as the first."""
 
 import collections
-import math
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
@@ -15,6 +14,7 @@ from hvp._compiler.planning.linearization import Linearization
 from hvp._problems.batches.batch import Batch
 from hvp._problems.batches.feeding import send
 from hvp._problems.batches.problem import BatchProblem, Prepared, no_batches_error
+from hvp._problems.batches.tally import Tally
 from hvp._runtime.caches import jit
 from hvp._runtime.devices import to_device
 
@@ -62,16 +62,6 @@ class Sent:
         return total
 
 
-@dataclass(frozen=True)
-class _Tally:
-    """Sums over one pass, which do not depend on the order of its examples."""
-
-    weight: float
-    checksum: int
-    value: float
-    magnitude: float
-
-
 class Passes:
     """The loader, with the programs for the batches it has given and a record of its first pass."""
 
@@ -79,7 +69,8 @@ class Passes:
         self.problem, self._options = problem, options
         self._prepared: dict[tuple[Hashable, bool], Prepared] = {}  # by signature and is_half
         self._scales: dict[tuple[Hashable, int], list[jax.Array]] = {}  # by signature and turn
-        self.first: _Tally | None = None
+        self.first: Tally | None = None
+        self.first_values: list[float] = []  # the losses of the batches in the first pass
         self.order: list[int] = []  # the checksums of the batches in the last pass
         self.keeps_order = True
 
@@ -113,10 +104,15 @@ class Passes:
             if len(running) > _IN_FLIGHT:  # or the whole dataset would queue up on the device
                 digests.append(jax.device_get(running.popleft()))
         digests += jax.device_get(list(running))
-        terms = [w * float(digest.value) for w, digest in zip(weights, digests, strict=True)]
+        values = [float(digest.value) for digest in digests]
         order = [int(digest.checksum) for digest in digests]
-        tally = _Tally(math.fsum(weights), sum(order) % 2**32, sum(terms), sum(map(abs, terms)))
-        self._compare(tally)
+        tally = Tally.of(weights, values, order)
+        if self.first is None:
+            if not weights:
+                raise no_batches_error()
+            self.first, self.first_values = tally, values
+        noise = max(known.linearization.plan.eps for known in self._prepared.values())
+        self.first.require_same(tally, noise, self.problem.is_mean)
         self.keeps_order &= order == (self.order or order)
         self.order = order
         if not self.keeps_order:
@@ -148,42 +144,12 @@ class Passes:
                 self._prepared[key] = prepared
         # Not its Python integers: a count of steps may go on from one pass to the next.
         numbered = enumerate(batch.positions, len(prepared.before))
-        places = tuple(place for place, position in numbered if position not in batch.integers)
+        unchecked = {*batch.integers, *batch.derived}
+        places = tuple(place for place, position in numbered if position not in unchecked)
         inputs = [*prepared.before, *map(to_device, batch.arrays), *prepared.after]
         require_concrete([batch.weight])
         weight = to_device(np.array(float(batch.weight), self.problem.space.dtype))
         return Sent(inputs, weight, scales or [], prepared.linearization, places)
-
-    def _compare(self, now: _Tally) -> None:
-        first = self.first
-        if first is None:
-            if not now.weight:
-                raise no_batches_error()
-            self.first = now
-            return
-        fix = (
-            "Every product must see the same data, in any order: turn off augmentation, sampling "
-            "and drop_last with shuffling, or pass list(batches)."
-        )
-        if not now.weight:
-            raise ValueError(
-                "batches gave nothing on a later pass, so it is spent after one. Pass "
-                "list(batches), or an object whose __iter__ starts anew."
-            )
-        if not math.isclose(now.weight, first.weight, rel_tol=1e-6):
-            raise ValueError(
-                f"The data of batches changed between passes: their total weight was "
-                f"{first.weight:g} and is now {now.weight:g}. {fix}"
-            )
-        if now.checksum != first.checksum:
-            raise ValueError(f"The data of batches changed between passes. {fix}")
-        noise = max(1e-5, *(known.linearization.plan.eps for known in self._prepared.values()))
-        if abs(now.value - first.value) > noise * first.magnitude + 1e-7 * first.weight:
-            raise ValueError(
-                f"The loss changed between passes over batches, from {first.value / self.divisor:g}"
-                f" to {now.value / self.divisor:g}. It depends on how examples are grouped, as "
-                "with BatchNorm in training or dropout: turn off shuffling, or pass list(batches)."
-            )
 
 
 def require_concrete(arrays: Iterable[object]) -> None:

@@ -11,7 +11,7 @@ from hvp._compiler.options import Batching, Options
 from hvp._compiler.planning.linear_part import LinearPart
 from hvp._compiler.planning.linearization import Linearization
 from hvp._operators.blocks import Multiply, in_blocks, quadratics
-from hvp._operators.planned import Planned
+from hvp._operators.planned import Compiled
 from hvp._params.space import Vector
 from hvp._problems.batches.batch import Batch
 from hvp._problems.batches.feeding import bytes_on_a_device, send, stack
@@ -43,12 +43,13 @@ class _Group:
         return jax.lax.scan(advance, start, (stacked, self.weights))
 
 
-class Resident(Planned):
+class Resident(Compiled):
     keeps_order = True
+    __slots__ = ("_values",)  # outside the pytree: each group's losses, and the batches' numbers
 
     def __init__(self, problem: BatchProblem, batches: Sequence[Batch], options: Options) -> None:
         """Raises MemoryError, before it allocates, if the batches do not fit."""
-        groups = _group(problem, batches, options)
+        groups, numbers = _group(problem, batches, options)
         space = problem.space
         weights = _normalize(
             [stack([batch.weight for batch in members]) for _, members in groups],
@@ -56,11 +57,12 @@ class Resident(Planned):
             space.dtype,
         )
         self._groups, summaries, errors = [], [], []
+        self._values: tuple[list[jax.Array], list[int]] = [], numbers
         for (prepared, members), shares in zip(groups, weights, strict=True):
             linearization = prepared.linearization
             columns = zip(*(batch.arrays for batch in members), strict=True)
             stacked = [stack(leaves, members[0].sharding) for leaves in columns]
-            error, summary, computed = _linearize_all(
+            error, values, summary, computed = _linearize_all(
                 linearization,
                 len(space.piece_shapes),
                 prepared.before,
@@ -69,6 +71,7 @@ class Resident(Planned):
                 shares,
             )
             errors.append(error)
+            self._values[0].append(values)
             inputs = [*prepared.before, *stacked, *prepared.after]
             span = range(len(prepared.before), len(prepared.before) + len(stacked))
             residuals = [inputs[position] for position in linearization.shared] + computed
@@ -79,6 +82,10 @@ class Resident(Planned):
         note = f"{len(batches)} batches stay on the device; loops over them: {len(groups)}"
         linearizations = [prepared.linearization for prepared, _ in groups]
         super().__init__(space, value, problem.like_params(gradient), linearizations, errors, note)
+
+    def _batch_values(self) -> list[float]:
+        values, numbers = self._values
+        return list(np.concatenate(jax.device_get(values))[np.argsort(numbers)])
 
     def _apply(self, vector: Vector) -> Vector:
         def add(total: Vector, multiply: Multiply, weight: jax.Array) -> tuple[Vector, None]:
@@ -106,12 +113,14 @@ class Resident(Planned):
 
 def _group(
     problem: BatchProblem, batches: Sequence[Batch], options: Options
-) -> list[tuple[Prepared, list[Batch]]]:
+) -> tuple[list[tuple[Prepared, list[Batch]]], list[int]]:
+    """The groups, and the number of each of their batches."""
     everything = sum(map(bytes_on_a_device, batches))
     by_signature: dict[Hashable, Prepared] = {}
     groups: dict[Hashable, tuple[Prepared, list[Batch]]] = {}
+    numbers: dict[Hashable, list[int]] = {}
     # Only now is it known which leaves vary, also for the first batch.
-    for batch in map(problem.generalize, batches):
+    for number, batch in enumerate(map(problem.generalize, batches)):
         if (signature := batch.signature) not in by_signature:
             # Each shape is planned as if all the data had it, so that together they fit.
             batching = Batching(copies=everything / max(bytes_on_a_device(batch), 1))
@@ -120,7 +129,8 @@ def _group(
         # Signatures that differ only in what the loss never reads share a loop.
         same = (prepared.linearization, batch.sharding, *map(id, prepared.before))
         groups.setdefault(same, (prepared, []))[1].append(batch)
-    return list(groups.values())
+        numbers.setdefault(same, []).append(number)
+    return list(groups.values()), [x for members in numbers.values() for x in members]
 
 
 def _add(total: PyTree, weight: jax.Array, term: PyTree) -> PyTree:
@@ -146,8 +156,8 @@ def _scan_batches(
     stacked: list[jax.Array],
     after: list[jax.Array],
     weights: jax.Array,
-) -> tuple[jax.Array | None, PyTree, list[jax.Array]]:
-    """The worst float16 error, the weighted value and gradient, and the residuals."""
+) -> tuple[jax.Array | None, jax.Array, PyTree, list[jax.Array]]:
+    """The worst float16 error, the values, the weighted value and gradient, and the residuals."""
     varying = linearization.varying
 
     def linearize(arrays: list[jax.Array]) -> tuple[PyTree, list[jax.Array], PyTree]:
@@ -159,11 +169,12 @@ def _scan_batches(
 
     def advance(carry: PyTree, batch: tuple[list[jax.Array], jax.Array]) -> PyTree:
         summary, common, own = linearize(batch[0])
-        return (_add(carry[0], batch[1], summary), common), own
+        return (_add(carry[0], batch[1], summary), common), (summary[0], *own)
 
     start = jax.tree.map(jnp.zeros_like, linearize([leaf[0] for leaf in stacked])[:2])
-    (summary, common), (errors, own) = jax.lax.scan(advance, start, (stacked, weights))
-    return None if errors is None else errors.max(), summary, _merge(varying, own, common)
+    (summary, common), (values, errors, own) = jax.lax.scan(advance, start, (stacked, weights))
+    error = None if errors is None else errors.max()
+    return error, values, summary, _merge(varying, own, common)
 
 
 def _shares(weights: list[jax.Array], is_mean: bool, dtype: np.dtype) -> list[jax.Array]:

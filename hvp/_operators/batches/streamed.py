@@ -10,7 +10,7 @@ import numpy as np
 from hvp._compiler.options import Options
 from hvp._operators.batches.passes import Digest, Passes, Sent, require_concrete
 from hvp._operators.blocks import in_blocks, quadratics
-from hvp._operators.planned import Planned
+from hvp._operators.planned import Compiled
 from hvp._params.space import Space, Vector, jit_on_mesh
 from hvp._problems.batches.problem import BatchProblem
 from hvp._runtime import processes
@@ -24,7 +24,7 @@ class _ProductKind(NamedTuple):
     is_exact: bool
 
 
-class Streamed(Planned):
+class Streamed(Compiled):
     traceable = False
 
     def __init__(self, problem: BatchProblem, options: Options, why: str = "") -> None:
@@ -40,6 +40,9 @@ class Streamed(Planned):
         errors = passes.find_scales() if options.precision == "fast" else []
         note = f"{len(passes.order)} batches are streamed from the host for each product{why}"
         super().__init__(space, value, gradient, passes.linearizations, errors, note)
+
+    def _batch_values(self) -> list[float]:
+        return self._passes.first_values
 
     def _apply(self, vector: Vector) -> Vector:
         return self._multiply(vector, None)

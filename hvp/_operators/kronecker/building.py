@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from hvp._compiler.ir.program import Program
-from hvp._compiler.options import Options
 from hvp._compiler.tracing.call import Call
 from hvp._compiler.tracing.objective import Objective
 from hvp._operators.kronecker.criterion import Method
@@ -21,12 +20,10 @@ from hvp._operators.kronecker.plan import KroneckerPlan, describe
 from hvp._operators.kronecker.statistics import Bases, BatchStatistics, Settings, Sums
 from hvp._params.space import Space, Vector, jit_on_mesh
 from hvp._problems.batches.problem import no_batches_error
+from hvp._problems.direct import Direct
 from hvp._runtime import processes
 from hvp._runtime.caches import jit
 from hvp._runtime.types import Array
-
-Calls = Callable[[], Iterable[tuple[Call, float]]]
-"""Gives one pass over the batches, each with its weight."""
 
 _MOST_MISFIT, _MOST_CONCAVITY = 1e-2, 1e-2
 
@@ -49,12 +46,10 @@ class _Traced:
 
 
 class Builder:
-    def __init__(
-        self, calls: Calls, is_mean: bool, options: Options, settings: Settings, seed: Array
-    ) -> None:
-        self._calls, self._is_mean, self._seed = calls, is_mean, seed
+    def __init__(self, problem: Direct, settings: Settings, seed: Array) -> None:
+        self._calls, self._is_mean, self._seed = problem.calls, problem.is_mean, seed
         # A limit follows the free memory, and would only make equal calls trace again.
-        self._options, self._settings = replace(options, memory_limit=None), settings
+        self._options, self._settings = replace(problem.options, memory_limit=None), settings
         self._layers: tuple[Layer, ...] | None = None
         self._refuted: frozenset[Method] = frozenset()
         self._seen: list[_Traced] = []

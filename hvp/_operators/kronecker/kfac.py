@@ -1,5 +1,6 @@
 """`KFAC`: building it, its closed forms, and its saved file."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, Self
@@ -9,10 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from hvp._compiler.options import Curvature, Options
-from hvp._compiler.tracing.call import Call
 from hvp._operators.base import Operator
-from hvp._operators.curvature import translator
-from hvp._operators.kronecker.building import Builder, Calls
+from hvp._operators.kronecker.building import Builder
 from hvp._operators.kronecker.eigenbasis import _InEigenbasis, commuting
 from hvp._operators.kronecker.plan import KroneckerPlan
 from hvp._operators.kronecker.statistics import Settings
@@ -21,14 +20,15 @@ from hvp._params import packing
 from hvp._params.diagonals import is_diagonal, read_diagonal
 from hvp._params.space import Space, Vector
 from hvp._params.trees import show_path
-from hvp._problems.batches import feeding
-from hvp._problems.batches.problem import BatchProblem, check_batch_options
+from hvp._problems.batches.problem import Data
+from hvp._problems.direct import Direct
+from hvp._problems.frameworks import problem_of
 from hvp._problems.options import read_options, require_choice
+from hvp._problems.protocol import NotCompiled
 from hvp._results import archive
 from hvp._results.base import register_kind, to_host
 from hvp._runtime import processes, scalars
 from hvp._runtime.caches import jit
-from hvp._runtime.tensors import is_module
 from hvp._runtime.types import Function, Key, PyTree, Scalar, Wrt
 from hvp._runtime.xla import is_top_level
 
@@ -79,12 +79,8 @@ class KFAC(_InEigenbasis):
     ) -> None:
         functions, options = {"forward": forward, "criterion": criterion}, _options(has_aux)
         build = self._builder(corrected, samples, largest_factor, precision, key)
-        if is_module(params):
-            module = translator(functions, params, wrt, options)
-            call, options = module.translated(args, "KFAC"), module.options
-        else:
-            call = Call(functions, params, args, wrt)
-        build(lambda: [(call, 1.0)], True, options)
+        with _refusing_untranslated():
+            build(problem_of(functions, params, wrt, options).on_batch(args, Direct.of))
 
     @classmethod
     def from_batches(
@@ -108,36 +104,17 @@ class KFAC(_InEigenbasis):
     ) -> Self:
         """Of `GaussNewton.from_batches`. It reads the batches twice, or once if not `corrected`."""
         functions, options = {"forward": forward, "criterion": criterion}, _options(has_aux)
-        self, is_mean = cls.__new__(cls), reduction == "mean"
+        self = cls.__new__(cls)
         build = self._builder(corrected, samples, largest_factor, precision, key)
-        if is_module(params):
-            from hvp._operators.pytorch import weighted_passes  # which imports PyTorch
-
-            check_batch_options(args, reduction, weight)
-            if sharding is not None:
-                raise ValueError("sharding does not apply to a PyTorch module. Leave it out.")
-            module = translator(functions, params, wrt, options, args)
-            weighted = weighted_passes(batches, weight, is_mean)
-            build(
-                lambda: ((module.translated(x, "KFAC"), share) for x, share in weighted()),
-                is_mean,
-                module.options,
-            )
-            return self
-        problem = BatchProblem(
-            functions, params, batches, args, wrt, reduction, weight, sharding, has_aux
-        )
-
-        def calls() -> Iterator[tuple[Call, float]]:
-            return ((problem.call(feeding.send(x)), float(x.weight)) for x in problem.read())
-
-        with problem.batches.explaining():
-            build(calls, is_mean, options)
+        data = Data(batches, args, reduction, weight, sharding, must_compile=True)
+        problem = problem_of(functions, params, wrt, options)
+        with _refusing_untranslated(), data.batches.explaining():
+            build(problem.over_batches(data, lambda x, own: Direct(x.calls, x.is_mean, own)))
         return self
 
     def _builder(
         self, corrected: bool, samples: int | None, largest: int, precision: str, key: Key | None
-    ) -> Callable[[Calls, bool, Options], None]:
+    ) -> Callable[[Direct], None]:
         """Checks the options, before any long work."""
         if not is_top_level():
             raise TypeError(
@@ -152,8 +129,8 @@ class KFAC(_InEigenbasis):
         )
         corrected, seed = scalars.flag(corrected, "corrected"), scalars.seed(key)
 
-        def build(calls: Calls, is_mean: bool, options: Options) -> None:
-            found = Builder(calls, is_mean, options, settings, seed).build(corrected)
+        def build(direct: Direct) -> None:
+            found = Builder(direct, settings, seed).build(corrected)
             views = tuple(layer.view for layer in found.layers)
             _InEigenbasis.__init__(self, found.space, views, found.bases, found.eigenvalues)
             self._plan = found.plan
@@ -242,6 +219,16 @@ register_kind("kfac", _restore)
 
 def _as_tuples(item: Any) -> Any:
     return tuple(map(_as_tuples, item)) if isinstance(item, list) else item
+
+
+@contextlib.contextmanager
+def _refusing_untranslated() -> Iterator[None]:
+    try:
+        yield
+    except NotCompiled as reason:
+        raise TypeError(
+            f"KFAC needs the module translated to JAX, which fails because {reason}."
+        ) from None
 
 
 def _options(has_aux: bool) -> Options:

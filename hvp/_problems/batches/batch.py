@@ -13,7 +13,7 @@ from hvp._params.forms import LeafType
 from hvp._params.layout import sharding_of
 from hvp._params.trees import Structure, take_apart
 from hvp._problems.batches.mappings import is_tensor, open_mappings
-from hvp._runtime.tensors import to_array
+from hvp._runtime.tensors import require_fit, to_array
 from hvp._runtime.types import Array, PyTree
 
 
@@ -26,6 +26,7 @@ class Batch:
     weight: float | jax.Array = 1.0
     sharding: NamedSharding | None = None  # that its arrays will get, if they have an axis
     integers: tuple[int, ...] = ()  # the leaves that were Python integers, and are arrays now
+    derived: tuple[int, ...] = ()  # the leaves that may change when examples are grouped anew
 
     @staticmethod
     def of(tree: PyTree) -> "Batch":
@@ -84,6 +85,7 @@ def from_torch(leaf: Any) -> Any:
         return leaf
     if leaf.is_cuda:
         return to_array(leaf)
+    require_fit(leaf)
     tensor = leaf.detach().cpu()
     if str(tensor.dtype) == "torch.bfloat16":
         return tensor.float().numpy().astype(jnp.bfloat16)

@@ -32,26 +32,35 @@ class Prepared:
     after: list[jax.Array]
 
 
-class BatchProblem:
+class Data:
+    """The batches of `from_batches`, with the options that say how to add them up."""
+
     def __init__(
         self,
-        functions: dict[str, Function],
-        params: PyTree,
         batches: Iterable[PyTree],
         args: Sequence[Any],
-        wrt: Wrt,
         reduction: str,
-        weight: Callable[[PyTree], Scalar] | None,
-        sharding: jax.NamedSharding | None,
-        has_aux: bool,
+        weight: Callable[[PyTree], Scalar] | None = None,
+        sharding: jax.NamedSharding | None = None,
+        must_compile: bool = False,
     ) -> None:
+        """`must_compile` says that its reader has no other way, however long that takes."""
         self.batches = Batches(batches, "batches", may_be_one=False)
-        check_batch_options(args, reduction, weight)
-        self.is_mean, self._has_aux = reduction == "mean", has_aux
-        self._functions, self._wrt, self._weight = functions, wrt, weight
-        self._sharding = feeding.read_sharding(sharding)
+        _check_options(args, reduction, weight)
+        self.args, self.reduction, self.weight = args, reduction, weight
+        self.is_mean, self.sharding = reduction == "mean", feeding.read_sharding(sharding)
+        self.must_compile = must_compile
+
+
+class BatchProblem:
+    def __init__(
+        self, functions: dict[str, Function], params: PyTree, data: Data, wrt: Wrt, has_aux: bool
+    ) -> None:
+        self.batches, self.is_mean, self._has_aux = data.batches, data.is_mean, has_aux
+        self._functions, self._wrt, self._weight = functions, wrt, data.weight
+        self._sharding = data.sharding
         # Copies on the device, which later changes to the caller's containers cannot reach.
-        call = Call(functions, params, args, wrt, self._sharding)
+        call = Call(functions, params, data.args, wrt, self._sharding)
         # Large arrays are shared instead, and fail loudly if the caller donates them.
         is_small = 16 * sum(array.nbytes for array in call.arrays) < call.target.memory
         self._params, *self._args = call.rebuild(_copy(call.arrays) if is_small else call.arrays)
@@ -77,6 +86,10 @@ class BatchProblem:
         arguments, beside = (batch, *self._args), self.space.layout.sharding()
         return Call(self._functions, self._params, arguments, self._wrt, beside)
 
+    def calls(self) -> Iterator[tuple[Call, float]]:
+        """One pass, with each batch's weight."""
+        return ((self.call(feeding.send(batch)), float(batch.weight)) for batch in self.read())
+
     def prepare(self, batch: Batch, options: Options, batching: Batching) -> Prepared:
         """For a batch that has been sent. The first also settles `space`, if it brings a mesh."""
         call = self.call(batch)
@@ -101,7 +114,7 @@ class BatchProblem:
 _copy = jit(lambda arrays: [array.copy() for array in arrays])
 
 
-def check_batch_options(args: object, reduction: str, weight: object) -> None:
+def _check_options(args: object, reduction: str, weight: object) -> None:
     require_choice(reduction, "reduction", ("mean", "sum"))
     if not isinstance(args, tuple | list):
         raise TypeError(

@@ -50,11 +50,9 @@ class Batches:
         """Copy a list of batches, so that later changes to the caller's do not reach it."""
         self._given = list(self._given)
 
-    def first(self) -> PyTree:
-        """As it was given."""
-        for given, _ in self._read():
-            return given
-        raise ValueError(f"{self.name} is empty.")
+    def given(self) -> Iterator[PyTree]:
+        """The batches as they were given."""
+        return iter([self._given] if self._is_one else self._given)
 
     def name_of(self, number: int) -> str:
         return self.name if self._is_one else f"batch {number} of {self.name}"
@@ -67,22 +65,16 @@ class Batches:
 
         A batch of weight 0 is left out, since its mean loss may well be NaN.
         """
-        return (replace(batch, weight=found) for _, batch, found in self._weigh(weight))
-
-    def with_weights(self, weight: Callable[[PyTree], Scalar] | None) -> Iterator[PyTree]:
-        """As `weighted`, but pairs of a batch as it was given and its weight."""
-        return ((given, found) for given, _, found in self._weigh(weight))
-
-    def _weigh(
-        self, weight: Callable[[PyTree], Scalar] | None
-    ) -> Iterator[tuple[PyTree, Batch, float | jax.Array]]:
         for number, (given, batch) in enumerate(self._read()):
-            found = _size(batch, number) if weight is None else _checked(weight(given), number)
+            if weight is None:
+                found: Any = common_size([x.shape for x in batch.leaves if is_array(x)], number)
+            else:
+                found = checked_weight(weight(given), number)
             if isinstance(found, jax.core.Tracer) or found > 0:
-                yield given, batch, found
+                yield replace(batch, weight=found)
 
     def _read(self) -> Iterator[tuple[PyTree, Batch]]:
-        for number, given in enumerate([self._given] if self._is_one else self._given):
+        for number, given in enumerate(self.given()):
             batch = Batch.of(given)
             if not batch.arrays:
                 one, each = f"Batch {number}", f"Each batch of {self.name}"
@@ -172,8 +164,8 @@ def _lists_containers(given: object) -> bool:
     return len(forms) == 1 and forms.pop()[1] not in ((), ("",))
 
 
-def _size(batch: Batch, number: int) -> float:
-    sizes = {leaf.shape[0] for leaf in batch.leaves if is_array(leaf) and leaf.ndim}
+def common_size(shapes: Iterable[tuple[int, ...]], number: int) -> float:
+    sizes = {shape[0] for shape in shapes if shape}
     if len(sizes) != 1:
         raise ValueError(
             f"Batch {number} has no one size, since its arrays have the leading sizes "
@@ -182,7 +174,7 @@ def _size(batch: Batch, number: int) -> float:
     return float(sizes.pop())
 
 
-def _checked(weight: Any, number: int) -> float | jax.Array:
+def checked_weight(weight: Any, number: int) -> float | jax.Array:
     weight = from_torch(weight)
     if isinstance(weight, jax.Array) and isinstance(weight, jax.core.Tracer) and not weight.shape:
         return weight

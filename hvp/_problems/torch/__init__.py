@@ -1,1 +1,1 @@
-"""From a PyTorch module and its loss to a JAX function. Only a PyTorch module loads this folder."""
+"""A PyTorch loss as a `Problem`. Only PyTorch's parameters load this folder."""

@@ -15,14 +15,10 @@ from unittest import mock
 import torch
 from torch.autograd.function import FunctionCtx
 
-from hvp._problems.torch.problem import (
-    OnceDifferentiable,
-    Problem,
-    Tensor,
-    along,
-    derivative,
-    tensors_of,
-)
+from hvp._problems.protocol import NoSecondDerivative
+from hvp._problems.torch.containers import Tensor, tensors_of
+from hvp._problems.torch.double_backward import Inputs, derivative, second
+from hvp._problems.torch.loss import Loss, Run
 from hvp._runtime.frames import caller_level
 
 _STEPS = (1e-2, 3e-3)  # relative to each entry; the first is more than bfloat16's rounding
@@ -37,15 +33,15 @@ class _Use(NamedTuple):
     needs_curvature: bool  # or else only its Jacobian
 
 
-def require_differentiable(problem: Problem, args: Sequence[Any], rules: set[Any]) -> None:
-    """Raises if one of these classes, which the problem uses on `args`, would spoil a product."""
-    uses = _uses(problem, args, rules)
-    with problem.borrowed():
+def require_differentiable(loss: Loss, batch: Sequence[Any], rules: set[Any]) -> None:
+    """Raises if one of these classes, which the loss uses on a batch, would spoil a product."""
+    run, uses = _uses(loss, batch, rules)
+    with run.entered():
         for use in uses:
             name = use.rule.__name__
             try:
-                is_wrong = _is_wrong(use)
-            except OnceDifferentiable:
+                is_wrong = _is_wrong(run, use)
+            except NoSecondDerivative:
                 is_wrong = True
             except Exception as error:  # noqa: BLE001  (it may need its place in the network)
                 warnings.warn(
@@ -56,18 +52,17 @@ def require_differentiable(problem: Problem, args: Sequence[Any], rules: set[Any
                 )
                 continue
             if is_wrong:
-                raise TypeError(
+                raise NoSecondDerivative(
                     f"PyTorch's second derivative of the autograd.Function {name} is wrong. That "
                     "happens if its backward calls NumPy or a kernel of its own, is marked "
                     "once_differentiable, or reads a saved tensor that is neither an input nor an "
-                    "output. Write that step with PyTorch's own operations."
+                    "output."
                 )
 
 
-def _uses(problem: Problem, args: Sequence[Any], rules: set[Any]) -> list[_Use]:
+def _uses(loss: Loss, batch: Sequence[Any], rules: set[Any]) -> tuple[Run, list[_Use]]:
     """The first of each kind. Autograd's graph does not keep a call's arguments."""
     found: dict[object, _Use] = {}
-    names = iter(problem.functions)
     forwards = {rule: rule.forward for rule in rules}
 
     def spy(rule: Any, needs_curvature: bool) -> Any:
@@ -82,15 +77,14 @@ def _uses(problem: Problem, args: Sequence[Any], rules: set[Any]) -> list[_Use]:
         return staticmethod(forward)
 
     @contextlib.contextmanager
-    def watch(_: list[Tensor]) -> Iterator[None]:
-        needs_curvature = next(names) in ("loss", "criterion")
+    def watch(name: str, *_: object) -> Iterator[None]:
+        needs_curvature = name in ("loss", "criterion")
         with contextlib.ExitStack() as spies:
             for rule in rules:
                 spies.enter_context(mock.patch.object(rule, "forward", spy(rule, needs_curvature)))
             yield
 
-    problem.run(args, watch)
-    return list(found.values())
+    return loss.run(batch, watch=watch), list(found.values())
 
 
 def _is_moving(x: Any) -> bool:
@@ -108,7 +102,7 @@ def _widened_copy(x: Any) -> Any:
     return x.detach().to(dtype, copy=True).requires_grad_(x.requires_grad)
 
 
-def _is_wrong(use: _Use) -> bool:
+def _is_wrong(run: Run, use: _Use) -> bool:
     generator = torch.Generator().manual_seed(0)
 
     def noise(like: Sequence[Tensor]) -> list[Tensor]:
@@ -121,16 +115,18 @@ def _is_wrong(use: _Use) -> bool:
         return list(filter(_is_moving, tensors_of(use.rule.apply(*copies))))
 
     def backward(moving: Sequence[Tensor], cotangents: Sequence[Tensor]) -> Sequence[Tensor]:
-        return derivative(outputs(moving), moving, cotangents, create_graph=True)
+        return derivative(outputs(moving), Inputs(run, moving), cotangents, makes_graph=True)
 
     inputs = list(filter(_is_moving, use.args))
     cotangents = [x.requires_grad_() for x in noise(outputs(inputs))]
     tests = [(lambda moved: backward(inputs, moved), cotangents)]
     tests += [(lambda moved: backward(moved, cotangents), inputs)] * use.needs_curvature
-    return any(_disagrees(function, at, noise(at)) for function, at in tests)
+    return any(_disagrees(run, function, at, noise(at)) for function, at in tests)
 
 
-def _disagrees(function: Gradients, at: Sequence[Tensor], noise: Sequence[Tensor]) -> bool:
+def _disagrees(
+    run: Run, function: Gradients, at: Sequence[Tensor], noise: Sequence[Tensor]
+) -> bool:
     """Whether differences over two steps agree with each other, and not with autograd."""
     direction = [x.detach() * z.sgn() for x, z in zip(at, noise, strict=True)]
 
@@ -144,7 +140,10 @@ def _disagrees(function: Gradients, at: Sequence[Tensor], noise: Sequence[Tensor
         return [(a - b) / (2 * step) for a, b in zip(moved(step), moved(-step), strict=True)]
 
     values = function(at)
-    found = along(values, at, direction)
+    # The pullback is linear in its cotangents, and its own pullback is the Jacobian.
+    dummies = [torch.zeros_like(value, requires_grad=True) for value in values]
+    pulled = derivative(values, Inputs(run, at), dummies, makes_graph=True)
+    found = second(pulled, Inputs(run, dummies), direction)
     for value, slope, long, short in zip(values, found, *map(differences, _STEPS), strict=True):
         rounding = torch.finfo(value.dtype).eps * value.norm() / _STEPS[-1]
         doubt = 5 * ((long - short).norm() + rounding)

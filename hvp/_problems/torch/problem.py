@@ -1,210 +1,190 @@
-"""A module with its loss, run by PyTorch itself."""
+"""A PyTorch loss as a `Problem`: by translation where that is right, and else by PyTorch itself."""
 
-import collections
-import contextlib
-import fnmatch
-import glob
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import functools
+import math
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
-from unittest import mock
 
+import jax
 import torch
-from torch.autograd.function import BackwardCFunction
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
-from hvp._runtime.tensors import to_arrays
+from hvp._compiler.options import Curvature, Options
+from hvp._compiler.tracing.call import Call
+from hvp._params.space import Space
+from hvp._params.trees import is_array
+from hvp._problems.batches.batch import Batch
+from hvp._problems.batches.problem import BatchProblem, Data
+from hvp._problems.batches.reading import checked_weight, common_size
+from hvp._problems.direct import Direct
+from hvp._problems.protocol import Gradients, Host, InJax, NotCompiled, Result
+from hvp._problems.torch.binding import Binder, Bound
+from hvp._problems.torch.containers import leaves_and_containers
+from hvp._problems.torch.examples import TorchGradients
+from hvp._problems.torch.guard import Guard
+from hvp._problems.torch.host import TorchHost
+from hvp._problems.torch.loss import Loss
+from hvp._problems.torch.parameters import Parameters
+from hvp._problems.torch.sums import Passes, Weighted
+from hvp._problems.torch.translation import Untranslatable
+from hvp._runtime.caches import Recent
+from hvp._runtime.capacity import default_memory_limit
+from hvp._runtime.frames import caller_level
+from hvp._runtime.tensors import share_the_gpu
 from hvp._runtime.types import Function, PyTree, Wrt
+from hvp._runtime.xla import is_top_level
 
-Tensor = Any
+# Each takes seconds to compile, which faster products do not earn back for so many.
+_MOST_PROGRAMS = 16
 
-
-class OnceDifferentiable(TypeError):
-    def __init__(self) -> None:
-        super().__init__(
-            "The loss has no second derivative, because an autograd.Function in it is marked "
-            "once_differentiable. Write that step with PyTorch's own operations."
-        )
+_limits: Recent[int] = Recent(16)  # by device
 
 
-class Problem:
-    """`functions` are a loss, or a forward pass and its criterion, by their arguments' names."""
+class TorchProblem:
+    def __init__(
+        self, functions: dict[str, Function], params: PyTree, wrt: Wrt, options: Options
+    ) -> None:
+        if not is_top_level():
+            raise TypeError(
+                "PyTorch's params cannot be read under jit, vmap or grad. Build the operator "
+                "outside them, and pass that in."
+            )
+        share_the_gpu()
+        self._parameters = Parameters(params, wrt)
+        self._loss = Loss(functions, self._parameters, options.curvature, options.has_aux)
+        self._given_options = replace(options, has_aux=False)
+        self._options: Options | None = None
 
-    def __init__(self, functions: dict[str, Function], module: Any, has_aux: bool) -> None:
-        for name, function in functions.items():
-            if not callable(function):
-                raise TypeError(f"{name} must be a function, but is a {type(function).__name__}.")
-        self.functions, self.module, self._has_aux = functions, module, has_aux
-        named = list(module.named_parameters())
-        self.counted = collections.OrderedDict((name, x) for name, x in named if x.requires_grad)
-        self.fixed = [*(x for _, x in named if not x.requires_grad), *module.buffers()]
-        if not self.counted:
-            raise ValueError(
-                "No parameter of the module requires a gradient, so none counts. Call "
-                "model.requires_grad_() on it, or on the part that you want."
+    @property
+    def space(self) -> Space:
+        return self._parameters.space
+
+    def on_batch(self, args: Sequence[Any], build: Callable[[Call, Options], Result]) -> Result:
+        def on_bound(binder: Binder, params: PyTree, bounds: Iterable[Bound]) -> Result:
+            arguments = *bounds, list(binder.fixed.values())
+            call = Call(binder.functions, params, arguments, self._parameters.wrt)
+            return build(call, self._options_for(params))
+
+        return self._guarded(lambda: [Weighted(args, 1.0)], on_bound, None)
+
+    def over_batches(self, data: Data, build: Callable[[BatchProblem, Options], Result]) -> Result:
+        if data.sharding is not None:
+            raise ValueError("sharding does not apply to PyTorch's params. Leave it out.")
+        self._loss.shared_args = tuple(data.args)
+        self._loss.remember(data.args)
+
+        def on_bound(binder: Binder, params: PyTree, bounds: Iterable[Bound]) -> Result:
+            own = Data(bounds, (list(binder.fixed.values()),), data.reduction)
+            problem = _BoundBatches(binder.functions, params, own, self._parameters.wrt, False)
+            return build(problem, self._options_for(params))
+
+        if not data.batches.is_loader:
+            data.batches.freeze()
+        return self._guarded(functools.partial(_weighted, data), on_bound, data)
+
+    def in_jax(self, args: Sequence[Any]) -> InJax:
+        call = self.on_batch(args, _Bare).call
+        params, bound, fixed = call.rebuild(call.arrays)
+        (function,) = call.functions.values()
+
+        def of_data(params: PyTree, *data: jax.Array) -> jax.Array:
+            return function(params, replace(bound, data=list(data)), fixed)
+
+        return InJax(of_data, params, tuple(bound.data), self._parameters.wrt, self._given_options)
+
+    def example_gradients(self, read_space: Callable[[PyTree], Space]) -> Gradients:
+        return TorchGradients(self._loss, read_space)
+
+    def _guarded(
+        self,
+        passes: Passes,
+        build: Callable[[Binder, PyTree, Iterable[Bound]], Result],
+        data: Data | None,
+    ) -> Result:
+        options, is_mean = self._given_options, data is not None and data.is_mean
+        reason = None
+        if options.method != "pytorch":
+            is_jacobian = options.curvature is Curvature.JACOBIAN
+            guard = Guard(
+                self._loss,
+                passes,
+                build,
+                is_mean=is_mean,
+                tries_products=options.method == "autodiff" and not is_jacobian,
+                most_programs=math.inf if data and data.must_compile else _MOST_PROGRAMS,
+            )
+            try:
+                return guard.streamed() if data and data.batches.is_loader else guard.listed()
+            except Untranslatable as error:
+                reason = str(error)
+            del guard  # Raised outside the handler, the next error holds none of its memory.
+
+        def host(warns: bool = True) -> Host:
+            way = "gradient" if options.method == "finite_difference" else "double backward"
+            note = reason and f"the loss runs on PyTorch's own {way}, because {reason}"
+            if note and warns:
+                message = f"T{note[1:]}. That is slower."
+                warnings.warn(message, RuntimeWarning, stacklevel=caller_level())
+            is_over_batches = data is not None
+            return TorchHost(
+                self._loss, passes, options, note, is_mean=is_mean, is_over_batches=is_over_batches
             )
 
-    def read_wrt(self, wrt: Wrt) -> Wrt:
-        """Globs as the names that they match, since dots separate the segments of those."""
-        globs = [wrt] if isinstance(wrt, str) else wrt
-        if not isinstance(globs, list | tuple | set | frozenset):
-            return to_arrays(wrt)
+        raise NotCompiled(reason or "method is 'pytorch'", host)
 
-        def names(pattern: str) -> list[str]:
-            spellings = [start + pattern.replace("/", ".") for start in ("", "*.")]
-            found = [x for x in self.counted if any(fnmatch.fnmatchcase(x, y) for y in spellings)]
-            return list(map(glob.escape, found))
-
-        # A glob that matches nothing stays, to be refused by its name.
-        return [name for x in globs for name in names(x) or names(f"{x}.*") or [x]]
-
-    def run(
-        self,
-        args: Sequence[Any],
-        watch: Callable[[list[Tensor]], Any] = lambda _: contextlib.nullcontext(),
-    ) -> list[list[Tensor]]:
-        """The results of each function, which runs inside `watch(the tensors that vary in it)`."""
-        (name, first), *others = self.functions.items()
-        with self.borrowed():
-            with watch(list(self.counted.values())):
-                outputs = first(self.module, *args)
-            if self._has_aux:
-                if not isinstance(outputs, tuple | list) or len(outputs) != 2:
-                    raise TypeError(f"With has_aux=True, {name} must return a pair (result, aux).")
-                outputs = outputs[0]
-            if not others:
-                return [[_one_tensor(outputs, name)]]
-            moving = [x for x in dict.fromkeys(tensors_of(outputs)) if x.requires_grad]
-            with watch(moving):
-                value = others[0][1](outputs, *args)
-            return [moving, [_one_tensor(value, others[0][0])]]
-
-    def gradient(self, value: Tensor, **options: bool) -> Sequence[Tensor]:
-        """Of the mean, if there is a loss for each example."""
-        with exactly():
-            return derivative([value.mean()], list(self.counted.values()), None, **options)
-
-    @contextlib.contextmanager
-    def borrowed(self) -> Iterator[None]:
-        """Puts back the buffers that a forward pass changes, such as BatchNorm's statistics."""
-        held = [
-            (x, *pair) for x in self.module.modules() for pair in x.named_buffers(recurse=False)
-        ]
-        saved = [buffer.clone() for *_, buffer in held]
-        try:
-            with exactly(), mock.patch.object(CheckpointFunction, "apply", _not_reentrant):
-                yield
-        finally:
-            for (owner, name, buffer), before in zip(held, saved, strict=True):
-                buffer.data.copy_(before)
-                setattr(owner, name, buffer)
+    def _options_for(self, params: PyTree) -> Options:
+        """With a limit of the memory that PyTorch and other programs have left, found once."""
+        (device,) = jax.tree.leaves(params)[0].devices()
+        options = self._given_options
+        if options.memory_limit or device.platform != "gpu" or not torch.cuda.is_initialized():
+            return options
+        torch.cuda.empty_cache()
+        if self._options is None:
+            own = (device.memory_stats() or {}).get("pool_bytes", 0)
+            left = int(0.9 * (torch.cuda.mem_get_info(device.local_hardware_id)[0] + own))
+            limit = min(default_memory_limit(device)[0], left)
+            # Another limit means planning again, so the last one stays while it is about right.
+            if not 0.8 * limit <= (_limits.get(device) or 0) <= limit:
+                _limits.put(device, limit if limit < left else int(0.95 * left))
+            limit = _limits.get(device) or limit
+            self._options = replace(options, memory_limit=limit)
+        return self._options
 
 
-def _not_reentrant(function: Function, preserves_rng: bool, *args: Any) -> Any:
-    """The same checkpoint in the newer form, since `autograd.grad` refuses the older one."""
-    return checkpoint(function, *args, use_reentrant=False, preserve_rng_state=preserves_rng)
+class _Bare(Direct):
+    """A call that has been compared with PyTorch."""
+
+    def __init__(self, call: Call, options: Options) -> None:
+        super().__init__(lambda: [(call, 1.0)], True, replace(options, precision="highest"))
+        self.call = call
 
 
-@contextlib.contextmanager
-def exactly() -> Iterator[None]:
-    """True float32, and no fused kernel, since those have no second derivative."""
-    backends = torch.backends
-    settings = [
-        (backends.cudnn, "enabled", False),
-        (backends.mkldnn, "enabled", False),
-        (backends.cuda.matmul, "fp32_precision", "ieee"),
-        (backends.mkldnn.matmul, "fp32_precision", "ieee"),
-    ]
-    before = [getattr(owner, name) for owner, name, _ in settings]
-    # PyTorch has two ways to allow TF32, and raises wherever it finds that they disagree.
-    older = "highest"
-    with contextlib.suppress(RuntimeError):
-        older = torch.get_float32_matmul_precision()
-    try:
-        torch.set_float32_matmul_precision("highest")
-        for setting in settings:
-            setattr(*setting)
-        with torch.inference_mode(False), torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
-            yield
-    finally:
-        torch.set_float32_matmul_precision(older)
-        for (owner, name, _), value in zip(settings, before, strict=True):
-            setattr(owner, name, value)
+class _BoundBatches(BatchProblem):
+    def read(self) -> Iterator[Batch]:
+        """A batch without weight stays, so that a trial has the same programs as the operator."""
+        for bound in self.batches.given():
+            batch = Batch.of(bound)
+            derived = tuple(range(len(bound.data), len(batch.leaves)))
+            yield replace(batch, weight=bound.weight, derived=derived)
 
 
-def derivative(
-    outputs: Sequence[Tensor],
-    inputs: Sequence[Tensor],
-    cotangents: Sequence[Tensor] | None,
-    **options: bool,
-) -> Sequence[Tensor]:
-    """`torch.autograd.grad`, with zeros where nothing depends on an input."""
-    live = [i for i, output in enumerate(outputs) if output.requires_grad]
-    if not live:
-        return list(map(torch.zeros_like, inputs))
-    weights = cotangents and [cotangents[i] for i in live]
-    chosen = [outputs[i] for i in live]
-    return torch.autograd.grad(chosen, inputs, weights, materialize_grads=True, **options)
+def _weighted(data: Data) -> Iterator[Weighted]:
+    for number, batch in enumerate(data.batches.given()):
+        if not data.is_mean:
+            weight = 1.0
+        elif data.weight is None:
+            weight = _size(batch, number)
+        else:
+            weight = float(checked_weight(data.weight(batch), number))
+        if weight > 0:  # The mean loss of an empty batch may well be NaN.
+            yield Weighted((batch,), weight)
 
 
-def along(
-    outputs: Sequence[Tensor], inputs: Sequence[Tensor], v: Sequence[Tensor]
-) -> Sequence[Tensor]:
-    """The Jacobian times v: the pullback is linear in its cotangent, and this is its pullback."""
-    dummies = [torch.zeros_like(output, requires_grad=True) for output in outputs]
-    return second(derivative(outputs, inputs, dummies, create_graph=True), dummies, v)
-
-
-def second(
-    first: Sequence[Tensor], inputs: Sequence[Tensor], v: Sequence[Tensor]
-) -> Sequence[Tensor]:
-    """The derivative of a derivative."""
-    # PyTorch would leave out such a step's share, and say nothing.
-    if any(type(node).__name__ == "Error" for node in _backward_steps(first)):
-        raise OnceDifferentiable
-    return derivative(first, inputs, v, retain_graph=True)
-
-
-def leaves_of(tree: PyTree) -> list[Any]:
-    """Also of mappings that are no pytrees, such as Hugging Face's batches and outputs."""
-    if isinstance(tree, Mapping):
-        return [leaf for item in tree.items() for leaf in leaves_of(item)]
-    if isinstance(tree, list | tuple):
-        return [leaf for item in tree for leaf in leaves_of(item)]
-    return [tree]
-
-
-def tensors_of(tree: PyTree) -> list[Tensor]:
-    return [leaf for leaf in leaves_of(tree) if isinstance(leaf, torch.Tensor)]
-
-
-def own_rules_in(output: Tensor) -> set[Any]:
-    """The subclasses of `autograd.Function` that a backward pass would call."""
-    steps = _backward_steps([output])
-    return {node._forward_cls for node in steps if isinstance(node, BackwardCFunction)}
-
-
-def _backward_steps(outputs: Sequence[Tensor]) -> set[Any]:
-    """The nodes of autograd's graph."""
-    seen, waiting = set(), [output.grad_fn for output in outputs]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
-    return seen
-
-
-def _one_tensor(result: object, name: str) -> Tensor:
-    if not isinstance(result, torch.Tensor):
-        raise TypeError(
-            f"With a PyTorch module, {name} must return a tensor, but returned a "
-            f"{type(result).__name__}. Of a Hugging Face model's output, return .loss."
-        )
-    tensor: Tensor = result
-    if tensor.ndim != (name == "losses") or not tensor.is_floating_point():
-        expected = "one loss for each example" if name == "losses" else "a real scalar"
-        raise TypeError(
-            f"{name} must return {expected}, but returned a {tensor.dtype} tensor of shape "
-            f"{tuple(tensor.shape)}."
-        )
-    return tensor
+def _size(batch: PyTree, number: int) -> float:
+    """The number of examples, which in a batch of graphs is that of the graphs."""
+    leaves, containers = leaves_and_containers(batch)
+    for part in (*containers, *leaves):
+        if isinstance(getattr(type(part), "num_graphs", None), property):
+            return float(part.num_graphs)
+    return common_size([x.shape for x in leaves if is_array(x) or torch.is_tensor(x)], number)

@@ -1,23 +1,29 @@
 """The ATen operations that one run of a PyTorch function makes.
 
 A run on the real data sees what a compiler's tracing misses: hooks, branches on values, autocast,
-and where `no_grad` stops the gradient. It is cheap enough to repeat on every call, so a changed
-module or loss gives another recording.
+and where the gradient stops. It is cheap enough to repeat for every batch of every call, so a
+changed module or loss gives another recording.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import contextlib
+import functools
+import itertools
+import weakref
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from hvp._problems.torch.operations import recurrent
-from hvp._problems.torch.problem import Tensor, tensors_of
+from hvp._problems.protocol import RandomLoss
+from hvp._problems.torch.containers import Tensor, is_plain, tensors_of
+from hvp._problems.torch.operations import recurrent, whole
 
 _ATEN = torch.ops.aten
-_READS = (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__)
+_LIFT, _DETACH = _ATEN.lift_fresh.default, _ATEN.detach.default
+# No gradient passes through these as they are spelled, so their results are taken as data.
+_TAKEN_AS_DATA = {"_pack_padded_sequence", "_fused_moving_avg_obs_fq_helper"}
 
 
 @torch.library.custom_op("hvp::stop_gradient", mutates_args=())
@@ -29,24 +35,34 @@ _stop_gradient.register_fake(torch.empty_like)
 _STOP = torch.ops.hvp.stop_gradient.default
 
 
-class RandomLoss(ValueError):
-    remedy = "Call model.eval() to turn dropout off, or draw them first and pass them as arguments."
-
-    def __init__(self, function: object) -> None:
-        self.problem = f"The loss draws random numbers ({function}), so it has no one Hessian."
-        super().__init__(f"{self.problem} {self.remedy}")
-
-
-@dataclass(frozen=True)
 class Slot:
-    number: int
+    """A tensor's value at one point of a recording."""
+
+    __slots__ = ("is_detached", "number", "storage")
+
+    def __init__(self, number: int, storage: int = 0, is_detached: bool = False) -> None:
+        """`is_detached` marks a view that autograd may not follow."""
+        self.number, self.storage, self.is_detached = number, storage, is_detached
+
+    def __repr__(self) -> str:
+        return f"%{self.number}"
 
 
 class Operation(NamedTuple):
     function: Any
     args: Any
     kwargs: dict[str, Any]
-    results: list[int]
+    results: list[Slot]
+
+
+class Input(NamedTuple):
+    slot: Slot
+    tensor: Tensor
+    copy: Tensor | None  # of its value when it was met, unless the caller knows that value
+
+
+# The bits of an origin say what a storage's contents depend on, through any view of it.
+_GRADIENT, _DATA, _RANDOM = 1, 2, 4
 
 
 def replaced(tree: Any, kind: type, replace: Any) -> Any:
@@ -54,33 +70,65 @@ def replaced(tree: Any, kind: type, replace: Any) -> Any:
     if isinstance(tree, dict):
         return {name: replaced(x, kind, replace) for name, x in tree.items()}
     if isinstance(tree, list | tuple):
-        return tuple(replaced(x, kind, replace) for x in tree)
+        return tuple([replaced(x, kind, replace) for x in tree])
     return replace(tree) if isinstance(tree, kind) else tree
 
 
-class Recording(TorchDispatchMode):
-    """The inputs are the given tensors, and then the `others` that the function came upon."""
+class Watcher(TorchDispatchMode):
+    """A dispatch mode that spares the seconds of importing Dynamo, which is off while it runs."""
 
-    def __init__(self, given: Sequence[Tensor], data: Sequence[Tensor]) -> None:
-        """`data` is given too. It is what changes from batch to batch."""
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+class Recording(Watcher):
+    """Its `inputs` are the tensors that the function read and did not make."""
+
+    def __init__(
+        self,
+        moving: Sequence[Tensor],
+        data: Sequence[Tensor],
+        known: Container[Tensor],
+        unrolls: bool,
+    ) -> None:
+        """Derivatives are in `moving`, and `data` changes from batch to batch.
+
+        The caller has the values of those in `moving` and `known`. A loss that differentiates
+        inside needs `unrolls`, since its backward pass reads every step of a loop.
+        """
         super().__init__()
-        self.inputs, self.others = [*given, *data], list[Tensor]()
+        self.inputs: list[Input] = []
         self.operations: list[Operation] = []
         self.reads_data = False  # so that other data might take another path
-        self._held = list(self.inputs)  # which keeps their ids their own
-        self._slots = {id(x): i for i, x in reversed(list(enumerate(self.inputs)))}
-        self._input_slots = list(range(len(self.inputs)))
-        self._from_data = {self._slots[id(x)] for x in data}
-        self._outputs: list[int] = []
-        self._functions, self._is_paused = _Functions(self), False
+        self.is_narrow = False  # whether some step gives 16 bits
+        self.obstacle: str | None = None  # to translating it
+        self.moving, self._known, self._unrolls = dict.fromkeys(moving), known, unrolls
+        # Weak references let the run free its tensors as usual.
+        self._slots: dict[int, tuple[weakref.ref[Tensor], Slot]] = {}
+        self._numbers, self._outputs = itertools.count(), list[Slot]()
+        self._given = dict.fromkeys(data, _DATA) | dict.fromkeys(moving, _GRADIENT)
+        self._origins: dict[int, int] = {}  # by storage
+        self.closed_over: list[Input] = []
+        self._written: set[int] = set()  # storages
+        self._draw: object = None
+        self._is_paused, self._stack = False, contextlib.ExitStack()
 
     def __enter__(self) -> "Recording":
-        self._functions.__enter__()
+        self._stack.enter_context(_Functions(self))
+        self._stack.callback(whole.recorder.reset, whole.recorder.set(self.as_one))
         return super().__enter__()
 
     def __exit__(self, *details: Any) -> None:
         super().__exit__(*details)
-        self._functions.__exit__(*details)
+        self._stack.close()
+        for tensor, value in self.overwritten.items():
+            tensor.data.copy_(value)
+
+    @property
+    def overwritten(self) -> dict[Tensor, Tensor]:
+        """The closed-over tensors that the function wrote to, with what they held before."""
+        return {x: copy for slot, x, copy in self.closed_over if slot.storage in self._written}
 
     def __torch_dispatch__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -88,79 +136,238 @@ class Recording(TorchDispatchMode):
         kwargs = kwargs or {}
         if self._is_paused:
             return function(*args, **kwargs)
-        if torch.Tag.nondeterministic_seeded in function.tags:
-            raise RandomLoss(function)
-        stops = function is _ATEN.detach.default or not torch.is_grad_enabled()
-        given, named = replaced((args, kwargs), torch.Tensor, lambda x: self._operand(x, stops))
-        before = Slot(self._slots.get(id(args[0]), -1) if args else -1)
+        if function is _LIFT:
+            function = _ATEN.clone.default  # or a NumPy array could change it later
+            self._meet(args[0], 0, is_new_value=True)
+        traits, operands = _traits_of(function), _tensors_in(args, kwargs)
+        written, slots = traits.written(args, kwargs), list(map(self._slot_of, operands))
+        if traits.is_taken_as_data or None in slots:
+            return self._as_data(function, args, kwargs, operands, written)
+
+        read, origin = self._read(operands, slots, traits.is_view)
+        remaining = iter(read)
+        given, named = replaced((args, kwargs), torch.Tensor, lambda _: next(remaining))
+        # A stop makes a copy, so what is written behind one must be written back.
+        pairs = zip(operands, slots, read, strict=True) if written else ()
+        stopped = [(x, a) for x, a, b in pairs if a is not b and any(x is y for y in written)]
+        generator = _generator_state(kwargs, operands) if traits.may_draw else None
         result = function(*args, **kwargs)
-        is_from_data = any(map(self.is_from_data, tensors_of((args, kwargs))))
-        slots = list(map(self._define, tensors_of(result)))
-        self._from_data.update(slots * is_from_data)
-        self.reads_data |= is_from_data and not slots
-        if slots:
-            is_fresh = function is _ATEN.lift_fresh.default
-            self.operations.append(
-                Operation(_ATEN.clone.default if is_fresh else function, given, named, slots)
-            )
-        if stops and args and result is args[0] and result.requires_grad:
-            # Changed in place under no_grad, a tensor has new values and its old gradient.
-            nothing = self._add(_ATEN.sub.Tensor, before, self._add(_STOP, before))
-            values = self._add(_ATEN.add.Tensor, Slot(slots[0]), nothing)
-            self._slots[id(result)] = self._add(_ATEN.copy_.default, before, values).number
-            self._from_data.update([self._slots[id(result)]] * is_from_data)
+        if generator is not None and not generator.equal(_generator_state(kwargs, operands)):
+            origin, self._draw = origin | _RANDOM, self._draw or function
+
+        results = _tensors_in([result], {})
+        is_recorded = bool(results or written) and all(map(is_plain, results))
+        if not is_recorded or traits.reads_values(operands):
+            self._let_out(origin)
+        if is_recorded:
+            made = self._define(results, origin & ~traits.ignored_origins, slots)
+            if traits.is_view and (function is _DETACH or not torch.is_grad_enabled()):
+                for slot in made:
+                    slot.is_detached = True
+            self.operations.append(Operation(function, given, named, made))
+        for slot in map(self._slot_of, written):
+            self._origins[slot.storage] |= origin
+            self._written.add(slot.storage)
+        for tensor, old in stopped:
+            self._write_back(tensor, old, keeps_gradient=not origin & _GRADIENT)
         return result
 
     def as_one(self, function: Any, operands: tuple[Any, ...], run: Callable[[], Any]) -> Any:
         """Runs something, and records in its place one operation that has the same results."""
-        stops = not torch.is_grad_enabled()
-        given = replaced(operands, torch.Tensor, lambda x: self._operand(x, stops))
+        if self._unrolls:
+            return run()
+        tensors = _tensors_in(operands, {})
+        read, origin = self._read(tensors, list(map(self._slot_of, tensors)), is_view=False)
         self._is_paused = True
         try:
             result = run()
         finally:
             self._is_paused = False
-        slots = list(map(self._define, tensors_of(result)))
-        self._from_data.update(slots * any(map(self.is_from_data, tensors_of(operands))))
-        self.operations.append(Operation(function, given, {}, slots))
+        remaining = iter(read)
+        given = replaced(operands, torch.Tensor, lambda _: next(remaining))
+        made = self._define(tensors_of(result), origin, [])
+        self.operations.append(Operation(function, given, {}, made))
         return result
 
-    def is_from_data(self, tensor: Tensor) -> bool:
-        return self._slots.get(id(tensor)) in self._from_data
+    def detach_in_place(self, tensor: Tensor) -> None:
+        if (slot := self._slot_of(tensor)) is not None:
+            slot.is_detached = True
 
-    def finish(self, outputs: Sequence[Tensor]) -> None:
-        self._outputs = [self._operand(x, stops=False).number for x in outputs]
-        self._held.clear()
+    def read_by_python(self, tensor: Tensor) -> None:
+        slot = self._known_slot(tensor)
+        self._let_out(self._given.get(tensor, 0) if slot is None else self._origins[slot.storage])
+
+    def has_gradient(self, tensor: Tensor) -> bool:
+        """Whether the function made it, from the tensors that move."""
+        slot = None if tensor in self.moving else self._known_slot(tensor)
+        return bool(slot and tensor.requires_grad and self._origins[slot.storage] & _GRADIENT)
+
+    @torch.enable_grad()
+    def finish(self, outputs: Sequence[Tensor]) -> bool:
+        """Returns whether a gradient reaches the tensors that move."""
+        if not all(map(is_plain, outputs)):
+            raise TypeError("forward must return dense tensors. Call .to_dense() on a sparse one.")
+        self._outputs, origin = self._read(outputs, list(map(self._slot_of, outputs)), False)
+        self._let_out(origin & _RANDOM)
+        return bool(origin & _GRADIENT)
 
     def description(self) -> str:
-        """Equal for two recordings only if they compute the same function of their inputs."""
-        types = [(tuple(x.shape), x.dtype) for x in (*self.inputs, *self.others)]
-        return repr((types, self._input_slots, self.operations, self._outputs))
+        """Equal for two recordings only if they do the same to inputs of the same types."""
+        steps = [(_traits_of(function).name, *rest) for function, *rest in self.operations]
+        return repr(([x.slot for x in self.inputs], steps, self._outputs))
 
     def replay(self, *inputs: Tensor) -> list[Tensor]:
-        known = dict(zip(self._input_slots, map(torch.clone, inputs), strict=True))
+        known = {x.slot: value.clone() for x, value in zip(self.inputs, inputs, strict=True)}
         for function, *operands, results in self.operations:
-            args, kwargs = replaced(operands, Slot, lambda slot: known[slot.number])
+            args, kwargs = replaced(operands, Slot, known.__getitem__)
             known.update(zip(results, tensors_of(function(*args, **kwargs)), strict=True))
         return [known[slot] for slot in self._outputs]
 
-    def _operand(self, tensor: Tensor, stops: bool) -> Slot:
-        if id(tensor) not in self._slots:
-            self.others.append(tensor.detach().clone())  # before the function changes it
-            self._input_slots.append(self._define(tensor))
-        slot = Slot(self._slots[id(tensor)])
-        return self._add(_STOP, slot) if stops and tensor.requires_grad else slot
+    def _known_slot(self, tensor: Tensor) -> Slot | None:
+        found = self._slots.get(id(tensor))
+        return found[1] if found is not None and found[0]() is tensor else None
+
+    def _slot_of(self, tensor: Tensor) -> Any:
+        """None for a tensor that is no plain array."""
+        slot = self._known_slot(tensor)
+        if slot is None and is_plain(tensor):
+            return self._meet(tensor, self._given.get(tensor, 0), is_new_value=False)
+        return slot
+
+    def _meet(self, tensor: Tensor, origin: int, is_new_value: bool) -> Slot:
+        is_known = not is_new_value and (tensor in self.moving or tensor in self._known)
+        (slot,) = self._define([tensor], origin, [])
+        copy = None if is_known else tensor.detach().clone()
+        self.inputs.append(Input(slot, tensor, copy))
+        if not (is_known or is_new_value):
+            self.closed_over.append(self.inputs[-1])
+        return slot
+
+    def _read(
+        self, tensors: Sequence[Tensor], slots: list[Slot], is_view: bool
+    ) -> tuple[list[Slot], int]:
+        """The operands, behind stops wherever autograd would not follow them, and their origin.
+
+        `detach` itself is no stop, since autograd also calls it on the results that it saves, and
+        joins those to its graph again before it reads them. A view must stay one, so its stop
+        comes where it is read.
+        """
+        read, origin, has_grad = [], 0, torch.is_grad_enabled()
+        for tensor, slot in zip(tensors, slots, strict=True):
+            own, is_stopped = self._origins[slot.storage], False
+            if own & _GRADIENT and not has_grad:
+                is_stopped = not is_view
+            elif own & _GRADIENT and slot.is_detached and tensor.is_leaf:
+                is_stopped = tensor.requires_grad or not is_view
+            read.append(self._add(_STOP, slot) if is_stopped else slot)
+            origin |= own & ~_GRADIENT if is_stopped else own
+        return read, origin
+
+    def _write_back(self, tensor: Tensor, old: Slot, keeps_gradient: bool) -> None:
+        """Written where no gradient flows, a tensor has new values and its old gradient."""
+        values = self._slot_of(tensor)
+        if keeps_gradient:
+            nothing = self._add(_ATEN.sub.Tensor, old, self._add(_STOP, old))
+            values = self._add(_ATEN.add.Tensor, values, nothing)
+        (slot,) = self._define([tensor], 0, [old])
+        self.operations.append(Operation(_ATEN.copy_.default, (old, values), {}, [slot]))
+
+    def _as_data(
+        self, function: Any, args: Any, kwargs: Any, operands: list[Tensor], written: list[Tensor]
+    ) -> Any:
+        """Runs an operation that cannot be translated, and makes inputs of what it gives."""
+        if torch.is_grad_enabled() and any(x.requires_grad for x in operands):
+            cause = f"the gradient passes through {function} of a sparse or quantized tensor"
+            self.obstacle = self.obstacle or cause
+        for tensor in operands:
+            self.read_by_python(tensor)
+        self.reads_data = True
+        result = function(*args, **kwargs)
+        for tensor in filter(is_plain, [*written, *_tensors_in([result], {})]):
+            self._meet(tensor, _DATA, is_new_value=True)
+        return result
+
+    def _let_out(self, origin: int) -> None:
+        """Notes that a value reaches Python, or sets a shape."""
+        if origin & _RANDOM:
+            raise RandomLoss(self._draw)
+        self.reads_data |= bool(origin & _DATA)
+
+    def _define(self, results: list[Tensor], origin: int, operands: list[Slot]) -> list[Slot]:
+        """A result in the storage of an operand has that one's origin."""
+        made = []
+        for tensor in results:
+            storage, dtype = tensor.untyped_storage()._cdata, tensor.dtype
+            viewed = next((x for x in operands if x.storage == storage), None)
+            if viewed is None:
+                is_inexact = dtype.is_floating_point or dtype.is_complex
+                self._origins[storage] = origin if is_inexact else origin & ~_GRADIENT
+                self._written.discard(storage)  # which may be a freed one's address
+                self.is_narrow |= dtype in (torch.float16, torch.bfloat16)
+            made.append(Slot(next(self._numbers), storage, bool(viewed and viewed.is_detached)))
+            self._slots[id(tensor)] = weakref.ref(tensor), made[-1]
+        return made
 
     def _add(self, function: Any, *operands: Slot) -> Slot:
         """An operation that the function itself did not make."""
-        self.operations.append(Operation(function, operands, {}, [len(self._held)]))
-        self._held.append(None)
-        return Slot(len(self._held) - 1)
+        slot = Slot(next(self._numbers))
+        self.operations.append(Operation(function, operands, {}, [slot]))
+        return slot
 
-    def _define(self, tensor: Tensor) -> int:
-        self._slots[id(tensor)] = len(self._held)
-        self._held.append(tensor)
-        return len(self._held) - 1
+
+class _Traits:
+    """What an operation's schema and tags say about it."""
+
+    def __init__(self, function: Any) -> None:
+        self.name, tags = str(function), function.tags
+        changes_layout = torch.Tag.inplace_view in tags
+        self.is_view = function.is_view or changes_layout
+        family = function.overloadpacket.__name__
+        self.is_taken_as_data = family in _TAKEN_AS_DATA
+        reads_only_types = family.endswith("_like") or family.startswith(("new_", "_new_"))
+        self.ignored_origins = _GRADIENT | _DATA if reads_only_types else 0
+        self.may_draw = torch.Tag.nondeterministic_seeded in tags
+        self._has_shape_by_value = torch.Tag.dynamic_output_shape in tags
+        self._is_index = function is _ATEN.index.Tensor
+        self._written = [
+            (place, argument.name)
+            for place, argument in enumerate(function._schema.arguments)
+            if argument.alias_info and argument.alias_info.is_write and not changes_layout
+        ]
+
+    def written(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+        found = [args[i] if i < len(args) else kwargs.get(name) for i, name in self._written]
+        return _tensors_in(found, {})
+
+    def reads_values(self, operands: list[Tensor]) -> bool:
+        if self._is_index:
+            return any(x.dtype in (torch.bool, torch.uint8) for x in operands[1:])
+        return self._has_shape_by_value
+
+
+_traits_of = functools.cache(_Traits)
+
+
+def _tensors_in(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    """ATen's arguments are nested one level at most, so this is quicker than `tensors_of`."""
+    lists = (x if isinstance(x, list | tuple) else (x,) for x in (*args, *kwargs.values()))
+    return [x for items in lists for x in items if isinstance(x, torch.Tensor)]
+
+
+def _generator_state(kwargs: dict[str, Any], operands: list[Tensor]) -> Tensor:
+    """Many operations may draw numbers and do not, such as attention without dropout."""
+    if (generator := kwargs.get("generator")) is not None:
+        return generator.get_state()
+    device = kwargs.get("device") or (operands[0].device if operands else torch.device("cpu"))
+    if device.type == "cpu":
+        return torch.get_rng_state()
+    return torch.get_device_module(device).get_rng_state(device)
+
+
+_READING = {
+    "tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "__float__", "__int__", "__index__",
+}  # fmt: skip
+_READING_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor", "__getitem__", "__setitem__"}
 
 
 class _Functions(TorchFunctionMode):
@@ -173,9 +380,17 @@ class _Functions(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if function in _READS and self._recording.is_from_data(args[0]):
-            self._recording.reads_data = True
-        if operands := recurrent.operands_of(function, args):
+        name = getattr(function, "__name__", "")
+        if name in _READING:
+            self._recording.read_by_python(args[0])
+        elif name == "detach_":
+            self._recording.detach_in_place(args[0])
+        elif name in _READING_LISTS:
+            # A tuple is a list of entries to a constructor, and a list of axes to an index.
+            parts = args[1] if "item" in name and isinstance(args[1], tuple) else args
+            for tensor in tensors_of([x for x in parts if isinstance(x, list | tuple)]):
+                self._recording.read_by_python(tensor)
+        elif operands := recurrent.operands_of(function, args):
             layer = torch.ops.hvp.recurrent.default
             return self._recording.as_one(layer, operands, lambda: function(*args))
         return function(*args, **(kwargs or {}))

@@ -17,12 +17,12 @@ from hvp._compiler.rewrites.substitution import Substituter
 from hvp._compiler.tracing import returns
 from hvp._compiler.tracing.fresh import trace_afresh
 from hvp._compiler.tracing.obstacles import has_unlowerable_tangent
-from hvp._influence.examples import SAMPLE_SIZE, BatchStructure, Examples
 from hvp._params import vectors
 from hvp._params.layout import gathered
 from hvp._params.space import Space, Vector
 from hvp._params.trees import show_path, take_apart
 from hvp._problems.batches.batch import with_leaves
+from hvp._problems.batches.examples import SAMPLE_SIZE, BatchStructure, Examples
 from hvp._runtime import processes
 from hvp._runtime.devices import to_device
 from hvp._runtime.types import Function, PyTree

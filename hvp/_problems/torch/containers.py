@@ -1,0 +1,63 @@
+"""Finding the tensors in what callers pass: batches, arguments and outputs."""
+
+import dataclasses
+import types
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from hvp._runtime.types import PyTree
+
+Tensor = Any
+
+_WHOLE = (torch.Tensor, torch.nn.Module, type, types.ModuleType, types.FunctionType)
+
+
+def leaves_of(tree: PyTree) -> list[Any]:
+    """The keys and values of any nesting of containers and objects, such as a batch of graphs."""
+    return leaves_and_containers(tree)[0]
+
+
+def leaves_and_containers(tree: PyTree) -> tuple[list[Any], list[Any]]:
+    """The leaves, and the containers and objects that hold them."""
+    leaves: list[Any] = []
+    containers: list[Any] = []
+
+    def visit(node: Any, parents: tuple[int, ...]) -> None:
+        if (members := _members(node)) is None:
+            leaves.append(node)
+        elif id(node) not in parents:
+            containers.append(node)
+            for member in members:
+                visit(member, (*parents, id(node)))
+
+    visit(tree, ())
+    return leaves, containers
+
+
+def _members(node: Any) -> list[Any] | None:
+    if isinstance(node, _WHOLE):
+        return None
+    if isinstance(node, Mapping):
+        return [part for item in node.items() for part in item]
+    if isinstance(node, list | tuple):
+        return list(node)
+    if dataclasses.is_dataclass(node):
+        return [getattr(node, field.name, None) for field in dataclasses.fields(node)]
+    # Only an object that holds tensors itself is data. Through any other, such as a trainer, the
+    # search might reach the whole process.
+    attributes = list(getattr(node, "__dict__", {}).values())
+    held = [y for x in attributes for y in (x.values() if isinstance(x, Mapping) else [x])]
+    return attributes if any(isinstance(x, torch.Tensor) for x in held) else None
+
+
+def tensors_of(tree: PyTree) -> list[Tensor]:
+    return [leaf for leaf in leaves_of(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether it is an ordinary array in memory: not sparse, quantized, sharded or the like."""
+    has_own_kernels = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    is_special = has_own_kernels or tensor.is_quantized or tensor.is_nested or tensor.is_meta
+    return tensor.layout == torch.strided and not is_special

@@ -1,0 +1,191 @@
+"""The gradients of single examples under a PyTorch loss.
+
+The loss of one example is translated, and mapped over the others. Every chunk also runs in PyTorch,
+and where its results differ, or there is no translation, PyTorch takes one gradient at a time.
+"""
+
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+
+from hvp._params import vectors as arithmetic
+from hvp._params.space import Space, Vector
+from hvp._problems.batches.batch import Batch
+from hvp._problems.batches.examples import SAMPLE_SIZE, BatchStructure, Examples
+from hvp._problems.example_gradients import (
+    ExampleGradients,
+    as_gradient,
+    locate,
+    require_same_losses,
+)
+from hvp._problems.torch import rounding, vectors
+from hvp._problems.torch.binding import Binder
+from hvp._problems.torch.containers import Tensor, tensors_of
+from hvp._problems.torch.double_backward import Inputs, derivative
+from hvp._problems.torch.loss import Loss, Run
+from hvp._problems.torch.reference import Reference
+from hvp._problems.torch.sums import Weighted
+from hvp._problems.torch.translation import Untranslatable
+from hvp._runtime.caches import jit
+from hvp._runtime.frames import caller_level
+from hvp._runtime.tensors import to_array, to_tensor
+from hvp._runtime.types import Function, PyTree
+
+
+class TorchGradients:
+    losses = None  # JAX cannot trace them for just any batch.
+
+    def __init__(self, loss: Loss, read_space: Callable[[PyTree], Space]) -> None:
+        self._loss, self._binder, parameters = loss, Binder(loss), loss.parameters
+        self._params = self._binder.params()
+        self.space = read_space(self._params)
+        places = locate(self.space, jax.tree.leaves(self._params), parameters.paths)
+        self._point = [parameters.counted[place] for place in places]
+        self._mapped: dict[Hashable, ExampleGradients] = {}
+        self._has_warned = False
+
+    def check(self, examples: Examples, most: int) -> None:
+        layout, tensors = examples.layout, self._tensors(examples.first(SAMPLE_SIZE).arrays)
+        self._loss.record([layout.build(tensors)])  # which refuses random numbers
+        self._loss.require_connected()
+        together = self._run(layout, tensors).result.tolist()
+        alone = [self._run(layout, example).result.item() for example in _each(tensors)]
+        require_same_losses(np.array(together), np.array(alone))
+
+    def gradients(self, examples: Examples, size: int) -> Function:
+        translated = self._translated(examples, lambda own, x: own.gradients(x, size))
+
+        def block(*arrays: jax.Array) -> Sequence[jax.Array]:
+            tensors = self._tensors(arrays)
+            if translated is not None:
+                found = translated(*arrays)
+                total = vectors.to_leaves(self.space, _sum_of_rows(found), self._point)
+                if self._agrees(examples.layout, tensors, None, total, lambda leaves: leaves):
+                    return found
+            rows = [self._of_one(examples.layout, example)[1] for example in _each(tensors)]
+            return [jnp.stack(pieces) for pieces in zip(*rows, strict=True)]
+
+        return block
+
+    def overlaps(self, examples: Examples, size: int, block: Vector) -> Function:
+        translated = self._translated(examples, lambda own, x: own.overlaps(x, size, block))
+        pieces = len(block)
+
+        def rows(*given: jax.Array) -> Sequence[jax.Array]:
+            solutions, tensors = given[:pieces], self._tensors(given[pieces:])
+
+            def along(leaves: list[Tensor]) -> list[Tensor]:
+                found = _overlaps(solutions, vectors.to_vector(self.space, leaves))
+                return [to_tensor(found, leaves[0])]
+
+            if translated is not None:
+                values, slopes = found = translated(*given)
+                total = [to_tensor(slopes, self._point[0]).sum(0)]
+                if self._agrees(examples.layout, tensors, values, total, along):
+                    return found
+            pairs = (self._of_one(examples.layout, example) for example in _each(tensors))
+            each = [(value, _overlaps(solutions, gradient)) for value, gradient in pairs]
+            return [jnp.stack(column) for column in zip(*each, strict=True)]
+
+        return rows
+
+    def _translated(
+        self, examples: Examples, program: Callable[[ExampleGradients, Examples], Function]
+    ) -> Function | None:
+        """The program for chunks of these examples, by the path that the first one takes."""
+        tensors = self._tensors(examples.first(1).arrays)
+        batch = [examples.layout.build(tensors)]
+        try:
+            run = self._loss.record(batch)
+            recorded = self._binder.read(run, batch)
+            if not recorded.serves_any_values or run.has_hooks:
+                raise Untranslatable("it branches on the values in a batch, or has hooks")
+            bound, given = self._binder.bind(recorded), tensors_of(batch)
+            positions = {id(x): position for position, x in enumerate(tensors)}
+            read = tuple(positions[id(given[place])] for place in recorded.data_places)
+            fixed = list(self._binder.fixed.values())
+
+            def losses(params: PyTree, arrays: list[jax.Array]) -> jax.Array:
+                def of_one(example: list[jax.Array]) -> jax.Array:
+                    own = replace(bound, data=[example[position][None] for position in read])
+                    return own.call(0, params, fixed)[0][0]
+
+                return jax.vmap(of_one)(arrays)
+
+            key = recorded.program, read, tuple(repr(x.tolist()) for x in recorded.others)
+            if key not in self._mapped:
+                self._mapped[key] = ExampleGradients(losses, self._params, self.space)
+            return program(self._mapped[key], Examples.of(Batch.of(list(examples.arrays))))
+        except Untranslatable as reason:
+            self._warn(str(reason))
+            return None
+
+    def _agrees(
+        self,
+        layout: BatchStructure,
+        tensors: list[Tensor],
+        values: jax.Array | None,
+        total: list[Tensor],
+        of_gradient: Callable[[list[Tensor]], list[Tensor]],
+    ) -> bool:
+        """Whether PyTorch has these losses, and `total` is `of_gradient` of their gradient."""
+
+        def read(run: Run) -> list[Tensor]:
+            gradient = vectors.masked(self.space, self._gradient(run))
+            return [run.result.detach(), *of_gradient(gradient)]
+
+        batch = [layout.build(tensors)]
+        reference = Reference(self._loss, lambda: [Weighted(batch, 1.0)], {}, read, is_mean=False)
+        reference.add(self._run(layout, tensors), 1.0)
+        rtol = rounding.tolerance(self.space.dtype, is_rounded=False)
+        sums, each = rounding.Comparison(total, reference.sums.totals(), rtol), None
+        if values is not None:
+            own = np.array(reference.values[0].tolist())
+            each = rounding.Comparison.of_losses(jax.device_get(values), own, rtol)
+        if reference.fault_in(sums, each, is_rounded=False) is None:
+            return True
+        self._warn("its translation gives other results on some examples")
+        return False
+
+    def _warn(self, reason: str) -> None:
+        if not self._has_warned:
+            message = f"influence takes one gradient at a time from PyTorch, because {reason}."
+            warnings.warn(f"{message} That is slower.", RuntimeWarning, stacklevel=caller_level())
+        self._has_warned = True
+
+    def _tensors(self, arrays: Sequence[Any]) -> list[Tensor]:
+        """In the widths that PyTorch's layers expect, which JAX may have halved."""
+        tensors = (to_tensor(array, self._point[0]) for array in arrays)
+        return [x.long() if x.dtype == torch.int32 else x for x in tensors]
+
+    def _run(self, layout: BatchStructure, tensors: Sequence[Tensor]) -> Run:
+        run = self._loss.run([layout.build(tensors)])
+        if len(run.result) != len(tensors[0]):
+            raise ValueError(
+                f"losses must return one loss an example, but returned {len(run.result)} for a "
+                f"batch of {len(tensors[0])}."
+            )
+        return run
+
+    def _gradient(self, run: Run) -> list[Tensor]:
+        with run.entered():
+            return derivative([run.result], Inputs(run, self._point), None)
+
+    def _of_one(self, layout: BatchStructure, example: list[Tensor]) -> tuple[jax.Array, Vector]:
+        run = self._run(layout, example)
+        value = to_array(run.result[0])
+        return value, _as_vector(self.space, value, list(map(to_array, self._gradient(run))))
+
+
+def _each(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
+    return [[tensor[i : i + 1] for tensor in tensors] for i in range(len(tensors[0]))]
+
+
+_overlaps, _as_vector = jit(arithmetic.overlaps), jit(as_gradient, static_argnums=0)
+_sum_of_rows = jit(lambda block: tuple(piece.sum(0) for piece in block))

@@ -1,0 +1,202 @@
+"""A curvature matrix whose products PyTorch computes, on the snapshot of a loss."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+
+from hvp._compiler.options import Curvature, Options
+from hvp._compiler.planning.plan import Plan
+from hvp._compiler.tracing.differences import central_difference
+from hvp._compiler.tracing.differentiation import Mode
+from hvp._params.space import Vector
+from hvp._problems.batches.problem import no_batches_error
+from hvp._problems.batches.tally import Tally
+from hvp._problems.torch import vectors
+from hvp._problems.torch.containers import Tensor, is_plain, tensors_of
+from hvp._problems.torch.double_backward import Derivatives, backward_steps, own_rules_in
+from hvp._problems.torch.loss import Loss
+from hvp._problems.torch.own_rules import require_differentiable
+from hvp._problems.torch.sums import Passes, Sums
+from hvp._runtime.capacity import default_memory_limit
+from hvp._runtime.devices import to_device
+from hvp._runtime.noise import BFLOAT16_NOISE, rounding_noise
+from hvp._runtime.tensors import to_array, to_tensor
+
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class TorchHost:
+    def __init__(
+        self,
+        loss: Loss,
+        passes: Passes,
+        options: Options,
+        note: str | None,
+        *,
+        is_mean: bool,
+        is_over_batches: bool,
+    ) -> None:
+        self._loss, self._passes, self._is_mean = loss, passes, is_mean
+        self.space, self._chosen = loss.parameters.space, loss.parameters.chosen
+        self._by_differences = options.method == "finite_difference"
+        self._keeps_graph = not (is_over_batches or self._by_differences)
+        self._is_over_batches = is_over_batches
+        self._kept: tuple[list[int], Derivatives] | None = None  # with its tensors' versions
+        self._first: Tally | None = None
+        self._order: list[int] = []
+        self._tested: set[object] = set()  # the kinds of step in autograd's graphs
+        self._is_narrow, self.keeps_order, self.has_hooks = False, True, False
+
+        if not is_over_batches:
+            loss.remember(list(passes()))
+        sums = Sums(is_mean)
+        self._pass(self._first_run, lambda x, weight: sums.add(weight, [x.value, *x.gradient]))
+        loss.require_connected()
+        value, *gradient = sums.totals()
+        self.value, self.gradient = to_array(value), vectors.to_vector(self.space, gradient)
+        self.batch_count = len(self._order) if is_over_batches else None
+        self.plan = self._plan(options, note)
+
+    def multiply(self, block: Sequence[Vector]) -> list[Vector]:
+        if self._by_differences:
+            self._pass(self._later_run, lambda *_: None)  # which notices a changed loss
+            return list(map(self._difference, block))
+        leaves = [vectors.to_leaves(self.space, vector, self._chosen) for vector in block]
+        totals = [Sums(self._is_mean) for _ in block]
+
+        def add(found: Derivatives, weight: float) -> None:
+            for sums, v in zip(totals, leaves, strict=True):
+                sums.add(weight, found.multiply(v))
+
+        self._pass(self._later_run, add)
+        if self._loss.curvature is Curvature.JACOBIAN:
+            return [(to_array(sums.totals()[0]).astype(self.space.dtype),) for sums in totals]
+        return [vectors.to_vector(self.space, sums.totals()) for sums in totals]
+
+    def batch_quadratics(self, block: Sequence[Vector]) -> tuple[jax.Array, jax.Array]:
+        leaves = [vectors.to_leaves(self.space, vector, self._chosen) for vector in block]
+        rows, weights = [], []
+
+        def add(found: Derivatives, weight: float) -> None:
+            pairs = (zip(v, found.multiply(v), strict=True) for v in leaves)
+            rows.append([sum((a * b).sum().item() for a, b in pair) for pair in pairs])
+            weights.append(weight)
+
+        self._pass(self._later_run, add)
+        shares = np.array(weights) / (sum(weights) if self._is_mean else 1)
+        dtype = self.space.dtype
+        return to_device(np.array(rows, dtype)), to_device(shares.astype(dtype))
+
+    def pull_back(self, flat: jax.Array) -> Vector:
+        u, leaves = [to_tensor(flat, self._chosen[0])], list[Tensor]()
+        self._pass(self._later_run, lambda found, _: leaves.extend(found.pull_back(u)))
+        return vectors.to_vector(self.space, leaves)
+
+    def _pass(
+        self,
+        differentiate: Callable[[Sequence[Any]], Derivatives],
+        use: Callable[[Derivatives, float], None],
+    ) -> None:
+        """It raises if the data or the loss are not those of the first pass."""
+        if self._kept is not None and self._kept[0] == self._versions():
+            use(self._kept[1], 1.0)
+            return
+        self._kept, kept, weights, values, order = None, None, [], [], []
+        for batch, weight in self._passes():
+            found = differentiate(batch)
+            use(found, weight)
+            weights.append(weight)
+            values.append(found.value.sum().item())
+            # A single batch is in the snapshot, and cannot change.
+            order.append(_checksum(tensors_of(batch)) if self._is_over_batches else 0)
+            kept = found if self._keeps_graph else None
+            del found
+        tally = Tally.of(weights, values, order)
+        if self._first is None and not tally.weight:
+            raise no_batches_error()
+        self._first = self._first or tally
+        noise = BFLOAT16_NOISE if self._is_narrow else 0
+        self._first.require_same(tally, noise, self._is_mean)
+        self.keeps_order &= order == (self._order or order)
+        self._order, self._kept = order, None if kept is None else (self._versions(), kept)
+
+    def _versions(self) -> list[int]:
+        """Autograd refuses a graph once a tensor in it is written to, even with the old values."""
+        return [x._version for x in self._loss.snapshot.tensors if not x.is_inference()]
+
+    def _first_run(self, batch: Sequence[Any]) -> Derivatives:
+        """It also finds out, before any solver runs, whether PyTorch's products can be trusted."""
+        loss, run = self._loss, self._loss.record(batch)
+        self._is_narrow |= any(recording.is_narrow for recording in run.watchers)
+        self.has_hooks |= run.has_hooks
+        outer = [x.tensor for recording in run.watchers for x in recording.closed_over]
+        if not self._tested and loss.remember(outer) and self._keeps_graph:
+            del run  # whose graph reads those tensors themselves
+            run = loss.run(batch)
+        if self._by_differences:
+            return Derivatives(run, with_products=False)
+        rules = own_rules_in(run) - self._tested
+        kinds = set(map(type, backward_steps([run.result, *run.outputs]))) | rules
+        if rules:
+            require_differentiable(loss, batch, rules)
+        is_new = not kinds <= self._tested
+        found = Derivatives(run, with_products=is_new or self._keeps_graph)
+        if is_new:
+            found.multiply(list(map(torch.zeros_like, found.gradient)))
+        self._tested |= kinds
+        return found
+
+    def _later_run(self, batch: Sequence[Any]) -> Derivatives:
+        return Derivatives(self._loss.run(batch), with_products=not self._by_differences)
+
+    def _difference(self, v: Vector) -> Vector:
+        start = list(map(self._loss.weight_of, self._chosen))
+        ((batch, _),) = self._passes()
+        fixed = [a - b for a, b in zip(start, vectors.masked(self.space, start), strict=True)]
+
+        def gradient(point: list[jax.Array]) -> list[jax.Array]:
+            leaves = vectors.to_leaves(self.space, tuple(point), self._chosen)
+            moved = [(a + b).to(a) for a, b in zip(fixed, leaves, strict=True)]
+            weights = dict(zip(self._chosen, moved, strict=True))
+            found = Derivatives(self._loss.run(batch, weights), with_products=False)
+            return list(vectors.to_vector(self.space, found.gradient))
+
+        point = list(vectors.to_vector(self.space, start))
+        # The search for a step then runs as Python, and can call PyTorch.
+        with jax.disable_jit():
+            return tuple(central_difference(gradient, point, list(self.gradient), list(v)))
+
+    def _plan(self, options: Options, note: str | None) -> Plan:
+        if self._by_differences and self._is_narrow:
+            raise ValueError(
+                "Finite differences of PyTorch's gradient need float32, but this loss runs in 16 "
+                "bits. Call model.float(), and turn autocast off."
+            )
+        limit = options.memory_limit or default_memory_limit(self.value.device)[0]
+        return Plan(
+            device="cpu" if self._chosen[0].is_cpu else "gpu",
+            mode=f"{Mode.DIFFERENCES.value} in PyTorch"
+            if self._by_differences
+            else "PyTorch's double backward",
+            precision=None,
+            arithmetic="16 bits" if self._is_narrow else str(self.space.dtype),
+            eps=BFLOAT16_NOISE if self._is_narrow else rounding_noise(self.space.dtype),
+            rewrites=(),
+            memory="keep" if self._keeps_graph else "recompute",
+            residual_bytes=0,
+            peak_bytes=0,
+            spare_bytes=limit // 2,  # The rest is for PyTorch.
+            memory_limit=limit,
+            block_size=1,
+            overlaps_kernels=False,
+            notes=(note,) if note else (),
+        )
+
+
+def _checksum(tensors: Sequence[Tensor]) -> int:
+    """A sum of the entries' bits, and so the same in any order of the examples."""
+    plain = (x.detach().contiguous() for x in tensors if is_plain(x) and not x.is_complex())
+    return sum(int(x.view(_INTEGERS[x.element_size()]).sum()) for x in plain)

@@ -1,0 +1,191 @@
+"""The caller's functions, run by PyTorch itself on a snapshot of their modules."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from hvp._compiler.options import Curvature
+from hvp._problems.protocol import output_weights
+from hvp._problems.torch.containers import Tensor, leaves_of, tensors_of
+from hvp._problems.torch.parameters import Parameters
+from hvp._problems.torch.recording import Recording
+from hvp._problems.torch.respelling import Respelling
+from hvp._problems.torch.settings import WithoutCudnn, exactly, lock, with_cudnn
+from hvp._problems.torch.state import Loan, State
+from hvp._runtime.types import Function, PyTree
+
+Weights = Mapping[Tensor, Tensor]
+"""Other values for some parameters."""
+
+Watch = Callable[[str, list[Tensor], Loan], Any]
+"""Gives the context for one function, from its name, the tensors that vary in it, and the loan."""
+
+
+@dataclass
+class Run:
+    """One run of the functions. Autograd's graph can be used only inside `entered`."""
+
+    loss: "Loss"
+    loan: Loan
+    outputs: list[Tensor]  # of the first function
+    criterion_inputs: list[Tensor]  # the outputs again, cut off from the graph behind them
+    result: Tensor  # of the last function, and flat for a Jacobian
+    watchers: list[Any]
+    has_hooks: bool
+
+    @property
+    def value(self) -> Tensor:
+        """The scalar whose gradient is the operator's."""
+        if self.loss.curvature is not Curvature.JACOBIAN:
+            return self.result.mean()
+        positions = torch.arange(len(self.result), device=self.result.device)
+        return (self.result * output_weights(positions)).sum()
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        with self.loss.borrowing(self.loan):
+            yield
+
+    @contextlib.contextmanager
+    def backward(self) -> Iterator[None]:
+        # A checkpoint runs its part of the forward pass again, which must be spelled as before.
+        with with_cudnn(), WithoutCudnn(), Respelling(self.loss.is_elementary):
+            yield
+
+
+class Loss:
+    def __init__(
+        self,
+        functions: dict[str, Function],
+        parameters: Parameters,
+        curvature: Curvature,
+        has_aux: bool,
+    ) -> None:
+        self.functions, self.parameters, self.curvature = functions, parameters, curvature
+        self._has_aux, self.is_elementary, self._is_connected = has_aux, False, False
+        self.shared_args: Sequence[Any] = ()  # which follow each batch
+        self.snapshot = State()
+        self.remember(parameters.given)
+        self._devices = {x.device for x in self.snapshot.tensors}
+
+    def remember(self, tree: PyTree) -> bool:
+        """Adds to the snapshot, and says whether that gave it new tensors."""
+        with lock:
+            return bool(self.snapshot.add(tree).tensors)
+
+    def weight_of(self, tensor: Tensor) -> Tensor:
+        return self.snapshot.tensors[tensor].data
+
+    @contextlib.contextmanager
+    def borrowing(self, loan: Loan) -> Iterator[None]:
+        with exactly(self._devices), loan.entered():
+            yield
+
+    def record(self, batch: Sequence[Any], weights: Weights | None = None) -> Run:
+        """A run whose `watchers` are a finished `Recording` of each function."""
+        data = tensors_of(batch)
+        run = self.run(
+            batch,
+            weights,
+            lambda _, moving, loan: Recording(moving, data, loan, self.is_elementary),
+        )
+        if self.remember([list(recording.overwritten) for recording in run.watchers]):
+            return self.record(batch, weights)  # since the graph reads what has been put back
+        first, *others = run.watchers
+        outputs = run.outputs
+        for criterion in others:
+            criterion.finish([run.result])
+            read = dict.fromkeys(x.tensor for x in criterion.inputs)
+            if any(map(first.has_gradient, read)):
+                raise TypeError(
+                    "criterion reads a result of the forward pass that is not among the tensors "
+                    "that forward returns. Return it too, alone or in a tuple or dict."
+                )
+            pairs = [x for x in zip(outputs, criterion.moving, strict=True) if x[1] in read]
+            outputs, criterion.moving = [x for x, _ in pairs], dict.fromkeys(x for _, x in pairs)
+        is_connected = first.finish(outputs)
+        self._is_connected |= is_connected or any(x.obstacle for x in run.watchers)
+        return run
+
+    def require_connected(self) -> None:
+        """After all batches are recorded, since one of them may well have a constant loss."""
+        if not self._is_connected:
+            raise ValueError(
+                "No gradient leads from the loss to params, so all its derivatives would be zero. "
+                "Look for no_grad, detach or .item(). To put tensors into a module, use "
+                "torch.func.functional_call, not vector_to_parameters or load_state_dict."
+            )
+
+    def run(
+        self, batch: Sequence[Any], weights: Weights | None = None, watch: Watch | None = None
+    ) -> Run:
+        with lock, torch.inference_mode(False):
+            loan = Loan(self.snapshot, weights or {}, batch)
+        spelling = Respelling(self.is_elementary)
+        with self.borrowing(loan):
+            run = self._run([*batch, *self.shared_args], loan, watch, spelling)
+        if spelling.must_be_elementary:
+            self.is_elementary = True
+            return self.run(batch, weights, watch)
+        return run
+
+    def _run(self, args: list[Any], loan: Loan, watch: Watch | None, spelling: Respelling) -> Run:
+        watchers: list[Any] = []
+
+        def call(name: str, first: PyTree, moving: list[Tensor]) -> Any:
+            watchers.append(watch(name, moving, loan) if watch else contextlib.nullcontext())
+            with watchers[-1], spelling:
+                return self.functions[name](first, *args)
+
+        name, *others = self.functions
+        returned = call(name, self.parameters.given, self.parameters.counted)
+        if self._has_aux:
+            if not isinstance(returned, tuple | list) or len(returned) != 2:
+                raise TypeError(f"With has_aux=True, {name} must return a pair (result, aux).")
+            returned = returned[0]
+        cut: list[Tensor] = []
+        if others:
+            outputs = [x for x in dict.fromkeys(tensors_of(returned)) if x.requires_grad]
+            if not outputs:
+                raise TypeError("forward must return tensors that depend on the parameters.")
+            cut = [x.detach().requires_grad_() for x in outputs]
+            given = {id(x): own.clone() for x, own in zip(outputs, cut, strict=True)}
+            same = {id(leaf): leaf for leaf in leaves_of(returned)}
+            found = call(others[0], copy.deepcopy(returned, same | given), list(given.values()))
+            result = _one_tensor(found, others[0])
+        elif self.curvature is Curvature.JACOBIAN:
+            outputs = _differentiable_outputs(returned)
+            result = torch.cat([x.flatten() for x in outputs])
+        else:
+            result = _one_tensor(returned, name)
+            outputs = [result]
+        hooked = (*self.parameters.counted, *loan.state.modules)
+        has_hooks = spelling.has_hooks or any(x._backward_hooks for x in hooked)
+        return Run(self, loan, outputs, cut, result, watchers, has_hooks)
+
+
+def _differentiable_outputs(returned: PyTree) -> list[Tensor]:
+    outputs = [x for x in tensors_of(returned) if x.is_floating_point()]
+    if not outputs or not all(x.requires_grad for x in outputs):
+        raise TypeError("forward must return tensors, each of which depends on the parameters.")
+    return outputs
+
+
+def _one_tensor(result: object, name: str) -> Tensor:
+    if not isinstance(result, torch.Tensor):
+        raise TypeError(
+            f"With PyTorch's params, {name} must return a tensor, but returned a "
+            f"{type(result).__name__}. Of a Hugging Face model's output, return .loss."
+        )
+    tensor: Tensor = result
+    if tensor.ndim != (name == "losses") or not tensor.is_floating_point():
+        expected = "one loss for each example" if name == "losses" else "a real scalar"
+        raise TypeError(
+            f"{name} must return {expected}, but returned a {tensor.dtype} tensor of shape "
+            f"{tuple(tensor.shape)}."
+        )
+    return tensor

@@ -1,0 +1,125 @@
+"""Telling a wrong translation from one that only rounds differently.
+
+Most results agree to a few hundred roundings, and pass at once. The rest are judged by how far
+PyTorch's own result moves when each of its steps is shaken by a little more than it rounds. That
+shows whatever magnifies rounding: a ReLU or an expert that flips, the cancellation on a saturated
+softmax or near a minimum, and 16-bit arithmetic.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from hvp._problems.torch.containers import Tensor, is_plain, tensors_of
+from hvp._problems.torch.loss import Loss, Run, Weights
+from hvp._problems.torch.recording import Watcher
+from hvp._problems.torch.vectors import widened
+from hvp._runtime.noise import TF32_NOISE, rounding_noise
+
+MARGIN = 3  # A difference may be so many times what shaking did.
+LEAST_DRAWS = 3  # One draw can be small by chance.
+_ROUNDINGS = 8  # in a long sum of float32 or float64 terms
+_SHARE_OF_THE_WHOLE = 1e-2  # A leaf can be all rounding, as is the bias before a norm.
+_MATMULS = {"mm", "bmm", "addmm", "baddbmm", "convolution"}
+
+
+def tolerance(dtype: np.dtype, is_rounded: bool) -> float:
+    """The relative difference that needs no explanation. `is_rounded` stands for TF32."""
+    return 5 * TF32_NOISE if is_rounded and dtype == np.float32 else 100 * rounding_noise(dtype)
+
+
+class Comparison:
+    """Of some tensors with those that PyTorch gives. Each is judged by itself."""
+
+    def __init__(self, found: Sequence[Tensor], expected: Sequence[Tensor], rtol: float) -> None:
+        self.misses, self.sizes = distances(found, expected), norms(expected)
+        # Where only PyTorch has no finite derivative, it has nothing to say.
+        self.misses[~np.isfinite(self.sizes)] = 0
+        self.sizes[~np.isfinite(self.sizes)] = 0
+        self._allowed = rtol * (self.sizes + _SHARE_OF_THE_WHOLE * np.linalg.norm(self.sizes))
+
+    @classmethod
+    def of_losses(cls, found: np.ndarray, expected: np.ndarray, rtol: float) -> "Comparison":
+        """A loss is a mean, and so more accurate. It must be finite in both or in neither."""
+        self, is_finite = cls.__new__(cls), np.isfinite(expected)
+        found, self.sizes = np.asarray(found, float), np.where(is_finite, np.abs(expected), 0)
+        with np.errstate(invalid="ignore"):
+            unmatched = np.where(np.isfinite(found), np.inf, 0)
+            self.misses = np.where(is_finite, np.abs(found - expected), unmatched)
+        self._allowed = rtol / 10 * (self.sizes + 0.1)
+        return self
+
+    def first_fault(self, noise: np.ndarray | float = 0.0) -> int | None:
+        faults = np.flatnonzero(~(self.misses <= self._allowed + MARGIN * noise))
+        return int(faults[0]) if len(faults) else None
+
+
+def norms(tensors: Iterable[Tensor]) -> np.ndarray:
+    found = [torch.linalg.vector_norm(x, dtype=torch.float64) for x in tensors]
+    if not found:
+        return np.empty(0)
+    return torch.stack([x.to(found[0].device) for x in found]).cpu().numpy()
+
+
+def distances(found: Sequence[Tensor], expected: Sequence[Tensor]) -> np.ndarray:
+    return norms(a.to(widened(a.dtype)) - b for a, b in zip(found, expected, strict=True))
+
+
+def spread(
+    loss: Loss,
+    batch: Sequence[Any],
+    weights: Weights,
+    read: Callable[[Run], Sequence[Tensor]],
+    is_rounded: bool,
+    seed: int,
+) -> np.ndarray:
+    """How far shaking moves each of the tensors that `read` computes from a run.
+
+    It shakes in two opposite directions, so that one of them flips whatever is close to a kink.
+    """
+    still = read(loss.run(batch, weights))
+
+    def moves(sign: int) -> np.ndarray:
+        shaking = _Shaking(seed, sign, is_rounded)
+        values = {x: weights.get(x, loss.weight_of(x)) for x in loss.parameters.counted}
+        run = loss.run(batch, {x: shaking.shake(y) for x, y in values.items()}, lambda *_: shaking)
+        with shaking:
+            moved = read(run)
+        return np.nan_to_num(distances(moved, still), posinf=0)
+
+    return np.maximum(moves(1), moves(-1))
+
+
+class _Shaking(Watcher):
+    def __init__(self, seed: int, sign: int, is_rounded: bool) -> None:
+        super().__init__()
+        self._sign, self._is_rounded = sign, is_rounded
+        self._generator = functools.cache(lambda x: torch.Generator(x).manual_seed(seed))
+
+    def __torch_dispatch__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result, name = function(*args, **(kwargs or {})), function.overloadpacket.__name__
+        # What does not depend on the parameters may well be exact, as masks and positions are.
+        is_rounding = name in _MATMULS or any(x.requires_grad for x in tensors_of(args))
+        is_fresh = not any(x.alias_info for x in function._schema.returns)
+        if not (is_rounding and is_fresh) or name == "_unsafe_view":
+            return result
+        for x in tensors_of(result):
+            if x.is_floating_point() and is_plain(x) and not x._is_zerotensor():
+                # A logarithm of a probability has the probability's error, however small it is.
+                x.copy_(self.shake(x, least=1 if name == "_log_softmax" else 0))
+        return result
+
+    def shake(self, x: Tensor, least: float = 0) -> Tensor:
+        """Zeros and infinities stay, and nothing grows past 1, which may be a bound."""
+        size = torch.finfo(x.dtype).eps * (_ROUNDINGS if x.element_size() >= 4 else 1)
+        size = TF32_NOISE if self._is_rounded and x.dtype == torch.float32 else size
+        wide = x.to(widened(x.dtype))
+        noise = torch.empty_like(wide).normal_(generator=self._generator(x.device))
+        moved = wide + self._sign * size * noise * (wide.abs() + least)
+        moved = torch.where(wide.abs() <= 1, moved.clamp(-1, 1), moved).to(x.dtype)
+        return torch.where(moved.isfinite(), moved, x)
