@@ -5,6 +5,7 @@ python -m benchmarks.torch_modules resnet18 # needs timm
 """
 
 import argparse
+import copy
 import json
 import time
 from collections.abc import Callable, Iterator
@@ -73,14 +74,17 @@ def measure(loss: Callable[..., Any], model: Any, *args: Any) -> Iterator[dict[s
     start = time.perf_counter()
     product = by_pytorch()
     found = torch.cat([x.flatten() for x in product()]).cpu().numpy()
-    row = {"method": "double backward", "first_seconds": time.perf_counter() - start}
+    row: dict[str, Any] = {
+        "method": "double backward",
+        "first_seconds": time.perf_counter() - start,
+    }
     yield row | {"ms": milliseconds(product)}
     del product
     for precision in ("mixed", "fast"):
         H, building = first_call(partial(hvp.Hessian, loss, model, *args, precision=precision))
         multiply = partial(H.__matmul__, H.flatten(v))
         result, multiplying = first_call(multiply)
-        yield {
+        row = {
             "method": precision,
             "ms": milliseconds(multiply),
             "first_seconds": building + multiplying,
@@ -88,6 +92,21 @@ def measure(loss: Callable[..., Any], model: Any, *args: Any) -> Iterator[dict[s
             "plan": [H.plan.memory, *H.plan.rewrites, *H.plan.notes],
         }
         del H, multiply
+        yield row | {"again_seconds": _seconds_to_build_again(loss, model, args, precision)}
+
+
+def _seconds_to_build_again(
+    loss: Callable[..., Any], model: Any, args: tuple[Any, ...], precision: Any
+) -> float:
+    """The median over some steps of an optimizer, on a copy of the model."""
+    model, times = copy.deepcopy(model), []
+    optimizer = torch.optim.SGD(model.parameters(), 1e-5)
+    for _ in range(5):
+        loss(model, *args).backward()
+        _finished(optimizer.step)
+        optimizer.zero_grad()
+        times.append(first_call(lambda: hvp.Hessian(loss, model, *args, precision=precision))[1])
+    return float(np.median(times))
 
 
 def main() -> None:
