@@ -310,6 +310,28 @@ def test_a_criterion_may_take_a_distribution_but_no_hidden_result():
         hvp.GaussNewton(lambda m, x: m(x), lambda z, x: z.sum() + kept[-1].sum() ** 2, model, X)
 
 
+def test_a_parameter_that_the_criterion_reads_has_its_gradient():
+    model = network()
+    with pytest.warns(RuntimeWarning, match="another gradient in '2.bias'"):
+        G = hvp.GaussNewton(lambda m: m(X), lambda z: z.sum() + 5 * model[2].bias.sum(), model)
+    assert error(G.gradient["2.bias"], np.full(2, 15.0)) < 1e-6
+
+
+def test_influence_refuses_to_round_float64_data_that_the_losses_need():
+    def since_start(model, batch):
+        return losses(model, ((batch[0] - batch[2][:, None]).float(), batch[1]))
+
+    def run(start):
+        data = X.double() + start, Y, torch.full((10,), start, dtype=torch.float64)
+        return hvp.influence(np.eye(26, dtype="f"), since_start, network(), data, data, damping=0.0)
+
+    model = network()
+    G = jacobian(losses(model, (X, Y)), model)
+    assert error(run(0.0).scores, -G @ G.T) < 1e-5
+    with pytest.raises(ValueError, match="float64 digits"):
+        run(1e9)
+
+
 def test_only_numbers_that_are_drawn_and_used_are_refused():
     def own_kernel(model, x):
         backends = torch.nn.attention.SDPBackend

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from torch.nn.utils import prune
 
 import hvp
 from tests.oracles import error
-from tests.torch_models.reference import V, X, Y, exact_product, loss, network
+from tests.torch_models.reference import V, X, Y, exact_product, loss, network, products_of
 
 BACKENDS = torch.backends
 
@@ -118,6 +119,73 @@ def test_a_module_that_the_loss_closes_over_is_put_back_too():
     assert not model[1].running_mean.any()
     v = torch.randn(H.shape[0])
     assert error(H @ v, exact_product(loss, model, v, X)) < 1e-4
+
+
+def test_what_a_loss_does_to_a_module_for_a_while_does_not_stay():
+    model = network(nn.Sequential(nn.Tanh(), nn.Dropout()))
+    before = list(model.parameters())
+
+    def function(params, x):
+        model.eval()
+        with model[1].register_forward_hook(lambda _, __, output: 2 * output):
+            logits = torch.func.functional_call(model, params, x)
+        value = loss(lambda x: logits + model(x).detach(), x)
+        model.train()
+        return value
+
+    params = {name: 2 * p.detach() for name, p in model.named_parameters()}
+    H = hvp.Hessian.from_batches(function, params, [X, X])
+    assert model.training
+    assert all(a is b for a, b in zip(model.parameters(), before, strict=True))
+    as_module = nn.ParameterList(params.values())
+    expected = products_of(lambda p: function(dict(zip(params, p, strict=True)), X), as_module)(V)
+    assert error(H @ V, expected) < 1e-5
+
+
+class Remembering(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("last", torch.ones(10, 4))
+
+    def forward(self, x):
+        y = (x * self.last).tanh()
+        self.last = y.detach()
+        return y
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning", "ignore::DeprecationWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="PyTorch has dropped TorchScript")
+def test_a_script_s_buffers_are_put_back():
+    model = torch.jit.script(network(Remembering()))
+    assert error(hvp.Hessian(loss, model) @ V, exact_product(loss, network(), V, X)) < 1e-5
+    assert all(x.eq(1).all() for x in model.buffers())
+
+
+def test_nested_state_and_a_cache_are_put_back():
+    def function(model, cache):
+        cache.layers[0].keys = torch.cat([cache.layers[0].keys, X])
+        model.history["losses"].append(1.0)
+        return loss(model) * len(cache.layers[0].keys) * len(model.history["losses"])
+
+    model, cache = network(), SimpleNamespace(layers=[SimpleNamespace(keys=X[:0])])
+    model.history = {"losses": []}
+    found = hvp.hvp(function, model, V, cache, method="pytorch")
+    assert error(found, 10 * exact_product(loss, network(), V, X)) < 1e-5
+    assert (len(cache.layers[0].keys), model.history) == (0, {"losses": []})
+
+
+def test_a_loss_may_read_gradients_and_build_modules_but_not_write_to_a_shared_view():
+    def function(model):
+        inner = nn.Linear(2, 2, bias=False, device="meta").to_empty(device="cpu")
+        nn.init.eye_(inner.weight)
+        return loss(lambda x: inner(model(x))) * model[2].bias.grad[0]
+
+    model = network()
+    model[2].bias.grad = torch.tensor([3.0, 0.0])
+    assert error(hvp.hvp(function, model, V), 3 * exact_product(loss, model, V, X)) < 1e-5
+    x = X.clone()
+    with pytest.raises(ValueError, match=r"shares its memory.*clone"):
+        hvp.Hessian(lambda m, a, b: b.mul_(2).sum() * loss(m, a), model, x, x[:, 0])
 
 
 def test_a_pending_backward_pass_and_autocast_s_weights_survive():

@@ -163,6 +163,42 @@ def test_the_square_of_a_root_is_smooth_at_zero(name, method):
     assert error(hvp.hvp(rooted, model, V, method=method), exact_product(plain, model, V)) < 1e-5
 
 
+def radial(model, x):
+    r = model(x).norm(dim=1)
+    return slope(r**2 + r.sin(), r).square().mean()
+
+
+def listed(model, x):
+    parts = [model(x).norm(), model[0].weight.norm()]
+    stacked = torch.stack(parts)
+    parts.clear()
+    return stacked.square().sum()
+
+
+AS_WRITTEN = {
+    "a slope in the root": radial,
+    "a list that changes": listed,
+    "narrow integers": lambda m, x: (m(x).abs() * torch.tensor([200, 3]).byte()).square().mean(),
+    "a root from outside a checkpoint": lambda m, x: checkpoint(
+        lambda r: (r**2).sin().sum(), m(x).relu().abs(), use_reentrant=False
+    ),
+    "points far from the origin": lambda m, x: (
+        torch.cdist(m(x).repeat(3, 1) / 9 + 10, x[:3, :2] / 8 + 10).square().sqrt().mean()
+    ),
+}
+
+
+@pytest.mark.parametrize("name", AS_WRITTEN)
+def test_no_spelling_changes_a_function_that_pytorch_gets_right(name):
+    found = hvp.hvp(AS_WRITTEN[name], network(), V, X, method="pytorch")
+    assert error(found, by_differences(AS_WRITTEN[name], network(), V, X)) < 1e-3
+
+
+def test_a_slope_in_a_norm_that_is_zero_is_refused():
+    with pytest.raises(ValueError, match="differentiates in a norm that is zero"):
+        hvp.Hessian(radial, with_zero_biases(), 0 * X)
+
+
 def test_a_root_that_is_changed_in_place_is_forgotten():
     assert_translated(lambda m: m[0].weight.abs().add_(1).square().sum(), network())
 

@@ -137,13 +137,13 @@ def normed(x, y):
     return F.layer_norm(x, (3,), y[0])
 
 
-def test_running_statistics_are_left_alone():
+def test_running_statistics_are_updated_once():
     mean, variance = torch.zeros(4), torch.ones(4)
     respelled(lambda x: F.batch_norm(x, mean, variance, training=True), FOR_INNER_DERIVATIVES)(
         ROWS.float()
     )
-    assert not mean.any()
-    assert (variance == 1).all()
+    torch.testing.assert_close(mean, 0.1 * ROWS.float().mean(0))
+    torch.testing.assert_close(variance, 0.9 + 0.1 * ROWS.float().var(0))
 
 
 @pytest.mark.parametrize(

@@ -83,7 +83,8 @@ def leaf_signature(leaf: object) -> Hashable:
 def from_torch(leaf: Any) -> Any:
     if not is_tensor(leaf):
         return leaf
-    if leaf.is_cuda:
+    # On the host, float64 keeps its digits until a reader has seen whether they matter.
+    if leaf.is_cuda and str(leaf.dtype) != "torch.float64":
         return to_array(leaf)
     require_fit(leaf)
     tensor = leaf.detach().cpu()

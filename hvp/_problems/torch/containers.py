@@ -2,6 +2,7 @@
 
 import dataclasses
 import types
+from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,13 +20,17 @@ def leaves_of(tree: PyTree) -> list[Any]:
     return leaves_and_containers(tree)[0]
 
 
-def leaves_and_containers(tree: PyTree) -> tuple[list[Any], list[Any]]:
-    """The leaves, and the containers and objects that hold them."""
+def leaves_and_containers(tree: PyTree, depth: int = 1) -> tuple[list[Any], list[Any]]:
+    """The leaves, and the containers and objects that hold them.
+
+    An object is entered only if it holds a tensor itself, or at that `depth` of other objects.
+    Through any other, such as a trainer, the search might reach the whole process.
+    """
     leaves: list[Any] = []
     containers: list[Any] = []
 
     def visit(node: Any, parents: tuple[int, ...]) -> None:
-        if (members := _members(node)) is None:
+        if (members := _members(node, depth)) is None:
             leaves.append(node)
         elif id(node) not in parents:
             containers.append(node)
@@ -36,20 +41,26 @@ def leaves_and_containers(tree: PyTree) -> tuple[list[Any], list[Any]]:
     return leaves, containers
 
 
-def _members(node: Any) -> list[Any] | None:
+def _members(node: Any, depth: int) -> list[Any] | None:
     if isinstance(node, _WHOLE):
         return None
     if isinstance(node, Mapping):
         return [part for item in node.items() for part in item]
-    if isinstance(node, list | tuple):
+    if isinstance(node, list | tuple | deque):
         return list(node)
     if dataclasses.is_dataclass(node):
         return [getattr(node, field.name, None) for field in dataclasses.fields(node)]
-    # Only an object that holds tensors itself is data. Through any other, such as a trainer, the
-    # search might reach the whole process.
-    attributes = list(getattr(node, "__dict__", {}).values())
-    held = [y for x in attributes for y in (x.values() if isinstance(x, Mapping) else [x])]
-    return attributes if any(isinstance(x, torch.Tensor) for x in held) else None
+    return list(vars(node).values()) if _holds_a_tensor(node, depth) else None
+
+
+def _holds_a_tensor(node: Any, depth: int) -> bool:
+    if not depth or isinstance(node, _WHOLE):
+        return isinstance(node, torch.Tensor)
+    for x in getattr(node, "__dict__", {}).values():
+        held = x.values() if isinstance(x, Mapping) else x if isinstance(x, list | tuple) else [x]
+        if any(_holds_a_tensor(y, depth - 1) for y in held):
+            return True
+    return False
 
 
 def tensors_of(tree: PyTree) -> list[Tensor]:

@@ -11,7 +11,7 @@ from torch.autograd.graph import get_gradient_edge
 from hvp._compiler.options import Curvature
 from hvp._problems.protocol import NoSecondDerivative
 from hvp._problems.torch.containers import Tensor
-from hvp._problems.torch.loss import Run
+from hvp._problems.torch.loss import Run, backward_steps
 
 
 class Derivatives:
@@ -20,14 +20,19 @@ class Derivatives:
     def __init__(self, run: Run, with_products: bool) -> None:
         """With products, the graph of the gradient is kept for all of them."""
         self._run, self._curvature = run, run.loss.curvature
+        own: list[Tensor] = []
         with run.entered():
             self._params = Inputs(run, run.loss.parameters.chosen)
             value = run.value
             if self._curvature is Curvature.HESSIAN:
                 self._gradient = derivative([value], self._params, None, with_products)
             else:
-                self._cut = Inputs(run, run.criterion_inputs or [run.result])
-                self._slopes = derivative([value], self._cut, None, with_products)
+                cut = run.criterion_inputs or [run.result]
+                self._cut = Inputs(run, cut)
+                # A criterion may also read parameters itself, which adds to the gradient alone.
+                direct = run.loss.parameters.chosen if run.criterion_inputs else []
+                found = derivative([value], Inputs(run, [*cut, *direct]), None, with_products)
+                self._slopes, own = found[: len(cut)], found[len(cut) :]
                 outputs = run.outputs if run.criterion_inputs else [run.result]
                 # The gradient is linear in these, so its derivative in them is the Jacobian.
                 cotangents = [x.detach().requires_grad_() for x in self._slopes]
@@ -36,6 +41,8 @@ class Derivatives:
         is_jacobian = self._curvature is Curvature.JACOBIAN
         self.value = (run.result if is_jacobian else value).detach()
         self.gradient = [x.detach() for x in self._gradient]
+        if own:
+            self.gradient = [a + b.detach() for a, b in zip(self.gradient, own, strict=True)]
 
     def multiply(self, v: Sequence[Tensor]) -> list[Tensor]:
         """For a Jacobian the result is one flat tensor."""
@@ -123,13 +130,3 @@ def own_rules_in(run: Run) -> set[Any]:
     """The subclasses of `autograd.Function` that a backward pass would call."""
     steps = backward_steps([run.result, *run.outputs])
     return {node._forward_cls for node in steps if isinstance(node, BackwardCFunction)}
-
-
-def backward_steps(outputs: Sequence[Tensor]) -> set[Any]:
-    """The nodes of autograd's graph."""
-    seen, waiting = set(), [output.grad_fn for output in outputs]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
-    return seen

@@ -33,6 +33,7 @@ from hvp._problems.torch.reference import Reference
 from hvp._problems.torch.sums import Weighted
 from hvp._problems.torch.translation import Untranslatable
 from hvp._runtime.caches import jit
+from hvp._runtime.devices import to_device
 from hvp._runtime.frames import caller_level
 from hvp._runtime.tensors import to_array, to_tensor
 from hvp._runtime.types import Function, PyTree
@@ -99,6 +100,7 @@ class TorchGradients:
         self, examples: Examples, program: Callable[[ExampleGradients, Examples], Function]
     ) -> Function | None:
         """The program for chunks of these examples, by the path that the first one takes."""
+        self._require_digits(examples)
         tensors = self._tensors(examples.first(1).arrays)
         batch = [examples.layout.build(tensors)]
         try:
@@ -125,6 +127,28 @@ class TorchGradients:
         except Untranslatable as reason:
             self._warn(str(reason))
             return None
+
+    def _require_digits(self, examples: Examples) -> None:
+        """Chunks reach PyTorch by way of JAX, which may have rounded them to float32."""
+        arrays, device = examples.arrays, self._point[0].device
+        if jax.config.values["jax_enable_x64"] or not any(x.dtype == np.float64 for x in arrays):
+            return
+        for start in range(0, len(examples), SAMPLE_SIZE):
+            chunk = [x[start : start + SAMPLE_SIZE] for x in arrays]
+            rounded = self._tensors(list(map(to_device, chunk)))
+            pairs = zip(chunk, rounded, strict=True)
+            whole = [
+                torch.tensor(a, device=device) if a.dtype == np.float64 else b for a, b in pairs
+            ]
+            own, found = (
+                np.array(self._run(examples.layout, x).result.tolist()) for x in (whole, rounded)
+            )
+            rtol = rounding.tolerance(self.space.dtype, is_rounded=False)
+            if rounding.Comparison.of_losses(found, own, 10 * rtol).first_fault() is not None:
+                raise ValueError(
+                    "losses needs the float64 digits of the examples, which JAX would round away. "
+                    "Set JAX_ENABLE_X64=1, or do that step of the loss beforehand."
+                )
 
     def _agrees(
         self,

@@ -98,9 +98,9 @@ class Guard(Generic[Result]):
         bound = self._binder.bind(recorded, weighted.weight)
         self._try([Untried(0, batch, recorded.program)] * is_due, [bound], _Loader.of)
         if signature is not None:
-            bare = replace(bound, data=[]), replace(recorded, data=[], others=[])
+            bare = replace(bound, data=[]), replace(recorded, data=[])
             known = self._general.setdefault(signature, bare)
-            if not (known and recorded.serves_any_values and known[1].program == recorded.program):
+            if not (known and recorded.serves_any_values and _is_same(known[1], recorded)):
                 self._general[signature] = None
         return bound
 
@@ -132,8 +132,9 @@ class Guard(Generic[Result]):
 
     def _checked(self, bounds: Iterable[Bound]) -> Result:
         built = self._build(self._binder, self._binder.params(), bounds)
+        evidence = built.evidence()  # for which a loader may only now be read
         self._loss.require_connected()
-        self._compare(built.evidence())
+        self._compare(evidence)
         del self._reference  # which holds a gradient, while later passes hold this guard
         return built
 
@@ -168,6 +169,13 @@ class Guard(Generic[Result]):
             raise Untranslatable(f"its translation has another gradient in {place}")
         if reference.noise is not None and reference.noise is not recalled:
             _noises.put(key, (reference.noise, sizes))
+
+
+def _is_same(a: Recorded, b: Recorded) -> bool:
+    """Whether two batches' runs differ in nothing but their data."""
+    return a.program == b.program and all(
+        x.equal(y) for x, y in zip(a.others, b.others, strict=True)
+    )
 
 
 def value_and_gradient(run: Run) -> list[Tensor]:

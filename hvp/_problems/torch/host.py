@@ -16,8 +16,8 @@ from hvp._problems.batches.problem import no_batches_error
 from hvp._problems.batches.tally import Tally
 from hvp._problems.torch import vectors
 from hvp._problems.torch.containers import Tensor, is_plain, tensors_of
-from hvp._problems.torch.double_backward import Derivatives, backward_steps, own_rules_in
-from hvp._problems.torch.loss import Loss
+from hvp._problems.torch.double_backward import Derivatives, own_rules_in
+from hvp._problems.torch.loss import Loss, backward_steps
 from hvp._problems.torch.own_rules import require_differentiable
 from hvp._problems.torch.sums import Passes, Sums
 from hvp._runtime.capacity import default_memory_limit

@@ -10,12 +10,12 @@ import torch
 
 from hvp._compiler.options import Curvature
 from hvp._problems.protocol import output_weights
-from hvp._problems.torch.containers import Tensor, leaves_of, tensors_of
+from hvp._problems.torch.containers import Tensor, leaves_and_containers, tensors_of
 from hvp._problems.torch.parameters import Parameters
 from hvp._problems.torch.recording import Recording
 from hvp._problems.torch.respelling import Respelling
 from hvp._problems.torch.settings import WithoutCudnn, exactly, lock, with_cudnn
-from hvp._problems.torch.state import Loan, State
+from hvp._problems.torch.state import Loan, State, modules_behind
 from hvp._runtime.types import Function, PyTree
 
 Weights = Mapping[Tensor, Tensor]
@@ -35,6 +35,7 @@ class Run:
     criterion_inputs: list[Tensor]  # the outputs again, cut off from the graph behind them
     result: Tensor  # of the last function, and flat for a Jacobian
     watchers: list[Any]
+    spelling: Respelling
     has_hooks: bool
 
     @property
@@ -53,7 +54,7 @@ class Run:
     @contextlib.contextmanager
     def backward(self) -> Iterator[None]:
         # A checkpoint runs its part of the forward pass again, which must be spelled as before.
-        with with_cudnn(), WithoutCudnn(), Respelling(self.loss.is_elementary):
+        with with_cudnn(), WithoutCudnn(), self.spelling:
             yield
 
 
@@ -66,10 +67,11 @@ class Loss:
         has_aux: bool,
     ) -> None:
         self.functions, self.parameters, self.curvature = functions, parameters, curvature
-        self._has_aux, self.is_elementary, self._is_connected = has_aux, False, False
+        self._has_aux, self.is_elementary = has_aux, False
+        self._is_connected = self._has_put_back = False
         self.shared_args: Sequence[Any] = ()  # which follow each batch
         self.snapshot = State()
-        self.remember(parameters.given)
+        self.remember([parameters.given, modules_behind(functions.values())])
         self._devices = {x.device for x in self.snapshot.tensors}
 
     def remember(self, tree: PyTree) -> bool:
@@ -93,8 +95,20 @@ class Loss:
             weights,
             lambda _, moving, loan: Recording(moving, data, loan, self.is_elementary),
         )
-        if self.remember([list(recording.overwritten) for recording in run.watchers]):
-            return self.record(batch, weights)  # since the graph reads what has been put back
+        overwritten = {x: old for own in run.watchers for x, old in own.overwritten.items()}
+        # Those that a second run meets anew are its own, and need not be put back.
+        if overwritten and not self._has_put_back:
+            for tensor, old in overwritten.items():
+                tensor.data.copy_(old)
+            self._has_put_back = True
+            self.remember(list(overwritten))
+            return self.record(batch, weights)
+        if not self._is_connected:
+            leaves = (getattr(node, "variable", None) for node in backward_steps(run.outputs))
+            reached = {id(x) for x in (*leaves, *run.outputs)}
+            self._is_connected = any(id(x) in reached for x in self.parameters.counted)
+        for recording in run.watchers:
+            run.loan.require_apart(recording.written_inputs)
         first, *others = run.watchers
         outputs = run.outputs
         for criterion in others:
@@ -107,8 +121,7 @@ class Loss:
                 )
             pairs = [x for x in zip(outputs, criterion.moving, strict=True) if x[1] in read]
             outputs, criterion.moving = [x for x, _ in pairs], dict.fromkeys(x for _, x in pairs)
-        is_connected = first.finish(outputs)
-        self._is_connected |= is_connected or any(x.obstacle for x in run.watchers)
+        first.finish(outputs)
         return run
 
     def require_connected(self) -> None:
@@ -149,12 +162,13 @@ class Loss:
             returned = returned[0]
         cut: list[Tensor] = []
         if others:
-            outputs = [x for x in dict.fromkeys(tensors_of(returned)) if x.requires_grad]
+            leaves = leaves_and_containers(returned, depth=2)[0]
+            outputs = [x for x in dict.fromkeys(tensors_of(leaves)) if x.requires_grad]
             if not outputs:
                 raise TypeError("forward must return tensors that depend on the parameters.")
             cut = [x.detach().requires_grad_() for x in outputs]
             given = {id(x): own.clone() for x, own in zip(outputs, cut, strict=True)}
-            same = {id(leaf): leaf for leaf in leaves_of(returned)}
+            same = {id(leaf): leaf for leaf in leaves}
             found = call(others[0], copy.deepcopy(returned, same | given), list(given.values()))
             result = _one_tensor(found, others[0])
         elif self.curvature is Curvature.JACOBIAN:
@@ -165,7 +179,17 @@ class Loss:
             outputs = [result]
         hooked = (*self.parameters.counted, *loan.state.modules)
         has_hooks = spelling.has_hooks or any(x._backward_hooks for x in hooked)
-        return Run(self, loan, outputs, cut, result, watchers, has_hooks)
+        return Run(self, loan, outputs, cut, result, watchers, spelling, has_hooks)
+
+
+def backward_steps(outputs: Sequence[Tensor]) -> set[Any]:
+    """The nodes of autograd's graph."""
+    seen, waiting = set(), [output.grad_fn for output in outputs]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return seen
 
 
 def _differentiable_outputs(returned: PyTree) -> list[Tensor]:

@@ -22,6 +22,7 @@ from hvp._problems.torch.operations import recurrent, whole
 
 _ATEN = torch.ops.aten
 _LIFT, _DETACH = _ATEN.lift_fresh.default, _ATEN.detach.default
+_BATCH_NORM = _ATEN.native_batch_norm.default
 # No gradient passes through these as they are spelled, so their results are taken as data.
 _TAKEN_AS_DATA = {"_pack_padded_sequence", "_fused_moving_avg_obs_fq_helper"}
 
@@ -122,13 +123,15 @@ class Recording(Watcher):
     def __exit__(self, *details: Any) -> None:
         super().__exit__(*details)
         self._stack.close()
-        for tensor, value in self.overwritten.items():
-            tensor.data.copy_(value)
 
     @property
     def overwritten(self) -> dict[Tensor, Tensor]:
         """The closed-over tensors that the function wrote to, with what they held before."""
         return {x: copy for slot, x, copy in self.closed_over if slot.storage in self._written}
+
+    @property
+    def written_inputs(self) -> list[Tensor]:
+        return [x for slot, x, _ in self.inputs if slot.storage in self._written]
 
     def __torch_dispatch__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -155,6 +158,8 @@ class Recording(Watcher):
         if generator is not None and not generator.equal(_generator_state(kwargs, operands)):
             origin, self._draw = origin | _RANDOM, self._draw or function
 
+        if function is _BATCH_NORM and args[5]:  # Its schema hides that it updates its statistics.
+            self._written.update(self._slot_of(x).storage for x in args[3:5] if x is not None)
         results = _tensors_in([result], {})
         is_recorded = bool(results or written) and all(map(is_plain, results))
         if not is_recorded or traits.reads_values(operands):
@@ -203,13 +208,11 @@ class Recording(Watcher):
         return bool(slot and tensor.requires_grad and self._origins[slot.storage] & _GRADIENT)
 
     @torch.enable_grad()
-    def finish(self, outputs: Sequence[Tensor]) -> bool:
-        """Returns whether a gradient reaches the tensors that move."""
+    def finish(self, outputs: Sequence[Tensor]) -> None:
         if not all(map(is_plain, outputs)):
             raise TypeError("forward must return dense tensors. Call .to_dense() on a sparse one.")
         self._outputs, origin = self._read(outputs, list(map(self._slot_of, outputs)), False)
         self._let_out(origin & _RANDOM)
-        return bool(origin & _GRADIENT)
 
     def description(self) -> str:
         """Equal for two recordings only if they do the same to inputs of the same types."""
@@ -388,6 +391,7 @@ class _Functions(TorchFunctionMode):
         elif name in _READING_LISTS:
             # A tuple is a list of entries to a constructor, and a list of axes to an index.
             parts = args[1] if "item" in name and isinstance(args[1], tuple) else args
+            parts = [*parts, *(kwargs or {}).values()]
             for tensor in tensors_of([x for x in parts if isinstance(x, list | tuple)]):
                 self._recording.read_by_python(tensor)
         elif operands := recurrent.operands_of(function, args):

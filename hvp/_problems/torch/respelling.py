@@ -46,9 +46,10 @@ class Respelling(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         self._called.add(function)
-        result = self._squares.of_root(function, args, kwargs)
-        if result is NotImplemented and (spelling := self._spellings.get(function)):
-            result = spelling(*args, **kwargs)
+        if function is torch.autograd.grad:
+            self._squares.require_whole_graph(args[1])
+        spelling = self._spellings.get(function)
+        result = spelling(*args, **kwargs) if spelling else NotImplemented
         if result is NotImplemented:
             result = function(*args, **kwargs)
         return self._squares.follow(function, args, kwargs, result)

@@ -18,6 +18,7 @@ from hvp._runtime.types import Function
 
 # The settings belong to the process, so threads take turns.
 lock = threading.RLock()
+_optimize_scripts = torch._C._set_graph_executor_optimize
 
 
 @contextlib.contextmanager
@@ -35,6 +36,9 @@ def exactly(devices: Iterable[Any]) -> Iterator[None]:
             mock.patch.object(CheckpointFunction, "apply", _not_reentrant),
             *map(_unwrapped, (DataParallel, DistributedDataParallel)),
         ]
+        # Once it is warm, TorchScript would run a graph as one step with a backward of its own.
+        stack.callback(_optimize_scripts, torch._C._get_graph_executor_optimize())
+        _optimize_scripts(False)
         if "torch._dynamo" in sys.modules:  # or nothing is compiled
             contexts.append(torch.compiler.set_stance("force_eager"))
         for context in contexts:

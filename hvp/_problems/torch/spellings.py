@@ -97,12 +97,12 @@ FOR_INNER_DERIVATIVES: dict[Any, Spelling] = {
     **_spelled(inner.layer_norm, functional.layer_norm, torch.layer_norm),
     **_spelled(inner.rms_norm, functional.rms_norm, torch.rms_norm),
     **_spelled(inner.group_norm, functional.group_norm, torch.group_norm),
-    **_spelled(inner.batch_norm, functional.batch_norm, momentum=0.0),
-    **_spelled(inner.instance_norm, functional.instance_norm, momentum=0.0),
+    **_spelled(inner.batch_norm, functional.batch_norm),
+    **_spelled(inner.instance_norm, functional.instance_norm),
     **{f: _spelled(inner.transposed_convolution(f), f)[f] for f in _TRANSPOSED},
     **dict.fromkeys((torch.slogdet, Tensor.slogdet, torch.linalg.slogdet), inner.slogdet),
     **_spelled(inner.logdet, torch.logdet, Tensor.logdet),
     **_spelled(inner.any_determinant, *_DETERMINANTS),
     **_spelled(inner.solve, torch.linalg.solve),
 }
-"""These take precedence over `SPELLINGS`. They do not update running statistics."""
+"""These take precedence over `SPELLINGS`. The unrecorded run updates the running statistics."""

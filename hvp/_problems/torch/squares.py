@@ -1,23 +1,27 @@
-"""Squares of norms, absolute values and standard deviations, computed without their roots.
+"""Squares of norms, absolute values and standard deviations, where those are zero.
 
 `x.norm() ** 2` is smooth, but its root has a kink at zero, where the chain rule loses the whole
-second derivative. So each such root is remembered with a way to compute its square directly.
+second derivative. So each such root is remembered with a way to compute its square directly. That
+way is taken only if the root has a zero, and only if it gives the same values.
 """
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.weak import WeakIdKeyDictionary
 
 from hvp._problems.torch.containers import Tensor, tensors_of
+from hvp._problems.torch.operations.plain.common import flat_at_zero, wide
 from hvp._problems.torch.operations.plain.missing import squared_distances
 
 Square = Callable[[], Tensor]
 
 _POWERS = {"pow", "__pow__", "float_power"}
 _PRODUCTS = {"mul", "__mul__", "__rmul__", "multiply"}
-_QUOTIENTS = {"div", "__truediv__", "divide", "true_divide"}
+_SCALINGS = _PRODUCTS | {"div", "__truediv__", "divide", "true_divide"}
 _NORMS = {"norm", "linalg_norm", "linalg_vector_norm", "linalg_matrix_norm"}
 _ARRANGING = set(
     """__getitem__ cat clone concat contiguous double expand expand_as flatten float permute reshape
@@ -27,98 +31,125 @@ _ARRANGING = set(
 
 class _Root(NamedTuple):
     square: Square
-    versions: list[tuple[Tensor, int]]  # of what the square is computed from
-    own_version: int
+    gives_nan: bool  # as a second derivative at zero, so that it must leave the graph altogether
 
 
 class Squares:
     def __init__(self) -> None:
         self._roots: Any = WeakIdKeyDictionary()
-
-    def of_root(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """The call's result if it squares a root, and otherwise NotImplemented."""
-        name = getattr(function, "__name__", "")
-        if not (args and self._is_root(args[0])) or not torch.is_grad_enabled():
-            return NotImplemented
-        other = next(iter([*args[1:], *kwargs.values()]), None)
-        is_two = isinstance(other, int | float) and other == 2
-        is_square = (name in _POWERS and is_two) or (name in _PRODUCTS and other is args[0])
-        return self._square(args[0]) if is_square or name == "square" else NotImplemented
+        self._has_left_one_out = False
 
     def follow(
         self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any
     ) -> Any:
-        """The result of a call, which is remembered if it is a root."""
+        """A call's result, which is mended if it squares a root, or remembered if it is one."""
         if not (args and isinstance(result, torch.Tensor) and result.requires_grad):
             return result
-        name = getattr(function, "__name__", "")
-        square = self._new_root(name, args, kwargs, result)
-        if square is not None and name in _NORMS and self._is_root(args[0]):
-            total = square()  # A norm of norms is smooth where only some of them are zero.
-            result = torch.where(total == 0, 0, torch.where(total == 0, 1, total).sqrt())
-        if square is None and self._roots and result is not args[0]:
-            square = self._moved_root(name, function, args, kwargs)
-        if square is not None:
-            versions = [(x, x._version) for x in tensors_of(args)]
-            self._roots[result] = _Root(square, versions, result._version)
+        name, first = getattr(function, "__name__", ""), args[0]
+        root = self._root_of(first)
+        if root and _squares(name, first, next(iter([*args[1:], *kwargs.values()]), None)):
+            return self._mended(result, first, root, root.square)
+        if square := self._new_root(name, args, kwargs, result):
+            self._roots[result] = _Root(square, name in _NORMS or name in ("dist", "hypot"))
+            if root and name in _NORMS:  # A norm of norms is smooth where only some are zero.
+                mended = self._mended(result, first, root, lambda: flat_at_zero(square(), 0.5))
+                self._roots[mended] = self._roots[result]
+                return mended
+        elif self._roots and result is not first and torch.is_grad_enabled():
+            self._move(name, function, args, kwargs, result)
         return result
+
+    def require_whole_graph(self, inputs: object) -> None:
+        """For the inputs of a derivative that the loss takes itself."""
+        if self._has_left_one_out and any(map(self._root_of, tensors_of(inputs))):
+            raise ValueError(
+                "The loss differentiates in a norm that is zero somewhere, and so has no second "
+                "derivative. Leave those entries out, or add a small constant under the root."
+            )
+
+    def _mended(self, result: Tensor, tensor: Tensor, root: _Root, direct: Square) -> Tensor:
+        # What is read here chooses between equal functions, and so is no branch of the loss.
+        with _disable_current_modes(), contextlib.suppress(RuntimeError):  # as under vmap
+            if tensor.all():
+                return result
+        try:
+            other = direct().to(result.dtype)
+        except (RuntimeError, IndexError):  # An argument has changed since.
+            return result
+        with _disable_current_modes(), contextlib.suppress(RuntimeError):
+            rtol = 100 * torch.finfo(tensor.dtype).eps
+            if other.shape != result.shape or not other.allclose(result, min(rtol, 0.1), 1e-30):
+                return result
+        if root.gives_nan or other.shape != tensor.shape:
+            self._has_left_one_out = True
+            return other
+        return other.where(tensor == 0, result)
 
     def _new_root(
         self, name: str, args: Sequence[Any], kwargs: dict[str, Any], result: Tensor
     ) -> Square | None:
         x, node = args[0], result.grad_fn if name in _NORMS else None
-        shape, dtype = result.shape, result.dtype
         if name in ("abs", "__abs__", "absolute"):
             return lambda: self._square(x)
         if name == "std":
             return lambda: torch.var(*args, **kwargs)
-        if name == "hypot" and len(args) == 2:
-            return lambda: self._square(x) + self._square(args[1])
-        if name == "dist" and [*args[2:], *kwargs.values()] in ([], [2]):
-            return lambda: self._square(x - args[1]).sum()
-        if name in ("cdist", "pdist"):
-            return _of_distances(name, args, kwargs)
+        if name in ("hypot", "dist", "cdist", "pdist"):
+            return self._of_distances(name, args, kwargs)
         # Autograd's node has the order and the axes in one form, however they were given.
         if node is not None and getattr(node, "_saved_ord", None) == 2:
             # It holds a negative axis as an unsigned number.
             axes = [axis - 2**64 * (axis >= 2**63) for axis in node._saved_dim or ()]
-            return lambda: self._square(x).sum(axes, dtype=dtype).reshape(shape)
+            shape = result.shape
+            return lambda: self._square(x).sum(axes).reshape(shape)
         return None
 
-    def _moved_root(
-        self, name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
+    def _of_distances(
+        self, name: str, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Square | None:
-        """Rearranged or scaled, a root is still one."""
-        first = args[0]
-        if name in _ARRANGING and any(map(self._is_root, tensors_of(first))):
-            return lambda: function(self._square(first), *args[1:], **kwargs)
-        is_scaling = (name in _PRODUCTS or name in _QUOTIENTS) and len(args) == 2 and not kwargs
-        if is_scaling and any(map(self._is_root, args)):
-            return lambda: function(*map(self._square, args))
-        return None
+        """Only Euclidean distances have a smooth square."""
+        names = {"cdist": ("x1", "x2", "p", "compute_mode"), "pdist": ("input", "p")}
+        given = dict(zip(names.get(name, ("input", "other", "p")), args, strict=False)) | kwargs
+        x, other = args[0], given.get("other")
+        if given.pop("p", 2) != 2:
+            return None
 
-    def _is_root(self, x: Any) -> bool:
-        root = self._roots.get(x) if torch.is_tensor(x) else None
-        if root is None:
-            return False
-        pairs = [(x, root.own_version), *root.versions]
-        return all(tensor._version == version for tensor, version in pairs)
+        def of_pairs() -> Tensor:
+            first, second = torch.triu_indices(len(x), len(x), 1, device=x.device)
+            return self._square(x[first] - x[second]).sum(-1)
+
+        return {
+            "hypot": lambda: self._square(x) + self._square(other),
+            "dist": lambda: self._square(x - other).sum(),
+            "cdist": lambda: squared_distances(**given),
+            "pdist": of_pairs,
+        }[name]
+
+    def _move(
+        self, name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Tensor
+    ) -> None:
+        """Rearranged or scaled, a root is still one."""
+        count = 1 if name in _ARRANGING else 2 * (name in _SCALINGS and not kwargs)
+        operands = [list(x) if isinstance(x, list | tuple) else x for x in args[:count]]
+        if roots := list(filter(None, map(self._root_of, tensors_of(operands)))):
+            self._roots[result] = _Root(
+                lambda: function(*map(self._square, operands), *args[count:], **kwargs),
+                any(root.gives_nan for root in roots),
+            )
+
+    def _root_of(self, x: Any) -> _Root | None:
+        is_plain_result = torch.is_tensor(x) and x.requires_grad and not x._backward_hooks
+        return self._roots.get(x) if is_plain_result else None
 
     def _square(self, x: Any) -> Any:
-        if isinstance(x, list | tuple):
+        if isinstance(x, list):
             return list(map(self._square, x))
-        if self._is_root(x):
-            return self._roots[x].square()
-        return (x * x.conj()).real if isinstance(x, torch.Tensor) and x.is_complex() else x * x
+        if root := self._root_of(x):
+            return root.square()
+        if not torch.is_tensor(x):
+            return float(abs(x)) ** 2
+        return (x * x.conj()).real if x.is_complex() else wide(x) * wide(x)
 
 
-def _of_distances(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Square | None:
-    """Only Euclidean distances have a smooth square."""
-    names = ("x1", "x2", "p", "compute_mode") if name == "cdist" else ("input", "p")
-    given = dict(zip(names, args, strict=False)) | kwargs
-    if given.pop("p", 2) != 2:
-        return None
-    if name == "cdist":
-        return lambda: squared_distances(**given).to(args[0].dtype)
-    first, second = torch.triu_indices(len(args[0]), len(args[0]), 1, device=args[0].device)
-    return lambda: (args[0][first] - args[0][second]).square().sum(-1)
+def _squares(name: str, root: Tensor, other: object) -> bool:
+    is_two = isinstance(other, int | float) and other == 2
+    return name == "square" or (name in _POWERS and is_two) or (name in _PRODUCTS and other is root)

@@ -5,18 +5,24 @@ closures over the parameters all see the copies.
 """
 
 import contextlib
-import threading
-from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+import itertools
+import operator
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from types import ModuleType
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, Dataset
 
-from hvp._problems.torch.containers import Tensor, is_plain, leaves_and_containers
+from hvp._problems.torch.containers import Tensor, is_plain, leaves_and_containers, leaves_of
+from hvp._runtime.reach import Walk
 from hvp._runtime.types import PyTree
+
+_MUTABLE = (dict, list, deque)
+_MOST_WALKED = 10_000  # objects; modules lie near the start of the walk
 
 
 class _Held(NamedTuple):
@@ -37,23 +43,29 @@ class State:
     @torch.inference_mode(False)
     def add(self, tree: PyTree) -> "State":
         """Copies the parts of a tree that are new to it, and returns a state of those alone."""
-        new, (leaves, holders) = State(), leaves_and_containers(tree)
+        # A cache of keys and values is put back too, though its tensors are only ever replaced.
+        new, leaves, holders = State(), leaves_of(tree), leaves_and_containers(tree, depth=2)[1]
         modules = (part for x in leaves if isinstance(x, nn.Module) for part in x.modules())
         for module in dict.fromkeys(x for x in modules if x not in self.modules):
             new.modules.add(module)
-            holders.append(module)
+            own = [
+                x for name, x in vars(module).items() if name[0] != "_" and isinstance(x, _MUTABLE)
+            ]
+            holders += [module, *leaves_and_containers(own)[1]]
+            new._containers[id(module._buffers)] = module._buffers  # no dict in TorchScript
             leaves += [*module._parameters.values(), *module._buffers.values()]
             leaves += [x for x in vars(module).values() if type(x) is torch.Tensor]
         for holder in holders:
             attributes = getattr(holder, "__dict__", None)
             for x in (holder, attributes, *(attributes or {}).values()):
-                if type(x) in (dict, list, OrderedDict) and id(x) not in self._containers:
+                if isinstance(x, _MUTABLE) and id(x) not in self._containers:
                     new._containers[id(x)] = x
         new._read_containers()
         for x in leaves:
             is_new = isinstance(x, torch.Tensor) and x not in self.tensors and x not in new.tensors
-            if is_new and is_plain(x) and not nn.parameter.is_lazy(x):
-                new.tensors[x] = _Held(x.detach().clone(), x.requires_grad, None)
+            if is_new and is_plain(x) and not (nn.parameter.is_lazy(x) or x.is_inference()):
+                grad = x.grad.detach() if x.is_leaf and x.grad is not None else None
+                new.tensors[x] = _Held(x.detach().clone(), x.requires_grad, grad)
         self.include(new)
         return new
 
@@ -90,27 +102,32 @@ class State:
         return before
 
     def _read_containers(self) -> None:
-        self._contents = {key: x.copy() for key, x in self._containers.items() if x}
+        self._contents = {
+            key: list(x) if isinstance(x, list | deque) else dict(x.items())
+            for key, x in self._containers.items()
+            if x
+        }
 
 
 def _refill(container: Any, contents: Any) -> None:
-    if isinstance(container, list):
-        container[:] = contents
-    else:
-        # Another thread may be reading it, so it is emptied only to restore its order.
-        if list(container) != list(contents):
-            for key in container.keys() - contents.keys():
-                del container[key]
-            if list(container) != list(contents):
-                container.clear()
-        container.update(contents)
+    """Only what differs is written: another thread may be reading, and some mappings are frozen."""
+    if isinstance(container, list | deque):
+        if len(container) != len(contents) or not all(map(operator.is_, container, contents)):
+            container.clear()
+            container.extend(contents)
+        return
+    if list(container.keys()) != list(contents):
+        for key in container.keys() - contents.keys():
+            del container[key]
+        if list(container.keys()) != list(contents):  # so that the order is restored too
+            container.clear()
+    for key, value in contents.items():
+        if key not in container or container[key] is not value:
+            container[key] = value
 
 
 class Loan:
-    """A copy of a snapshot, and of a batch's tensors, that is in place while this is entered.
-
-    A module that is called meanwhile joins the snapshot, as when a loss closes over it.
-    """
+    """A copy of a snapshot, and of a batch's tensors, that is in place while it is entered."""
 
     def __init__(self, snapshot: State, values: Mapping[Tensor, Tensor], batch: PyTree) -> None:
         self._snapshot, self._values = snapshot, values
@@ -126,23 +143,42 @@ class Loan:
         start = known[tensor].data if tensor in known else self._originals[tensor]
         return self._values.get(tensor, start)
 
+    def require_apart(self, written: Sequence[Tensor]) -> None:
+        """The copies share no memory, so a write to one would not reach a view of it."""
+        for x in (x for x in written if x in self):
+            others = (y for y in self.state.tensors if y is not x)
+            if any(_overlap(x, y) for y in others):
+                raise ValueError(
+                    "The loss writes in place to a tensor that shares its memory with another of "
+                    "its arguments or buffers. Write to a .clone() of it."
+                )
+
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
-        thread, own_call = threading.current_thread(), nn.Module.__call__
-
-        def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if module not in self.state.modules and threading.current_thread() is thread:
-                with torch._C.DisableTorchFunction(), _disable_current_modes():
-                    self._snapshot.add(module)
-                    before.include(self.state.add(module).install())
-            return own_call(module, *args, **kwargs)
-
         before = self.state.install()
         # Autocast keeps its 16-bit weights by the tensors' identity, whatever these now hold.
         torch.clear_autocast_cache()
         try:
-            with mock.patch.object(nn.Module, "__call__", call):
-                yield
+            yield
         finally:
             self.state = before.install()
             torch.clear_autocast_cache()
+
+
+def _overlap(a: Tensor, b: Tensor) -> bool:
+    storage = a.untyped_storage()
+    if storage.data_ptr() != b.untyped_storage().data_ptr() or a.dtype != b.dtype or not a.numel():
+        return False
+    marks = torch.zeros(storage.nbytes() // a.element_size(), dtype=torch.bool)
+    first, second = (marks.as_strided(x.shape, x.stride(), x.storage_offset()) for x in (a, b))
+    first.fill_(True)
+    return bool(second.any())
+
+
+def modules_behind(functions: Iterable[Any]) -> list[Any]:
+    """The modules that functions close over, or name as globals."""
+    walk = Walk(
+        functions,
+        skipped=(nn.Module, torch.Tensor, type, ModuleType, Optimizer, Dataset, DataLoader),
+    )
+    return [x for x, _ in itertools.islice(walk, _MOST_WALKED) if isinstance(x, nn.Module)]

@@ -43,7 +43,10 @@ def power(input: Any, exponent: Any) -> Any:
     base = torch.where(is_zero, 1, input)
     result = base.detach().sign() ** exponent.detach() * base.abs() ** exponent.detach()
     if exponent.is_floating_point():
-        result = result * ((exponent - exponent.detach()) * base.abs().log().nan_to_num()).exp()
+        result = (
+            result
+            * ((exponent - exponent.detach()).nan_to_num() * base.abs().log().nan_to_num()).exp()
+        )
     near_zero, term = (exponent == 0).to(result.dtype), input.where(is_zero, 0)
     for degree in range(1, 5):
         near_zero = torch.where(exponent == degree, term**degree, near_zero)

@@ -28,6 +28,8 @@ def squared_distances(x1: Tensor, x2: Tensor, compute_mode: str = _IF_LARGE) -> 
     is_large = max(a.shape[-2], b.shape[-2]) > 25 and compute_mode == _IF_LARGE
     if not is_large and compute_mode != "use_mm_for_euclid_dist":
         return (a.unsqueeze(-2) - b.unsqueeze(-3)).square().sum(-1)
+    centre = a.detach().mean(-2, keepdim=True)  # Far from it, the sum below would cancel.
+    a, b = a - centre, b - centre
     sizes = a.square().sum(-1, keepdim=True) + b.square().sum(-1).unsqueeze(-2)
     squares = sizes - 2 * a @ b.mT
     # The root of a rounding error would have a huge curvature, so such an error becomes 0.
