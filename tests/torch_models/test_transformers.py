@@ -123,7 +123,10 @@ def test_a_mixture_of_experts():
 )
 def test_top_eigenvalue_of_real_weights(kind, name, batch):
     model = getattr(hf, kind).from_pretrained(name, dtype=torch.float32)
-    top = hvp.eigsh(hvp.Hessian(loss, model, batch, memory_limit="9GiB"), 1, progress=False)
+    H = hvp.Hessian(loss, model, batch, memory_limit="9GiB")
+    assert H.traceable, H.plan.notes
+    top = hvp.eigsh(H, 1, progress=False)
+    del H
     size = sum(x.numel() for x in model.parameters())
     own = scipy.sparse.linalg.LinearOperator(
         (size, size), products_of(loss, model, batch), dtype=np.float32

@@ -24,6 +24,7 @@ LEAST_DRAWS = 3  # One draw can be small by chance.
 _ROUNDINGS = 8  # in a long sum of float32 or float64 terms
 _SHARE_OF_THE_WHOLE = 1e-2  # A leaf can be all rounding, as is the bias before a norm.
 _MATMULS = {"mm", "bmm", "addmm", "baddbmm", "convolution"}
+_SUMS = _MATMULS | {"convolution_backward", "sum", "mean"}
 
 
 def tolerance(dtype: np.dtype, is_rounded: bool) -> float:
@@ -111,13 +112,16 @@ class _Shaking(Watcher):
         for x in tensors_of(result):
             if x.is_floating_point() and is_plain(x) and not x._is_zerotensor():
                 # A logarithm of a probability has the probability's error, however small it is.
-                x.copy_(self.shake(x, least=1 if name == "_log_softmax" else 0))
+                x.copy_(self.shake(x, name in _SUMS, least=1 if name == "_log_softmax" else 0))
         return result
 
-    def shake(self, x: Tensor, least: float = 0) -> Tensor:
-        """Zeros and infinities stay, and nothing grows past 1, which may be a bound."""
-        size = torch.finfo(x.dtype).eps * (_ROUNDINGS if x.element_size() >= 4 else 1)
-        size = TF32_NOISE if self._is_rounded and x.dtype == torch.float32 else size
+    def shake(self, x: Tensor, is_sum: bool = True, least: float = 0) -> Tensor:
+        """Zeros and infinities stay, and nothing grows past 1, which may be a bound.
+
+        A parameter is shaken as a sum is, in place of the sums that it enters.
+        """
+        size = torch.finfo(x.dtype).eps * (_ROUNDINGS if is_sum and x.element_size() >= 4 else 0.5)
+        size = TF32_NOISE if self._is_rounded and is_sum and x.dtype == torch.float32 else size
         wide = x.to(widened(x.dtype))
         noise = torch.empty_like(wide).normal_(generator=self._generator(x.device))
         moved = wide + self._sign * size * noise * (wide.abs() + least)
