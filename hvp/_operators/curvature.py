@@ -86,7 +86,7 @@ class _Curvature(Combination, Operator):
         is_auto = isinstance(precision, str) and precision == "auto"
         chosen = None if is_auto else precision
         options = read_options(cls._kind, chosen, memory_limit, has_aux, method, True)
-        data, hold = Data(batches, args, reduction, weight, sharding), cls.__new__(cls)._hold
+        data = Data(batches, args, reduction, weight, sharding)
 
         def build(problem: BatchProblem, options: Options) -> Compiled:
             if problem.batches.is_loader:
@@ -101,9 +101,12 @@ class _Curvature(Combination, Operator):
                 return Streamed(problem, options, ", because they do not fit on the device")
 
         try:
-            return hold(problem_of(functions, params, wrt, options).over_batches(data, build))
+            inner: Planned = problem_of(functions, params, wrt, options).over_batches(data, build)
         except NotCompiled as instead:
-            return hold(Hosted(instead.host()))
+            inner = Hosted(instead.host())
+        if data.weigher:
+            inner.plan = replace(inner.plan, notes=(*inner.plan.notes, data.weigher.note))
+        return cls.__new__(cls)._hold(inner)
 
     def _operands(self) -> list[Products]:
         return [self._inner]
@@ -201,7 +204,8 @@ class Hessian(_Curvature):
             args: Further arguments, the same for all batches.
             reduction: "mean" is right for a loss that averages over its batch, and "sum" (Σ Hᵢ)
                 for one that sums.
-            weight: Gives wᵢ from a batch. By default it is the leading size of the batch's arrays.
+            weight: Gives wᵢ from a batch. By default it is the count that the loss divides by,
+                such as that of the real tokens, or else the leading size of the batch's arrays.
             sharding: Splits each batch's leading axis over a mesh. With several processes, each
                 then passes its own batches, and those at the same position are joined into one.
             precision: "auto" is "mixed" on the device, and None when streamed.

@@ -187,22 +187,30 @@ def scaled_by(factors):
 
 
 @both_ways
-def test_integers_and_names_that_vary_share_a_trace(deliver):
-    losses = counting(lambda w, b: squares(w, b["x"][:, : b["width"]]) / (b["step"] + 1))
+def test_integers_and_names_that_the_loss_never_reads_share_a_trace(deliver):
+    losses = counting(lambda w, b: squares(w, b["x"][:, : b["width"]]))
     batches = [
         {"x": x, "step": i, "width": 3, "file": f"{i}.png", "id": 2**40 + i, "row": np.int64(i)}
-        for i, x in enumerate(PARTS)
+        for i, x in enumerate(PARTS * 3)
     ]
-    assert error(product(losses, deliver(batches)), scaled_by(1 / np.arange(1, 13))) < 1e-5
-    assert losses.calls <= 4
+    assert error(product(losses, deliver(batches)), GRAM @ W) < 1e-5
+    assert losses.calls <= 8
 
 
-def test_integers_share_a_trace_in_influence():
-    losses = counting(lambda w, batch: squares(w, batch[0]) / (batch[1] + 1))
-    batches = [(x, i) for i, x in enumerate(PARTS)]
-    expected = scores_of(1 / np.repeat(np.arange(1, 13), 2))
-    assert error(scores(losses, batches, batches[0]), expected) < 1e-5
-    assert losses.calls <= 9  # five of them are needed without the integers
+def test_integers_in_influence_are_exact_and_cost_nothing_if_unread():
+    batches = [(x, i % 3, i) for i, x in enumerate(PARTS)]
+    expected = scores_of(2.0 ** -np.repeat(np.arange(12) % 3, 2))
+    found = scores(lambda w, batch: squares(w, batch[0]) * 2 ** -batch[1], batches, batches[0])
+    assert error(found, expected) < 1e-5
+    losses = counting(lambda w, batch: squares(w, batch[0]))
+    scores(losses, [(x, i) for i, x in enumerate(PARTS * 3)], batches[0])
+    assert losses.calls <= 11  # five of them are needed without the integers
+
+
+def test_a_leaf_that_costs_many_traces_is_named():
+    batches = [{"x": X, "step": i} for i in range(19)]
+    with pytest.warns(RuntimeWarning, match="reads 'step' of its batch"):
+        product(lambda w, b: squares(w, b["x"]) * float(b["step"] >= 0), batches)
 
 
 def test_a_count_that_goes_on_between_passes_is_no_change_of_the_data():
@@ -228,19 +236,34 @@ def caught(n):
         (lambda n: jnp.ones(n).sum(), [1, 2, 3]),
         (lambda n: 2.0 if n else 1.0, [0, 1, 2]),
         (lambda n: 2.0 if isinstance(n, int) else 1.0, [0, 1, 2]),
+        (lambda n: n if type(n) is int else 1, [0, 1, 2]),
         (caught, [0, 1, 2]),
+        (lambda n: 2**-n, [1, 0, 3]),
+        (lambda n: 1e-12 * 10**n, [0, 1, 13]),
         (lambda n: n * n * n / 1e12, [1, 2, 10**4]),
         (lambda n: n / 2**40, [1, 2, 2**40]),
         (lambda name: 2.0 if name == "c" else 1.0, ["a", "b", "c"]),
         (lambda flag: 2.0 if flag is True else 1.0, [False, False, True]),
     ],
-    ids=["shape", "branch", "type", "caught", "overflow", "large", "name", "flag"],
+    ids=[
+        "shape",
+        "branch",
+        "type",
+        "exact type",
+        "caught",
+        "power",
+        "tens",
+        "overflow",
+        "large",
+        "name",
+        "flag",
+    ],
 )
 def test_a_leaf_whose_value_the_loss_needs_stays_static(factor, values):
-    losses = counting(lambda w, batch: squares(w, batch[0]) * factor(batch[1]) * (batch[2] + 1))
+    losses = counting(lambda w, batch: squares(w, batch[0]) * factor(batch[1]))
     batches = [(x, values[i % 3], i) for i, x in enumerate(PARTS)]
     H = hvp.Hessian.from_batches(lambda *x: losses(*x).mean(), W, Loader(batches))
-    expected = scaled_by([factor(value) * (i + 1) for _, value, i in batches])
+    expected = scaled_by([factor(value) for _, value, _ in batches])
     assert error(H @ W, expected) < 1e-5
     calls = losses.calls
     assert error(H @ W, expected) < 1e-5

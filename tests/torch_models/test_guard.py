@@ -222,13 +222,14 @@ def written(y):
 @pytest.mark.parametrize("case", READING)
 def test_nothing_is_frozen_from_the_first_batch(case, kind):
     model, function = network(), READING[case]
-    H = hvp.Hessian.from_batches(function, model, kind(BATCHES))
+    H = hvp.Hessian.from_batches(function, model, kind(BATCHES), weight=lambda batch: 1)
     assert error(H @ V, over_batches(function, model, V, BATCHES, [1, 1])) < 1e-5
 
 
 def test_a_loader_s_later_passes_run_on_the_snapshot():
     model, function = network(), READING["a mask"]
-    H = hvp.Hessian.from_batches(function, model, Loader(BATCHES))
+    with pytest.warns(RuntimeWarning, match="weighted by their leading size"):
+        H = hvp.Hessian.from_batches(function, model, Loader(BATCHES))
     before = H @ V
     nn.init.zeros_(model[0].weight)
     model[1] = nn.Dropout()

@@ -25,7 +25,8 @@ def product(case, v):
         return hvp.Hessian(case.loss, case.model, *case.batches) @ v
     batches = Loader(case.batches) if case.way == "a loader" else case.batches
     method = "pytorch" if case.way == "pytorch" else "autodiff"
-    return hvp.Hessian.from_batches(case.loss, case.model, batches, method=method) @ v
+    options = {"method": method, "weight": lambda batch: len(batch[1])}
+    return hvp.Hessian.from_batches(case.loss, case.model, batches, **options) @ v
 
 
 @pytest.mark.parametrize("seed", [pytest.param(i, marks=x) for i, x in enumerate(MARKS)])

@@ -13,13 +13,12 @@ from hvp._compiler.options import Batching, Options
 from hvp._compiler.planning.linearization import Linearization
 from hvp._problems.batches.batch import Batch
 from hvp._problems.batches.feeding import send
-from hvp._problems.batches.problem import BatchProblem, Prepared, no_batches_error
+from hvp._problems.batches.problem import MOST_SIGNATURES, BatchProblem, Prepared, no_batches_error
 from hvp._problems.batches.tally import Tally
 from hvp._runtime.caches import jit
 from hvp._runtime.devices import to_device
 
 _IN_FLIGHT = 2  # batches; the next one is loaded and sent while the device works on these
-_MOST_SIGNATURES = 512
 
 _Total = TypeVar("_Total")
 
@@ -112,7 +111,8 @@ class Passes:
                 raise no_batches_error()
             self.first, self.first_values = tally, values
         noise = max(known.linearization.plan.eps for known in self._prepared.values())
-        self.first.require_same(tally, noise, self.problem.is_mean)
+        is_whole = not self.problem.batches.left_out
+        self.first.require_same(tally, noise, self.problem.is_mean, is_whole)
         self.keeps_order &= order == (self.order or order)
         self.order = order
         if not self.keeps_order:
@@ -140,12 +140,10 @@ class Passes:
         if prepared is None:
             batching = Batching(is_streamed=True, is_repeated=scales is not None)
             prepared = self.problem.prepare(batch, self._options, batching)
-            if len(self._prepared) < _MOST_SIGNATURES:
+            if len(self._prepared) < MOST_SIGNATURES:
                 self._prepared[key] = prepared
-        # Not its Python integers: a count of steps may go on from one pass to the next.
         numbered = enumerate(batch.positions, len(prepared.before))
-        unchecked = {*batch.integers, *batch.derived}
-        places = tuple(place for place, position in numbered if position not in unchecked)
+        places = tuple(place for place, position in numbered if position not in batch.derived)
         inputs = [*prepared.before, *map(to_device, batch.arrays), *prepared.after]
         require_concrete([batch.weight])
         weight = to_device(np.array(float(batch.weight), self.problem.space.dtype))

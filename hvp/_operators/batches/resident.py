@@ -120,7 +120,7 @@ def _group(
     groups: dict[Hashable, tuple[Prepared, list[Batch]]] = {}
     numbers: dict[Hashable, list[int]] = {}
     # Only now is it known which leaves vary, also for the first batch.
-    for number, batch in enumerate(map(problem.generalize, batches)):
+    for number, batch in enumerate(map(problem.drop_unread, batches)):
         if (signature := batch.signature) not in by_signature:
             # Each shape is planned as if all the data had it, so that together they fit.
             batching = Batching(copies=everything / max(bytes_on_a_device(batch), 1))

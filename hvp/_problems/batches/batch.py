@@ -1,6 +1,6 @@
 """One batch, taken apart into its arrays and its other leaves."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding
 from hvp._compiler.tracing.call import Call
 from hvp._params.forms import LeafType
 from hvp._params.layout import sharding_of
-from hvp._params.trees import Structure, take_apart
+from hvp._params.trees import Structure, is_array, take_apart
 from hvp._problems.batches.mappings import is_tensor, open_mappings
 from hvp._runtime.tensors import require_fit, to_array
 from hvp._runtime.types import Array, PyTree
@@ -25,7 +25,6 @@ class Batch:
     structure: Structure
     weight: float | jax.Array = 1.0
     sharding: NamedSharding | None = None  # that its arrays will get, if they have an axis
-    integers: tuple[int, ...] = ()  # the leaves that were Python integers, and are arrays now
     derived: tuple[int, ...] = ()  # the leaves that may change when examples are grouped anew
 
     @staticmethod
@@ -43,6 +42,11 @@ class Batch:
         return [self.leaves[position] for position in self.positions]
 
     @property
+    def sizes(self) -> frozenset[int]:
+        """The leading sizes of its arrays."""
+        return frozenset(x.shape[0] for x in self.leaves if is_array(x) and x.shape)
+
+    @property
     def signature(self) -> Hashable:
         """Equal for batches that share a trace."""
         return (self.structure, self.sharding, *map(leaf_signature, self.leaves))
@@ -51,10 +55,21 @@ class Batch:
 class Unread:
     """As a class, marks a leaf that the loss does not read. An instance raises if it is read."""
 
-    def _refuse(self, *arguments: object) -> NoReturn:
-        raise TypeError("The loss reads a leaf of the batch that it did not read before.")
+    def __init__(self, on_read: Callable[[], object] = lambda: None) -> None:
+        self._on_read = on_read
 
-    __getattribute__ = __eq__ = __hash__ = __bool__ = __repr__ = __format__ = _refuse
+
+def _refuse(leaf: Unread, *arguments: object) -> NoReturn:
+    object.__getattribute__(leaf, "_on_read")()
+    raise TypeError("The loss reads a leaf of the batch that it did not read before.")
+
+
+# Python looks up these methods on the class, and so past `__getattribute__`.
+for _name in {*dir(int), *dir(str), "__array__"} - {*dir(type), "__getnewargs__"} | {
+    f"__{x}__" for x in "getattribute eq ne lt le gt ge hash repr str format or ror".split()
+}:
+    if _name.startswith("__"):
+        setattr(Unread, _name, _refuse)
 
 
 def build(structure: Structure, leaves: Iterable[Any]) -> PyTree:

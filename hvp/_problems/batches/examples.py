@@ -12,7 +12,7 @@ from hvp._params.layout import gathered
 from hvp._params.trees import Structure
 from hvp._problems.batches.batch import Batch, build, leaf_signature, with_leaves
 from hvp._problems.batches.reading import Batches
-from hvp._problems.batches.sharing import TraceSharing
+from hvp._problems.batches.unread import UnreadLeaves
 from hvp._runtime import processes
 from hvp._runtime.caches import jit
 from hvp._runtime.devices import to_device
@@ -28,14 +28,11 @@ class BatchStructure:
 
     structure: Structure
     positions: tuple[int, ...]  # of the arrays among its leaves
-    integers: tuple[int, ...]  # of those that repeat one of its integers for each example
     leaves: list[Any] = field(compare=False)  # with None for each array
     signature: tuple[object, ...]  # of those leaves
 
     def build(self, arrays: Sequence[jax.Array]) -> PyTree:
-        pairs = zip(self.positions, arrays, strict=True)
-        values = [array[0] if position in self.integers else array for position, array in pairs]
-        return build(self.structure, with_leaves(self.leaves, self.positions, values))
+        return build(self.structure, with_leaves(self.leaves, self.positions, arrays))
 
 
 @dataclass(frozen=True)
@@ -47,13 +44,10 @@ class Examples:
 
     @staticmethod
     def of(batch: Batch) -> "Examples":
-        count = len(batch.leaves[_per_example(batch)[0]])
-        repeated = [jnp.broadcast_to(batch.leaves[i], (count,)) for i in batch.integers]
-        leaves = with_leaves(batch.leaves, batch.integers, repeated)
-        positions = (*_per_example(batch), *batch.integers)
+        leaves, positions = batch.leaves, tuple(_per_example(batch))
         others = with_leaves(leaves, positions, [None] * len(positions))
         signature = tuple(repr(x) if isinstance(x, float) else leaf_signature(x) for x in others)
-        layout = BatchStructure(batch.structure, positions, batch.integers, others, signature)
+        layout = BatchStructure(batch.structure, positions, others, signature)
         return Examples(layout, [leaves[position] for position in positions])
 
     def __len__(self) -> int:
@@ -108,8 +102,7 @@ class Stretch:
 
 def _per_example(batch: Batch) -> list[int]:
     """The leaves that should have an entry for each example. A Python float stays as it is."""
-    is_shared = [isinstance(leaf, float) for leaf in batch.leaves]
-    return [i for i in batch.positions if not is_shared[i] and i not in batch.integers]
+    return [i for i in batch.positions if not isinstance(batch.leaves[i], float)]
 
 
 def _sample(batch: Batch) -> Batch:
@@ -155,7 +148,7 @@ class Dataset:
         is_global: bool,
     ) -> None:
         self.batches, self._is_global = Batches(given, name, may_be_one=True), is_global
-        self._sharing = TraceSharing(losses, _sample) if losses else None
+        self._unread = UnreadLeaves(losses, _sample) if losses else None
 
     def __iter__(self) -> Iterator[Examples]:
         number = -1
@@ -163,7 +156,7 @@ class Dataset:
             name, arrays = self.batches.name_of(number), _per_example(batch)
             with self.batches.explaining():
                 _require_one_size([batch.leaves[position].shape for position in arrays], name)
-            examples = Examples.of(self._sharing.generalize(batch) if self._sharing else batch)
+            examples = Examples.of(self._unread.drop(batch) if self._unread else batch)
             if self._is_global:
                 remedy = "Give all of them the same examples, or global arrays."
                 processes.require_same(examples.arrays, name, remedy)

@@ -29,15 +29,15 @@ def bytes_on_a_device(batch: Batch) -> int:
 
 def send(batch: Batch) -> Batch:
     """The batch with its arrays on the devices."""
-    sent = [_send(array, batch.sharding) for array in batch.arrays]
+    sent = [send_array(array, batch.sharding) for array in batch.arrays]
     return replace(batch, leaves=with_leaves(batch.leaves, batch.positions, sent))
 
 
 def stack(arrays: Sequence[Scalar], sharding: NamedSharding | None = None) -> jax.Array:
     """The same leaf of several batches as one array on the devices."""
     if not any(isinstance(array, jax.Array) for array in arrays):
-        return _send(np.stack(arrays), sharding, axis=1)
-    pieces = [_send(array, sharding) for array in arrays]
+        return send_array(np.stack(arrays), sharding, axis=1)
+    pieces = [send_array(array, sharding) for array in arrays]
     return jnp.concatenate([jnp.stack(pieces[i : i + 64]) for i in range(0, len(pieces), 64)])
 
 
@@ -154,7 +154,7 @@ def _whole(sharding: NamedSharding | None) -> NamedSharding | None:
     return sharding and sharding.update(spec=PartitionSpec())
 
 
-def _send(array: Any, sharding: NamedSharding | None, axis: int = 0) -> jax.Array:
+def send_array(array: Any, sharding: NamedSharding | None, axis: int = 0) -> jax.Array:
     """`axis` is the one along which the array holds this process's examples."""
     if sharding is None or np.ndim(array) <= axis:
         return to_device(array)

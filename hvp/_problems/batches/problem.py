@@ -1,10 +1,11 @@
 """A loss over batches: its parameters and arguments, and the programs for each shape of batch."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+import numpy as np
 
 from hvp._compiler.options import Batching, Options
 from hvp._compiler.planning.linearization import Linearization
@@ -15,12 +16,20 @@ from hvp._params.space import Vector
 from hvp._params.trees import take_apart
 from hvp._problems.batches import feeding
 from hvp._problems.batches.batch import Batch
+from hvp._problems.batches.graph_terms import counter_of
 from hvp._problems.batches.reading import Batches
-from hvp._problems.batches.sharing import TraceSharing
+from hvp._problems.batches.unread import UnreadLeaves
+from hvp._problems.batches.weighing import Reading, Weigher, no_size_error
 from hvp._problems.options import require_choice
+from hvp._runtime import processes
 from hvp._runtime.caches import jit
 from hvp._runtime.types import Function, PyTree, Scalar, Wrt
 from hvp._runtime.xla import is_top_level
+
+MOST_SIGNATURES = 512
+
+_Counter = tuple[Reading, Callable[[Batch], list[Any]]]
+"""What the loss of such batches divides by, and a function for the values that one has."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +59,7 @@ class Data:
         self.args, self.reduction, self.weight = args, reduction, weight
         self.is_mean, self.sharding = reduction == "mean", feeding.read_sharding(sharding)
         self.must_compile = must_compile
+        self.weigher = Weigher() if self.is_mean and weight is None else None
 
 
 class BatchProblem:
@@ -58,7 +68,8 @@ class BatchProblem:
     ) -> None:
         self.batches, self.is_mean, self._has_aux = data.batches, data.is_mean, has_aux
         self._functions, self._wrt, self._weight = functions, wrt, data.weight
-        self._sharding = data.sharding
+        self._sharding, self._weigher = data.sharding, data.weigher
+        self._counters: dict[Hashable, _Counter] = {}  # by signature
         # Copies on the device, which later changes to the caller's containers cannot reach.
         call = Call(functions, params, data.args, wrt, self._sharding)
         # Large arrays are shared instead, and fail loudly if the caller donates them.
@@ -66,7 +77,7 @@ class BatchProblem:
         self._params, *self._args = call.rebuild(_copy(call.arrays) if is_small else call.arrays)
         self.space, self._is_prepared = call.space, False
         self.batches.refuse_parts_of_one(self._evaluate)
-        self.generalize = TraceSharing(self._evaluate, feeding.send).generalize
+        self.drop_unread = UnreadLeaves(self._evaluate, feeding.send).drop
 
     def like_params(self, vector: Vector) -> Vector:
         if not self.space.layout.is_open:
@@ -78,8 +89,51 @@ class BatchProblem:
         """One pass, over the batches of all processes."""
         own = self.batches.weighted(self._weight) if self.is_mean else iter(self.batches)
         if self.space.is_global and is_top_level():
-            return map(self.generalize, feeding.join(own, self._sharding, self.is_mean))
-        return map(self.generalize, feeding.spread(own, self._sharding))
+            batches = feeding.join(own, self._sharding, self.is_mean)
+        else:
+            batches = feeding.spread(own, self._sharding)
+        for number, batch in enumerate(map(self.drop_unread, batches)):
+            if self._weigher is None:
+                yield batch
+                continue
+            reading, count = self._counter(batch, number)
+            weight = self._weigher.weight(reading, count(batch), number)
+            if isinstance(weight, jax.core.Tracer) or weight:
+                yield replace(batch, weight=weight)
+            else:
+                self.batches.left_out.add(number)
+
+    def _counter(self, batch: Batch, number: int) -> _Counter:
+        if known := self._counters.get(signature := batch.signature):
+            return known
+        sent = feeding.send(batch)
+        call, sizes = self.call(sent), sent.sizes
+        try:
+            with self.batches.explaining():
+                (terms, program, places), data = counter_of(call, self._loss)
+        except Exception as error:
+            if len(sizes) > 1:
+                raise no_size_error(sizes, number) from error  # which is the likely cause
+            raise
+        inputs, first = [*data, *call.arrays], len(data) + call.owners.index(1)
+        own = {first + i: position for i, position in enumerate(batch.positions)}
+        shared = {place: inputs[place] for place in places if place not in own}
+
+        def count(batch: Batch) -> list[Any]:
+            if program is None:
+                return []
+            read = {x: batch.leaves[own[x]] for x in places if x in own}
+            arrays = shared | {x: feeding.send_array(y, batch.sharding) for x, y in read.items()}
+            counts = program(*(arrays[place] for place in places))
+            if is_top_level():
+                return [float(x.item()) for x in processes.to_host(counts)]
+            return [x.reshape(()).astype(self.space.dtype) for x in counts]
+
+        numbers = frozenset(float(x) for x in batch.leaves if isinstance(x, int | np.integer))
+        found = Reading(terms, sizes, numbers), count
+        if len(self._counters) < MOST_SIGNATURES:
+            self._counters[signature] = found
+        return found
 
     def call(self, batch: Batch) -> Call:
         """For a batch that has been sent."""
@@ -106,9 +160,17 @@ class BatchProblem:
         # A copy, since the loss may change an NNX object.
         leaves, structure = take_apart((self._params, *self._args))
         params, *args = structure.build(leaves)
+        return self._loss(params, batch, *args)
+
+    def _loss(self, params: PyTree, batch: PyTree, *args: Any) -> jax.Array:
         (name, first), *others = self._functions.items()
         result = returns.drop_aux(first(params, batch, *args), self._has_aux, name)
-        return others[0][1](result, batch, *args) if others else result
+        if name == "losses":
+            return returns.one_loss_an_example(result, name)
+        if others:
+            returns.floating_leaves(result, name)
+            name, result = others[0][0], others[0][1](result, batch, *args)
+        return returns.scalar(result, name)
 
 
 _copy = jit(lambda arrays: [array.copy() for array in arrays])

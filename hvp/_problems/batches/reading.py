@@ -34,6 +34,7 @@ class Batches:
                 f"are needed. Pass list({name}), or an object whose __iter__ starts anew."
             )
         self.name, self._given = name, given
+        self.left_out: set[int] = set()  # the numbers of those that had no weight in some pass
         self._is_one = may_be_one and not (_is_loader(given) or _lists_containers(given))
         if not (self._is_one or _can_iterate(given)):
             raise TypeError(
@@ -61,17 +62,19 @@ class Batches:
         return (batch for _, batch in self._read())
 
     def weighted(self, weight: Callable[[PyTree], Scalar] | None) -> Iterator[Batch]:
-        """The batches with their weights, which by default are their numbers of examples.
+        """The batches with the caller's weights, or else with 1.
 
-        A batch of weight 0 is left out, since its mean loss may well be NaN.
+        An empty batch, or one of weight 0, is left out, since its mean loss may well be NaN.
         """
         for number, (given, batch) in enumerate(self._read()):
             if weight is None:
-                found: Any = common_size([x.shape for x in batch.leaves if is_array(x)], number)
+                found: Any = float(batch.sizes != {0})
             else:
                 found = checked_weight(weight(given), number)
             if isinstance(found, jax.core.Tracer) or found > 0:
                 yield replace(batch, weight=found)
+            elif weight:
+                self.left_out.add(number)
 
     def _read(self) -> Iterator[tuple[PyTree, Batch]]:
         for number, given in enumerate(self.given()):
@@ -162,16 +165,6 @@ def _lists_containers(given: object) -> bool:
 
     forms = set(map(form, given)) if isinstance(given, list) else set()
     return len(forms) == 1 and forms.pop()[1] not in ((), ("",))
-
-
-def common_size(shapes: Iterable[tuple[int, ...]], number: int) -> float:
-    sizes = {shape[0] for shape in shapes if shape}
-    if len(sizes) != 1:
-        raise ValueError(
-            f"Batch {number} has no one size, since its arrays have the leading sizes "
-            f"{sorted(sizes)}. Pass weight=, a function from a batch to its example count."
-        )
-    return float(sizes.pop())
 
 
 def checked_weight(weight: Any, number: int) -> float | jax.Array:

@@ -22,8 +22,11 @@ class Tally:
         terms = [weight * value for weight, value in zip(weights, values, strict=True)]
         return cls(math.fsum(weights), sum(checksums) % 2**32, sum(terms), sum(map(abs, terms)))
 
-    def require_same(self, now: "Tally", noise: float, is_mean: bool) -> None:
-        """`noise` is the relative error of a loss."""
+    def require_same(self, now: "Tally", noise: float, is_mean: bool, is_whole: bool) -> None:
+        """`noise` is the relative error of a loss. A pass `is_whole` unless it left batches out.
+
+        Shuffling moves examples in and out of those, and so changes the checksum.
+        """
         fix = (
             "Every product must see the same data, in any order: turn off augmentation, sampling "
             "and drop_last with shuffling, or pass list(batches)."
@@ -38,7 +41,7 @@ class Tally:
                 f"The data of batches changed between passes: their total weight was "
                 f"{self.weight:g} and is now {now.weight:g}. {fix}"
             )
-        if now.checksum != self.checksum:
+        if is_whole and now.checksum != self.checksum:
             raise ValueError(f"The data of batches changed between passes. {fix}")
         if abs(now.value - self.value) > max(1e-5, noise) * self.magnitude + 1e-7 * self.weight:
             divisor = self.weight if is_mean else 1.0

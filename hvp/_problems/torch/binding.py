@@ -128,7 +128,7 @@ class Binder:
                     own.append(("others", len(others)))
                     others.append(run.loan.value_of(x) if copy is None else copy)
             sources.append(tuple(own))
-            inputs.append([_value_of(run, x, copy) for _, x, copy in recording.inputs])
+            inputs.append([input_value(run, x, copy) for _, x, copy in recording.inputs])
         types = [[(tuple(x.shape), x.dtype) for x in values] for values in inputs]
         text = repr(types) + "".join(recording.description() for recording in run.watchers)
         key = hashlib.sha256(text.encode()).digest()
@@ -172,7 +172,7 @@ def signature_of(batch: Sequence[Any]) -> Hashable | None:
     return *kinds, *map(type, containers)
 
 
-def _value_of(run: Run, tensor: Tensor, copy: Tensor | None) -> Tensor:
+def input_value(run: Run, tensor: Tensor, copy: Tensor | None) -> Tensor:
     if copy is not None:
         return copy
     return run.loan.value_of(tensor) if tensor in run.loan else tensor.detach()

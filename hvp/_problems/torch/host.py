@@ -12,7 +12,7 @@ from hvp._compiler.planning.plan import Plan
 from hvp._compiler.tracing.differences import central_difference
 from hvp._compiler.tracing.differentiation import Mode
 from hvp._params.space import Vector
-from hvp._problems.batches.problem import no_batches_error
+from hvp._problems.batches.problem import Data, no_batches_error
 from hvp._problems.batches.tally import Tally
 from hvp._problems.torch import vectors
 from hvp._problems.torch.containers import Tensor, is_plain, tensors_of
@@ -35,10 +35,10 @@ class TorchHost:
         passes: Passes,
         options: Options,
         note: str | None,
-        *,
-        is_mean: bool,
-        is_over_batches: bool,
+        data: Data | None,
     ) -> None:
+        is_mean, is_over_batches = data is not None and data.is_mean, data is not None
+        self._left_out = data.batches.left_out if data else set()
         self._loss, self._passes, self._is_mean = loss, passes, is_mean
         self.space, self._chosen = loss.parameters.space, loss.parameters.chosen
         self._by_differences = options.method == "finite_difference"
@@ -119,7 +119,7 @@ class TorchHost:
             raise no_batches_error()
         self._first = self._first or tally
         noise = BFLOAT16_NOISE if self._is_narrow else 0
-        self._first.require_same(tally, noise, self._is_mean)
+        self._first.require_same(tally, noise, self._is_mean, not self._left_out)
         self.keeps_order &= order == (self._order or order)
         self._order, self._kept = order, None if kept is None else (self._versions(), kept)
 

@@ -70,6 +70,7 @@ class Loss:
         self._has_aux, self.is_elementary = has_aux, False
         self._is_connected = self._has_put_back = False
         self.shared_args: Sequence[Any] = ()  # which follow each batch
+        self._offered: tuple[Sequence[Any], Run | None] | None = None
         self.snapshot = State()
         self.remember([parameters.given, modules_behind(functions.values())])
         self._devices = {x.device for x in self.snapshot.tensors}
@@ -87,8 +88,24 @@ class Loss:
         with exactly(self._devices), loan.entered():
             yield
 
+    @contextlib.contextmanager
+    def offering(self, batch: Sequence[Any], run: Run | None) -> Iterator[None]:
+        """Meanwhile, a recorded run stands for the next one of its batch, so that none is lost."""
+        self._offered = batch, run
+        del run
+        try:
+            yield
+        finally:
+            self._offered = None
+
+    def _take_offered(self, batch: Sequence[Any], is_other: object) -> Run | None:
+        offered, self._offered = self._offered, None
+        return offered[1] if offered and offered[0] is batch and not is_other else None
+
     def record(self, batch: Sequence[Any], weights: Weights | None = None) -> Run:
         """A run whose `watchers` are a finished `Recording` of each function."""
+        if offered := self._take_offered(batch, weights):
+            return offered
         data = tensors_of(batch)
         run = self.run(
             batch,
@@ -136,6 +153,8 @@ class Loss:
     def run(
         self, batch: Sequence[Any], weights: Weights | None = None, watch: Watch | None = None
     ) -> Run:
+        if offered := self._take_offered(batch, weights or watch):
+            return offered
         with lock, torch.inference_mode(False):
             loan = Loan(self.snapshot, weights or {}, batch)
         spelling = Respelling(self.is_elementary)

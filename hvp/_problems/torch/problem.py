@@ -1,6 +1,5 @@
 """A PyTorch loss as a `Problem`: by translation where that is right, and else by PyTorch itself."""
 
-import functools
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,14 +12,11 @@ import torch
 from hvp._compiler.options import Curvature, Options
 from hvp._compiler.tracing.call import Call
 from hvp._params.space import Space
-from hvp._params.trees import is_array
 from hvp._problems.batches.batch import Batch
 from hvp._problems.batches.problem import BatchProblem, Data
-from hvp._problems.batches.reading import checked_weight, common_size
 from hvp._problems.direct import Direct
 from hvp._problems.protocol import Gradients, Host, InJax, NotCompiled, Result
 from hvp._problems.torch.binding import Binder, Bound
-from hvp._problems.torch.containers import leaves_and_containers
 from hvp._problems.torch.examples import TorchGradients
 from hvp._problems.torch.guard import Guard
 from hvp._problems.torch.host import TorchHost
@@ -28,6 +24,7 @@ from hvp._problems.torch.loss import Loss
 from hvp._problems.torch.parameters import Parameters
 from hvp._problems.torch.sums import Passes, Weighted
 from hvp._problems.torch.translation import Untranslatable
+from hvp._problems.torch.weighing import WeightedBatches
 from hvp._runtime.caches import Recent
 from hvp._runtime.capacity import default_memory_limit
 from hvp._runtime.frames import caller_level
@@ -76,12 +73,13 @@ class TorchProblem:
 
         def on_bound(binder: Binder, params: PyTree, bounds: Iterable[Bound]) -> Result:
             own = Data(bounds, (list(binder.fixed.values()),), data.reduction)
+            own.batches.left_out = data.batches.left_out
             problem = _BoundBatches(binder.functions, params, own, self._parameters.wrt, False)
             return build(problem, self._options_for(params))
 
         if not data.batches.is_loader:
             data.batches.freeze()
-        return self._guarded(functools.partial(_weighted, data), on_bound, data)
+        return self._guarded(WeightedBatches(data, self._loss), on_bound, data)
 
     def in_jax(self, args: Sequence[Any]) -> InJax:
         call = self.on_batch(args, _Bare).call
@@ -126,10 +124,7 @@ class TorchProblem:
             if note and warns:
                 message = f"T{note[1:]}. That is slower."
                 warnings.warn(message, RuntimeWarning, stacklevel=caller_level())
-            is_over_batches = data is not None
-            return TorchHost(
-                self._loss, passes, options, note, is_mean=is_mean, is_over_batches=is_over_batches
-            )
+            return TorchHost(self._loss, passes, options, note, data)
 
         raise NotCompiled(reason or "method is 'pytorch'", host)
 
@@ -167,24 +162,3 @@ class _BoundBatches(BatchProblem):
             batch = Batch.of(bound)
             derived = tuple(range(len(bound.data), len(batch.leaves)))
             yield replace(batch, weight=bound.weight, derived=derived)
-
-
-def _weighted(data: Data) -> Iterator[Weighted]:
-    for number, batch in enumerate(data.batches.given()):
-        if not data.is_mean:
-            weight = 1.0
-        elif data.weight is None:
-            weight = _size(batch, number)
-        else:
-            weight = float(checked_weight(data.weight(batch), number))
-        if weight > 0:  # The mean loss of an empty batch may well be NaN.
-            yield Weighted((batch,), weight)
-
-
-def _size(batch: PyTree, number: int) -> float:
-    """The number of examples, which in a batch of graphs is that of the graphs."""
-    leaves, containers = leaves_and_containers(batch)
-    for part in (*containers, *leaves):
-        if isinstance(getattr(type(part), "num_graphs", None), property):
-            return float(part.num_graphs)
-    return common_size([x.shape for x in leaves if is_array(x) or torch.is_tensor(x)], number)

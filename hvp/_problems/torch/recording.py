@@ -39,11 +39,20 @@ _STOP = torch.ops.hvp.stop_gradient.default
 class Slot:
     """A tensor's value at one point of a recording."""
 
-    __slots__ = ("is_detached", "number", "storage")
+    __slots__ = ("is_detached", "number", "origin", "size", "storage")
 
     def __init__(self, number: int, storage: int = 0, is_detached: bool = False) -> None:
         """`is_detached` marks a view that autograd may not follow."""
         self.number, self.storage, self.is_detached = number, storage, is_detached
+        self.size, self.origin = 0, 0  # which is known once it has been read
+
+    @property
+    def moves(self) -> bool:
+        return bool(self.origin & _GRADIENT)
+
+    @property
+    def is_of_data(self) -> bool:
+        return bool(self.origin & _DATA)
 
     def __repr__(self) -> str:
         return f"%{self.number}"
@@ -102,12 +111,13 @@ class Recording(Watcher):
         self.inputs: list[Input] = []
         self.operations: list[Operation] = []
         self.reads_data = False  # so that other data might take another path
+        self.read_numbers: set[float] = set()  # that left for Python one by one
         self.is_narrow = False  # whether some step gives 16 bits
         self.obstacle: str | None = None  # to translating it
         self.moving, self._known, self._unrolls = dict.fromkeys(moving), known, unrolls
         # Weak references let the run free its tensors as usual.
         self._slots: dict[int, tuple[weakref.ref[Tensor], Slot]] = {}
-        self._numbers, self._outputs = itertools.count(), list[Slot]()
+        self._numbers, self.outputs = itertools.count(), list[Slot]()
         self._given = dict.fromkeys(data, _DATA) | dict.fromkeys(moving, _GRADIENT)
         self._origins: dict[int, int] = {}  # by storage
         self.closed_over: list[Input] = []
@@ -164,6 +174,7 @@ class Recording(Watcher):
         is_recorded = bool(results or written) and all(map(is_plain, results))
         if not is_recorded or traits.reads_values(operands):
             self._let_out(origin)
+            self.read_numbers.update([result] if isinstance(result, int | float) else ())
         if is_recorded:
             made = self._define(results, origin & ~traits.ignored_origins, slots)
             if traits.is_view and (function is _DETACH or not torch.is_grad_enabled()):
@@ -211,20 +222,20 @@ class Recording(Watcher):
     def finish(self, outputs: Sequence[Tensor]) -> None:
         if not all(map(is_plain, outputs)):
             raise TypeError("forward must return dense tensors. Call .to_dense() on a sparse one.")
-        self._outputs, origin = self._read(outputs, list(map(self._slot_of, outputs)), False)
+        self.outputs, origin = self._read(outputs, list(map(self._slot_of, outputs)), False)
         self._let_out(origin & _RANDOM)
 
     def description(self) -> str:
         """Equal for two recordings only if they do the same to inputs of the same types."""
         steps = [(_traits_of(function).name, *rest) for function, *rest in self.operations]
-        return repr(([x.slot for x in self.inputs], steps, self._outputs))
+        return repr(([x.slot for x in self.inputs], steps, self.outputs))
 
     def replay(self, *inputs: Tensor) -> list[Tensor]:
         known = {x.slot: value.clone() for x, value in zip(self.inputs, inputs, strict=True)}
         for function, *operands, results in self.operations:
             args, kwargs = replaced(operands, Slot, known.__getitem__)
             known.update(zip(results, tensors_of(function(*args, **kwargs)), strict=True))
-        return [known[slot] for slot in self._outputs]
+        return [known[slot] for slot in self.outputs]
 
     def _known_slot(self, tensor: Tensor) -> Slot | None:
         found = self._slots.get(id(tensor))
@@ -263,6 +274,7 @@ class Recording(Watcher):
             elif own & _GRADIENT and slot.is_detached and tensor.is_leaf:
                 is_stopped = tensor.requires_grad or not is_view
             read.append(self._add(_STOP, slot) if is_stopped else slot)
+            read[-1].origin |= own & ~_GRADIENT if is_stopped else own
             origin |= own & ~_GRADIENT if is_stopped else own
         return read, origin
 
@@ -308,12 +320,14 @@ class Recording(Watcher):
                 self._written.discard(storage)  # which may be a freed one's address
                 self.is_narrow |= dtype in (torch.float16, torch.bfloat16)
             made.append(Slot(next(self._numbers), storage, bool(viewed and viewed.is_detached)))
+            made[-1].size = tensor.numel()
             self._slots[id(tensor)] = weakref.ref(tensor), made[-1]
         return made
 
     def _add(self, function: Any, *operands: Slot) -> Slot:
         """An operation that the function itself did not make."""
         slot = Slot(next(self._numbers))
+        slot.size = operands[0].size
         self.operations.append(Operation(function, operands, {}, [slot]))
         return slot
 

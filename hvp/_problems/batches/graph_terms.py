@@ -1,0 +1,143 @@
+"""The terms of a JAX loss, and a program for the counts that they divide by."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Literal
+
+from hvp._compiler.ir.calls import called
+from hvp._compiler.ir.dependence import among, downstream, output_flags
+from hvp._compiler.ir.graph import Atom, Equation, Graph, bodies, is_real, size_of
+from hvp._compiler.ir.interpreter import Interpreter, Value, arrays_of, mark
+from hvp._compiler.ir.primitives import CUSTOM_CALLS, VIEWS
+from hvp._compiler.ir.program import Program, flatten
+from hvp._compiler.tracing.call import Call, shared_copy
+from hvp._compiler.tracing.fresh import trace_afresh
+from hvp._problems.batches.terms import Kind, Step, Term, mean_of, terms_of
+
+_NAMES: dict[Kind, str] = {
+    "same": f"{' '.join(VIEWS)} broadcast_in_dim convert_element_type name neg reshard "
+    "sharding_constraint stop_gradient",
+    "add": "add add_any concatenate stack sub",
+    "bound": "max",
+    "mul": "mul",
+    "div": "div",
+    "loop": "scan shard_map while",
+}
+_KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
+
+
+class Counter(NamedTuple):
+    """The nodes of its terms stand for the results of its program, in order."""
+
+    terms: list[Term]
+    program: Program | None
+    places: list[int]  # of the program's inputs, among the data and the call's arrays
+
+
+def counter_of(call: Call, evaluate: Callable[..., jax.Array]) -> tuple[Counter, list[jax.Array]]:
+    """For a call whose first argument is the batch. `evaluate` takes its params and arguments."""
+
+    def build() -> tuple[Counter, list[jax.Array]]:
+        def loss(*arrays: jax.Array) -> list[jax.Array]:
+            return [evaluate(*call.rebuild(arrays))]
+
+        graph, data, _ = trace_afresh(loss, call.types, next(iter(call.functions.values())))
+        if graph.outputs[0].aval.shape:
+            return Counter(mean_of(size_of(graph.outputs[0])), None, []), []
+        graph, data = flatten(graph, data, _Opener())
+        given = graph.inputs[len(data) :]
+        batch = [x for x, owner in zip(given, call.owners, strict=True) if owner == 1]
+        terms = terms_of(_GraphTail(graph, [given[i] for i in call.counted], batch), *graph.outputs)
+        nodes = [event.node for term in terms for event in term if event.node is not None]
+        if not nodes:
+            return Counter(terms, None, []), []
+        read = graph.between(graph.inputs, nodes).used()
+        places = [place for place, var in enumerate(graph.inputs) if var in read]
+        program = Program(graph.between([graph.inputs[place] for place in places], nodes))
+        return Counter(terms, program, places), list(map(shared_copy, data))
+
+    return call.recall("counts", build)
+
+
+class _Opener(Interpreter):
+    """It lays open what hides a division: checkpoints, custom rules, and branches of scalars."""
+
+    keeps_checkpoints = False
+
+    def step(self, equation: Equation, operands: list[Value]) -> list[Value]:
+        name = equation.primitive.name
+        if not any(size_of(x) == 1 and is_real(x) for x in equation.outvars):
+            return super().step(equation, operands)
+        if name in CUSTOM_CALLS:
+            return self._run_body(called(equation), operands)
+        if name == "cond" and not equation.effects:
+            each = [arrays_of(self._run_body(x, operands[1:])) for x in equation.params["branches"]]
+            chosen = [jax.lax.select_n(operands[0].array, *x) for x in zip(*each, strict=True)]
+            return mark(chosen, [False] * len(chosen))
+        return super().step(equation, operands)
+
+
+class _GraphTail:
+    def __init__(self, graph: Graph, params: Sequence[Atom], batch: Sequence[Atom]) -> None:
+        self._producers, self._batch = graph.producers(), set(batch)
+        self._of_batch, self._moving = downstream(graph, batch), set(params)
+        for equation in graph.equations:
+            if equation.primitive.name != "stop_gradient":
+                flags = output_flags(equation, among(equation.invars, self._moving))
+                pairs = zip(equation.outvars, flags, strict=True)
+                self._moving.update(x for x, flag in pairs if flag and _is_inexact(x))
+
+    def moves(self, node: Atom) -> bool:
+        return among([node], self._moving)[0]
+
+    def is_of_batch(self, node: Atom) -> bool:
+        return among([node], self._of_batch)[0]
+
+    def size(self, node: Atom) -> int:
+        return size_of(node)
+
+    def number(self, node: Atom) -> float | None:
+        if isinstance(node, float):
+            return node
+        return float(node.val.real) if isinstance(node, Literal) else None
+
+    def step(self, node: Atom) -> Step:
+        if self.number(node) is not None:
+            return Step("other")
+        if node not in self._producers:
+            return Step("given" if node in self._batch else "other")
+        equation = self._producers[node]
+        name, operands = equation.primitive.name, equation.invars
+        if name == "reduce_sum":
+            return Step("sum", operands, size_of(operands[0]) / max(size_of(node), 1))
+        if name == "dot_general" and size_of(node) == 1:
+            return Step("sum", operands, size_of(operands[0]))
+        if name == "select_n":
+            return Step("choose", operands[1:])
+        if name == "integer_pow" and equation.params["y"] == -1 and not self.moves(node):
+            return Step("div", [1.0, *operands])
+        if name == "shard_map" and self.moves(node) and _divides_by_a_count(equation):
+            raise ValueError(
+                "The loss divides by a count inside shard_map, where it cannot be read. Pass "
+                "weight=, a function from a batch to that count."
+            )
+        return Step(_KINDS.get(name, "other"), operands)
+
+
+def _is_inexact(atom: Atom) -> bool:
+    return bool(jnp.issubdtype(getattr(atom.aval, "dtype", bool), jnp.inexact))
+
+
+def _divides_by_a_count(shard_map: Equation) -> bool:
+    (body,) = bodies(shard_map)
+    divisors = (step.invars[1] for step in body.equations if step.primitive.name == "div")
+    return any(
+        size_of(x) == 1 for x in set(filter(_is_variable, divisors)) & downstream(body, body.inputs)
+    )
+
+
+def _is_variable(atom: Atom) -> bool:
+    return not isinstance(atom, Literal)

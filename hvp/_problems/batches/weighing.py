@@ -1,0 +1,241 @@
+"""The default weight of a batch: the count by which its loss divides, or else its leading size.
+
+With that weight, the mean over batches is the loss of all the data, however they are split.
+"""
+
+import math
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from hvp._problems.batches.terms import Node, Term
+from hvp._runtime.frames import caller_level
+
+_MOST_REMEMBERED = 64  # batches of different sizes, by which a term's numbers are understood
+_RTOL = 1e-3  # A count may have been summed in low precision.
+_FIX = "Pass weight=, a function from a batch to its count."
+
+
+class Reading(NamedTuple):
+    """What was found in the loss of one batch."""
+
+    terms: list[Term]
+    sizes: frozenset[int]  # the leading sizes of its arrays
+    given_numbers: frozenset[float] = frozenset()  # that Python took from the batch
+    has_hidden_numbers: bool = False  # whether the batch's values may also have set others
+
+    @property
+    def size(self) -> float:
+        return float(*self.sizes) if len(self.sizes) == 1 else math.nan
+
+    @property
+    def nodes(self) -> list[Node]:
+        """Those whose values `Weigher.weight` needs."""
+        return [event.node for term in self.terms for event in term if event.node is not None]
+
+
+class _Numbers(NamedTuple):
+    """The divisors of one term that are written into the computation."""
+
+    values: tuple[float, ...]
+    of_means: frozenset[int]  # those that equal the length of the sum which they divide
+    outermost: frozenset[int]  # those that follow the last sum
+    size: float
+    is_from_values: bool
+    is_obscure: bool
+
+
+@dataclass
+class _History:
+    """Of the batches whose losses have terms of one form."""
+
+    rows: dict[tuple[_Numbers, ...], list[float]] = field(default_factory=dict)
+    unit: float | None = None  # which makes the first weight a number of examples
+    totals: list[Any] = field(default_factory=list)  # of each term's counts
+
+
+class Weigher:
+    """It serves all passes over one data set, so that their weights have the same unit."""
+
+    def __init__(self) -> None:
+        self._histories: dict[Hashable, _History] = {}
+        self._is_counted = self._has_warned = self._loops_over_examples = False
+
+    @property
+    def note(self) -> str:
+        if self._is_counted:
+            return "batches are weighted by the count that the loss divides by"
+        return "batches are weighted by their leading size"
+
+    def weight(self, reading: Reading, values: Sequence[Any], number: int) -> Any:
+        """`values` are those of `reading.nodes`. Under jit they are tracers, as the result is."""
+        size, found = reading.size, iter(values)
+        pairs = [_split(term, reading, lambda: next(found)) for term in reading.terms]
+        # A term that divides by nothing, such as a penalty, follows the others.
+        pairs = [(x, y) for x, y in pairs if x.of_means or x.outermost or y is not None] or pairs[
+            :1
+        ]
+        if len(pairs) == size and all(size in numbers.values for numbers, _ in pairs):
+            # Two terms may just as well be the mean of two tasks.
+            self._loops_over_examples |= size > 2 and not self._histories
+            if self._loops_over_examples:
+                return size
+        form = tuple((len(numbers.values), count is None) for numbers, count in pairs)
+        history = self._histories.setdefault(form, _History(totals=[0.0] * len(pairs)))
+        fixed = self._fixed_counts(history, tuple(numbers for numbers, _ in pairs), form)
+        counts = [x if own is None else x * own for x, (_, own) in zip(fixed, pairs, strict=True)]
+        if any(map(math.isnan, fixed)):
+            raise no_size_error(reading.sizes, number)
+        weight = _agreed(counts, history.totals, number)
+        if isinstance(weight, jax.core.Tracer):
+            self._is_counted = True
+        elif weight:
+            history.unit = history.unit or (1.0 if math.isnan(size) else size / weight)
+            weight *= history.unit
+            self._is_counted |= not math.isclose(weight, size, rel_tol=1e-6)
+            weight = weight if self._is_counted else size
+        else:
+            self._is_counted = True
+        if self._is_counted and len(self._histories) + self._loops_over_examples > 1:
+            raise ValueError(
+                "The loss is put together in another way on some batches than on others, so the "
+                f"counts that it divides by cannot be compared. {_FIX}"
+            )
+        return weight
+
+    def _fixed_counts(
+        self, history: _History, row: tuple[_Numbers, ...], form: Sequence[tuple[int, bool]]
+    ) -> list[float]:
+        """For each term, the part of its count that is written into the computation."""
+        if row in history.rows:
+            return history.rows[row]
+        counts = []
+        for place, (_, has_no_other) in enumerate(form):
+            column = [x[place] for x in (*history.rows, row)]
+            *earlier, new = self._column(column, has_no_other)
+            used = [x[place] for x in history.rows.values()]
+            if not all(_is_close(x * used[0], y * earlier[0]) for x, y in zip(earlier, used)):  # noqa: B905
+                raise ValueError(
+                    "The loss divides by a number that at first seemed to be the size of a batch "
+                    f"or a constant, and turns out to be neither. {_FIX}"
+                )
+            counts.append(new * used[0] / earlier[0] if used else new)
+        if len(history.rows) < _MOST_REMEMBERED:
+            history.rows[row] = counts
+        return counts
+
+    def _column(self, rows: list[_Numbers], has_no_other: bool) -> list[float]:
+        """One term's counts in all of these batches, since in one its sizes may just coincide."""
+        of_means = frozenset.intersection(*(row.of_means for row in rows))
+        outermost = rows[0].outermost if has_no_other else frozenset()
+        is_mean = not outermost.isdisjoint(of_means) or not outermost
+        kept = of_means if is_mean else of_means | outermost
+        counts = [math.prod(row.values[place] for place in kept) for row in rows]
+        sizes = [row.size for row in rows]
+        if not has_no_other:
+            return counts
+        if any(all(row.values[i] == row.size for row in rows) for i in of_means & outermost):
+            return sizes  # This is a mean over examples, whatever each of them is a mean of.
+        if not is_mean and any(row.is_obscure for row in rows):
+            if not all(_is_close(x * sizes[0], y * counts[0]) for x, y in zip(counts, sizes)):  # noqa: B905
+                self._warn()
+            return sizes
+        # A constant, such as the 2 of a squared error, is no count.
+        follows_batch = (
+            len(set(counts)) > 1
+            or all(row.is_from_values for row in rows)
+            or all(x % y == 0 or math.isnan(y) for x, y in zip(counts, sizes, strict=True))
+        )
+        return counts if kept and all(counts) and follows_batch else sizes
+
+    def _warn(self) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                "The loss divides a sum by a Python number that depends on the batch's values, "
+                "such as a len(). Nothing shows that this counts the sum's terms, so the batches "
+                "are weighted by their leading size. If it does, divide by mask.sum(), or pass "
+                "weight=.",
+                RuntimeWarning,
+                stacklevel=caller_level(),
+            )
+
+
+def no_size_error(sizes: frozenset[int], number: int) -> ValueError:
+    return ValueError(
+        f"Batch {number} has no one size, since its arrays have the leading sizes {sorted(sizes)}. "
+        "Pass weight=, a function from a batch to its example count."
+    )
+
+
+def _split(term: Term, reading: Reading, value: Callable[[], Any]) -> tuple[_Numbers, Any]:
+    """A term's written divisors, and the product of its counts, or None if it has none."""
+    places = [i for i, event in enumerate(term) if event.kind in ("divisor", "factor")]
+    counted = {i: event.value * value() for i, event in enumerate(term) if event.node is not None}
+    counts = [x for i, x in counted.items() if term[i].kind == "count"]
+    sums = [i for i, event in enumerate(term) if event.kind == "sum"]
+    of_means = {i for start in sums for i in _of_mean(term, start, reading.size, bool(counts))}
+    last = max(sums, default=-1)
+    # A scalar in the batch is a count only in the place of one. After a mean it is a scale.
+    if not counts and all(i < last for i in of_means):
+        counts = [x for i, x in counted.items() if i > last][:1]
+    outermost = [i for i in places if i > last and term[i].kind == "divisor"]
+    is_given = any(term[i].value in reading.given_numbers for i in outermost)
+    numbers = _Numbers(
+        tuple(_as_divisor(term, i) for i in places),
+        frozenset(map(places.index, of_means)),
+        frozenset(map(places.index, outermost)),
+        reading.size,
+        is_from_values=is_given or reading.has_hidden_numbers,
+        is_obscure=reading.has_hidden_numbers and not is_given,
+    )
+    return numbers, math.prod(counts) if counts else None
+
+
+def _as_divisor(term: Term, place: int) -> float:
+    kind, value, _ = term[place]
+    if kind == "divisor" or not value:
+        return value
+    return round(1 / value) if _is_close(1 / value, round(1 / value)) else 1 / value
+
+
+def _of_mean(term: Term, start: int, size: float, has_count: bool) -> range:
+    """The places of the numbers that turn a sum into a mean over its entries or over examples."""
+    length, product, stop = term[start].value, 1.0, start + 1
+    if has_count and any(x.kind == "factor" and x.value == length != 1 for x in term[start:]):
+        return range(0)  # The mean is undone, to divide by the count instead.
+    while stop < len(term) and term[stop].kind in ("divisor", "factor"):
+        product, stop = product * _as_divisor(term, stop), stop + 1
+        if product == length:
+            return range(start + 1, stop)
+    is_by_size = stop > start + 1 and term[start + 1][:2] == ("divisor", size)
+    return range(start + 1, start + 1 + is_by_size)
+
+
+def _agreed(counts: list[Any], totals: list[Any], number: int) -> Any:
+    """The first term's count. All terms must want the same weights, up to a factor."""
+    totals[:] = [total + count for total, count in zip(totals, counts, strict=True)]
+    crossed = [(counts[0] * total, x * totals[0]) for x, total in zip(counts, totals, strict=True)]
+    if any(isinstance(total, jax.core.Tracer) for total in totals):
+        agrees = jnp.stack([jnp.isclose(a, b, _RTOL, 0) for a, b in crossed]).all()
+        return jnp.where(agrees & (counts[0] >= 0), counts[0], jnp.nan)
+    if not all(0 <= count < math.inf for count in counts):
+        raise ValueError(
+            f"In batch {number} the loss divides by a sum that is negative or not finite, and so "
+            f"cannot be its weight. {_FIX}"
+        )
+    if not all(_is_close(a, b) for a, b in crossed):
+        raise ValueError(
+            "The terms of the loss divide by different counts, so no weights make the mean over "
+            "these batches the loss of all the data. Call from_batches for each term and add the "
+            "operators, or choose with weight=, a function from a batch to its count."
+        )
+    return counts[0]
+
+
+def _is_close(a: float, b: float) -> bool:
+    return math.isclose(a, b, rel_tol=_RTOL)

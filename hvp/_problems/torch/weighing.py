@@ -1,0 +1,198 @@
+"""PyTorch's batches with their weights, for which a recording shows what the loss divides by."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from hvp._params.trees import is_array
+from hvp._problems.batches.problem import MOST_SIGNATURES, Data
+from hvp._problems.batches.reading import checked_weight
+from hvp._problems.batches.terms import Kind, Step, mean_of, terms_of
+from hvp._problems.batches.weighing import Reading, Weigher
+from hvp._problems.torch.binding import input_value, signature_of
+from hvp._problems.torch.containers import Tensor, leaves_and_containers, tensors_of
+from hvp._problems.torch.loss import Loss, Run
+from hvp._problems.torch.recording import Operation, Recording, Slot, replaced
+from hvp._problems.torch.sums import Weighted
+from hvp._runtime.types import PyTree
+
+_NAMES: dict[Kind, str] = {
+    "same": "_to_copy _unsafe_view alias clone detach expand nan_to_num neg permute squeeze "
+    "stop_gradient t transpose unsqueeze view masked_fill",
+    "add": "add cat rsub stack sub",
+    "bound": "clamp clamp_min maximum",
+    "mul": "mul",
+    "div": "div",
+    "sum": "dot nansum sum count_nonzero",
+    "mean": "mean",
+}
+_KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
+_MEAN = 1  # as ATen's `reduction`
+
+
+class WeightedBatches:
+    """Calling it gives one pass. A batch of weight 0 is left out, since its loss may be NaN."""
+
+    def __init__(self, data: Data, loss: Loss) -> None:
+        self._data, self._loss = data, loss
+        self._counters: dict[Hashable, _Counter] = {}  # by signature, if they serve any values
+        self._listed: dict[int, float] = {}
+
+    def __call__(self) -> Iterator[Weighted]:
+        data = self._data
+        for number, given in enumerate(data.batches.given()):
+            if data.weigher is not None:
+                yield from self._weighed(data.weigher, (given,), number)
+            elif weight := float(checked_weight(data.weight(given), number) if data.weight else 1):
+                yield Weighted((given,), weight)
+            else:
+                data.batches.left_out.add(number)
+
+    def _weighed(self, weigher: Weigher, batch: tuple[PyTree], number: int) -> Iterator[Weighted]:
+        weight, run = self._listed.get(number), None
+        if weight is None and (sizes := _sizes(*batch)) != {0}:
+            if (counter := self._counters.get(signature := signature_of(batch))) is None:
+                run = self._loss.record(batch)
+                counter = _Counter(run, batch, sizes)
+                if signature and counter.is_general and len(self._counters) < MOST_SIGNATURES:
+                    self._counters[signature] = counter
+            weight = weigher.weight(counter.reading, counter.counts(batch), number)
+            if not self._data.batches.is_loader:
+                self._listed[number] = weight
+        if weight:
+            with self._loss.offering(batch, run):
+                del run
+                yield Weighted(batch, weight)
+        elif weight is not None:
+            self._data.batches.left_out.add(number)
+
+
+def _sizes(batch: PyTree) -> frozenset[int]:
+    """The leading sizes. In a batch of graphs, the examples are the graphs."""
+    leaves, containers = leaves_and_containers(batch)
+    for part in (*containers, *leaves):
+        if isinstance(getattr(type(part), "num_graphs", None), property):
+            return frozenset([part.num_graphs])
+    return frozenset(x.shape[0] for x in leaves if (is_array(x) or torch.is_tensor(x)) and x.shape)
+
+
+class _Counter:
+    """What the loss of one run divides by, and the operations that compute that."""
+
+    def __init__(self, run: Run, batch: Sequence[Any], sizes: frozenset[int]) -> None:
+        recording, own = run.watchers[-1], {x: i for i, x in enumerate(tensors_of(batch))}
+        tail = _RecordedTail(recording, own, is_criterion=len(run.watchers) > 1)
+        terms = mean_of(len(run.result)) if run.result.ndim else terms_of(tail, *recording.outputs)
+        reads_data = any(x.reads_data for x in run.watchers)
+        numbers = {x for x in leaves_and_containers(batch)[0] if isinstance(x, int | np.integer)}
+        self.reading = Reading(
+            terms, sizes, frozenset(numbers | recording.read_numbers), reads_data
+        )
+        self._operations, needed = tail.behind(self.reading.nodes)
+        inputs = [x for x in recording.inputs if x.slot in needed]
+        self._places = {x.slot: own[x.tensor] for x in inputs if x.copy is None and x.tensor in own}
+        self._fixed = {
+            slot: input_value(run, x, copy) for slot, x, copy in inputs if slot not in self._places
+        }
+        # A criterion's other tensors may be results of the forward pass, and so of this batch.
+        self.is_general = not reads_data and not (self._fixed and len(run.watchers) > 1)
+
+    @torch.no_grad()
+    def counts(self, batch: Sequence[Any]) -> list[float]:
+        tensors = tensors_of(batch)
+        given = self._fixed | {slot: tensors[place] for slot, place in self._places.items()}
+        known = {slot: x.clone() for slot, x in given.items()}
+        for function, *operands, results in self._operations:
+            args, kwargs = replaced(operands, Slot, known.__getitem__)
+            known.update(zip(results, tensors_of(function(*args, **kwargs)), strict=True))
+        return [float(known[node].item()) for node in self.reading.nodes]
+
+
+class _RecordedTail:
+    def __init__(self, recording: Recording, batch: dict[Tensor, int], is_criterion: bool) -> None:
+        self._operations, self._is_criterion = list(recording.operations), is_criterion
+        self._producers = {slot: x for x in self._operations for slot in x.results}
+        self._given = {x.slot for x in recording.inputs if x.tensor in batch}
+        self._constants = {
+            slot: copy
+            for slot, x, copy in recording.inputs
+            if copy is not None and slot.size == 1 and not slot.origin
+        }
+        self._steps: dict[Slot, Step] = {}  # of the parts of fused losses
+
+    def moves(self, node: object) -> bool:
+        return isinstance(node, Slot) and node.moves
+
+    def is_of_batch(self, node: object) -> bool:
+        return isinstance(node, Slot) and (node.is_of_data or self._is_criterion)
+
+    def size(self, node: object) -> int:
+        return node.size if isinstance(node, Slot) else 1
+
+    def number(self, node: Any) -> float | None:
+        found = self._constants[node].item() if node in self._constants else node
+        return float(found) if isinstance(found, int | float) else None
+
+    def step(self, node: Any) -> Step:
+        if node in self._steps or node not in self._producers:
+            return self._steps.get(node, Step("given" if node in self._given else "other"))
+        function, args, kwargs, _ = self._producers[node]
+        name = function.overloadpacket.__name__.rstrip("_")
+        named = {x.name: x.default_value for x in function._schema.arguments}
+        named |= dict(zip(named, args, strict=False)) | kwargs
+        if name in ("nll_loss_forward", "nll_loss2d_forward") and named["reduction"] == _MEAN:
+            return self._of_classes(node, named)
+        if named.get("reduction") in (_MEAN, _MEAN + 1) and self.size(node) == 1:
+            return Step("mean" if named["reduction"] == _MEAN else "sum", (), args[0].size)
+        if name == "reciprocal":
+            return Step("div", [1.0, args[0]])
+        if name in ("scalar_tensor", "full", "where"):
+            return Step("choose", args[1:]) if name == "where" else Step("same", args[-1:])
+        kind = "other" if named.get("rounding_mode") else _KINDS.get(name, "other")
+        if name in ("cat", "stack"):
+            return Step(kind, args[0])
+        if kind in ("sum", "mean"):
+            ratio = args[0].size / max(node.size, 1)
+            return Step(kind, args[: 1 + (name == "dot")], ratio)
+        return Step(kind, args[:1] if kind == "same" else [x for x in args[:2] if x is not None])
+
+    def _of_classes(self, node: Slot, named: dict[str, Any]) -> Step:
+        """The mean of a cross-entropy, as its sum over a count that needs no logits."""
+        total, count = Slot(-1), Slot(-1)
+        total.origin, total.size, count.size = node.origin, 1, 1
+        labels = named["target"], named["weight"], named["ignore_index"]
+        place = next(i for i, x in enumerate(self._operations) if x is self._producers[node])
+        self._operations.insert(place, Operation(_count_of_labels, labels, {}, [count]))
+        self._steps |= {node: Step("div", [total, count]), total: Step("sum"), count: Step("sum")}
+        return self._steps[node]
+
+    def behind(self, nodes: Sequence[Slot]) -> tuple[list[Operation], set[Slot]]:
+        """The operations that give these values, and all that they read."""
+        if not nodes:
+            return [], set()
+        # A write through any view of a tensor reaches all the others.
+        bases: dict[Slot, Slot] = {}
+        for operation in self._operations:
+            for result in (x for x in operation.results if x.storage):
+                viewed = (x for x in _slots_in(operation) if x.storage == result.storage)
+                if (base := next(viewed, None)) is not None:
+                    bases[result] = bases.get(base, base)
+        kept, needed = [], {bases.get(x, x) for x in nodes}
+        for operation in reversed(self._operations):
+            if any(bases.get(x, x) in needed for x in operation.results):
+                kept.append(operation)
+                needed.update(bases.get(x, x) for x in _slots_in(operation))
+        return kept[::-1], needed
+
+
+def _slots_in(operation: Operation) -> list[Slot]:
+    found: list[Slot] = []
+    replaced((operation.args, operation.kwargs), Slot, found.append)
+    return found
+
+
+def _count_of_labels(labels: Tensor, weights: Tensor | None, ignored: int) -> Tensor:
+    is_real = labels != ignored
+    return is_real.sum() if weights is None else weights[labels[is_real]].double().sum()
