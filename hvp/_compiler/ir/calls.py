@@ -4,9 +4,10 @@ import functools
 from collections.abc import Callable, Sequence
 
 import jax
+import numpy as np
 from jax.extend.core import Literal, Primitive, gensym
 
-from hvp._compiler.ir.graph import Atom, Body, Equation, Graph, Operand, from_jaxpr
+from hvp._compiler.ir.graph import Atom, Body, Equation, Graph, Operand, from_jaxpr, is_real
 from hvp._compiler.ir.primitives import PLAIN_CALLS
 
 
@@ -84,6 +85,10 @@ def inline_calls(graph: Graph, enters: Callable[[Equation], bool]) -> Graph:
             inner, data = opened(equation) if enters(equation) else (None, [])
             if inner and not data:
                 results = emit(inner, inputs, is_copy=True)
+            elif _casts_a_whole_number(equation, inputs):
+                # Tracing would have folded this cast, and patterns look for the plain literal.
+                kind = equation.outvars[0].aval
+                results = [Literal(np.asarray(inputs[0].val).astype(kind.dtype), kind)]
             else:
                 # One body may be called twice, so each copy needs variables of its own.
                 results = [new_variable(x.aval) if is_copy else x for x in equation.outvars]
@@ -95,3 +100,12 @@ def inline_calls(graph: Graph, enters: Callable[[Equation], bool]) -> Graph:
         return graph
     outputs = emit(graph, graph.inputs, is_copy=False)
     return Graph(graph.inputs, tuple(equations), tuple(outputs))
+
+
+def _casts_a_whole_number(equation: Equation, operands: Sequence[Atom]) -> bool:
+    """Whether it makes a float of a literal integer, as `jnp.where(mask, x, 0)` does."""
+    if equation.primitive.name != "convert_element_type":
+        return False
+    (number,), (out,) = operands, equation.outvars
+    is_whole = isinstance(number, Literal) and np.asarray(number.val).dtype.kind in "biu"
+    return is_whole and is_real(out) and not out.aval.weak_type
