@@ -8,11 +8,21 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax import lax
 
 import hvp
 from models import llama
 from tests.compiler.cases import in_blocks_of, quick_and_system
-from tests.oracles import error, exact_product, normal, random_like, standard_promotion, weights
+from tests.oracles import (
+    error,
+    exact_product,
+    flat,
+    in_float64,
+    normal,
+    random_like,
+    standard_promotion,
+    weights,
+)
 
 BATCH, LENGTH, WIDTH, VOCABULARY = 2, 11, 4, 37
 TOKENS = np.random.default_rng(0).integers(VOCABULARY, size=(BATCH, LENGTH), dtype=np.int32)
@@ -71,6 +81,46 @@ def test_every_spelling_with_a_tied_output_matrix(name):
     assert any("computed in blocks" in text for text in H.plan.rewrites), H.plan.rewrites
     expected = exact_product(loss, params, v)
     assert max(error(H @ v, expected), error(once, expected)) < 2e-6
+
+
+ROWS = np.array([0, 5, 21, 22, 100, -1, -23, -100, 7, 9, 21], np.int32)
+COLUMNS = np.array([1, 37, 3, 4, 5, 6, 7, 99, -38, -1, 36], np.int32)
+
+
+def by_index(mode, **options):
+    return lambda z: z.reshape(-1, VOCABULARY).at[ROWS, COLUMNS].get(mode=mode, **options)
+
+
+def by_primitive(mode, dtype):
+    """`lax.gather` takes any integer type, and does not count negative indices from the end."""
+    numbers = lax.GatherDimensionNumbers((), (0, 1, 2), (0, 1, 2))
+    indices = np.stack([COLUMNS % 4 - 1, ROWS % 14 - 1, COLUMNS], 1).astype(dtype)
+    return lambda z: lax.gather(z, indices, numbers, (1, 1, 1), mode=mode, fill_value=0.5)
+
+
+OUT_OF_BOUNDS = {
+    "indexed": by_index(None),
+    "filled": by_index("fill", fill_value=0.5),
+    "clipped": by_index("clip"),
+    "parts of rows": lambda z: z.reshape(-1, VOCABULARY)[ROWS, 2:5],
+    "along an axis": lambda z: jnp.take_along_axis(z, 2 * LABELS[..., None] - 9, -1, mode="clip"),
+    "int8": by_primitive("promise_in_bounds", np.int8),
+    "uint8": by_primitive("clip", np.uint8),
+    "uint32": by_primitive("fill", np.uint32),
+}
+
+
+@pytest.mark.parametrize("name", quick_and_system(list(OUT_OF_BOUNDS)[:2], list(OUT_OF_BOUNDS)[2:]))
+def test_indices_out_of_bounds_do_what_they_do_in_jax(name):
+    loss, params = language_model(
+        lambda z: jnp.sin(OUT_OF_BOUNDS[name](jax.nn.log_softmax(z))).sum()
+    )
+    with in_blocks_of(3 * BATCH * VOCABULARY * 4):
+        H, v = hvp.Hessian(loss, params, precision="highest"), random_like(params)
+    assert any("computed in blocks" in text for text in H.plan.rewrites), H.plan.rewrites
+    assert H.value == pytest.approx(in_float64(lambda f: f, loss, params), abs=1e-5)
+    assert error(flat(H.gradient), in_float64(jax.grad, loss, params)) < 2e-6
+    assert error(H @ v, exact_product(loss, params, v)) < 2e-6
 
 
 def test_saturated_logits_stay_accurate_in_blocks():

@@ -120,7 +120,7 @@ def evaluate_rows(
 
 def summed_axes(equation: Equation) -> tuple[int, ...]:
     """The axes of the first operand over whose blocks the result is a sum of `block_term`s."""
-    if equation.primitive.name == "gather" and _is_in_bounds(equation):
+    if equation.primitive.name == "gather":
         indexed = equation.params["dimension_numbers"].start_index_map
         return tuple(axis for axis in indexed if equation.params["slice_sizes"][axis] == 1)
     return tuple(equation.params["axes"]) if equation.primitive.name == "reduce_sum" else ()
@@ -131,22 +131,23 @@ def block_term(
 ) -> jax.Array:
     if equation.primitive.name == "reduce_sum":
         return bind(equation, operands)[0]
-    # A gather finds zeros in place of the entries that lie in other blocks.
     block, indices = operands
-    column = equation.params["dimension_numbers"].start_index_map.index(rows.axis)
-    outer, within = jnp.divmod(indices[..., column], rows.length * rows.inner)
+    whole, numbers = equation.invars[0].aval.shape, equation.params["dimension_numbers"]
+    limits = jnp.iinfo(equation.invars[1].aval.dtype)
+    # Any integer type then fits int32, and what was out of bounds still is.
+    indices = jnp.clip(indices, max(limits.min, -1), min(limits.max, max(whole))).astype(jnp.int32)
+    column = numbers.start_index_map.index(rows.axis)
+    nearest = jnp.clip(indices[..., column], 0, whole[rows.axis] - 1)
+    outer, within = jnp.divmod(nearest, rows.length * rows.inner)
     within = within - jnp.asarray(first, within.dtype) * rows.inner
     is_here = (within >= 0) & (within < size * rows.inner)
-    index = jnp.where(is_here, outer * (size * rows.inner) + within, block.shape[rows.axis])
-    indices = jnp.asarray(indices).at[..., column].set(index)
-    changes = {"mode": lax.GatherScatterMode.FILL_OR_DROP, "fill_value": 0}
-    return bind(
-        equation, [block, indices], **changes, unique_indices=False, indices_are_sorted=False
-    )[0]
-
-
-def _is_in_bounds(gather: Equation) -> bool:
-    return bool(gather.params["mode"] == lax.GatherScatterMode.PROMISE_IN_BOUNDS)
+    # An index beyond the array lies as far beyond the nearest block, so the gather's mode decides.
+    index = outer * (size * rows.inner) + within + (indices[..., column] - nearest)
+    indices = indices.at[..., column].set(jnp.where(is_here, index, 0))
+    (found,) = bind(equation, [block, indices], unique_indices=False, indices_are_sorted=False)
+    places = _without(equation.outvars[0], numbers.offset_dims)
+    is_here = lax.broadcast_in_dim(is_here, found.shape, places)
+    return lax.select(is_here, found, jnp.zeros_like(found))
 
 
 def _without(atom: Atom, axes: Any) -> list[int]:
