@@ -42,8 +42,16 @@ def examine(call: Call, has_aux: bool, first: Survey, state: OuterState) -> Iter
     generators = state.advanced_generators()
     differs = False
     for _ in range(_RETRIES if generators else 1):
-        differs = not first.computes_the_same_as(Survey(call, has_aux))
+        again = Survey(call, has_aux)
         state.undo_leaks()
+        try:
+            differs = not first.computes_the_same_as(again)
+        except Exception as error:  # noqa: BLE001 (other libraries keep anything in their graphs)
+            problem = (
+                f"Two traces of the loss could not be compared. {type(error).__name__}: {error}"
+            )
+            yield Finding(TOPIC, False, problem, "Nothing is known to be wrong.")
+            return
         if differs:
             break
 

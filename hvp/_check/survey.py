@@ -148,6 +148,8 @@ def _distinct(sites: Iterator[Site]) -> list[Site]:
 
 def _content(array: Array) -> Hashable:
     """Two traces make their own copies of the data, so arrays are compared by value."""
+    if isinstance(array, jax.core.Tracer):  # Equinox keeps dead ones in the graphs that it stores
+        return jax.typeof(array)
     if jax.dtypes.issubdtype(getattr(array, "dtype", float), jax.dtypes.prng_key):
         array = jax.random.key_data(array)
     return content_of(np.asarray(processes.to_host(array)))

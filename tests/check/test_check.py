@@ -213,6 +213,13 @@ def test_counting_calls_and_a_generator_made_inside_are_no_randomness():
     assert hvp.check(loss, PARAMS, X).findings == ()
 
 
+def test_a_failed_comparison_of_traces_is_not_blamed_on_the_loss(monkeypatch):
+    monkeypatch.setattr("hvp._check.survey.structure_of", lambda *_: 1 / 0)
+    report = hvp.check(healthy, PARAMS, X)
+    assert "could not be compared" in only(report, "determinism", is_fault=False).problem
+    assert "finite differences" in report.passed
+
+
 def test_randomness_from_a_callback():
     source = np.random.default_rng(0)
 
