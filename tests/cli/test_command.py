@@ -378,7 +378,11 @@ def test_check_refuses_bad_input(source, argv, phrases, run):
 @pytest.fixture
 def jax_settings(monkeypatch):
     """Stands in for JAX's configuration, which would outlive the test."""
-    settings = {"jax_compilation_cache_dir": None, "jax_enable_compilation_cache": True}
+    settings = {
+        "jax_compilation_cache_dir": None,
+        "jax_compilation_cache_max_size": -1,
+        "jax_enable_compilation_cache": True,
+    }
     config = SimpleNamespace(values=settings, update=settings.__setitem__)
     monkeypatch.setattr(compilation_cache, "jax", SimpleNamespace(config=config))
     return settings
@@ -389,6 +393,19 @@ def test_a_compilation_cache_of_the_users_own_is_kept(jax_settings):
     compilation_cache.enable()
     assert jax_settings["jax_compilation_cache_dir"] == "theirs"
     assert not Path("cache").exists()
+
+
+@pytest.mark.parametrize(("own_limit", "kept"), [(-1, "ac"), (2**40, "abcd")])
+def test_the_compilation_cache_keeps_what_was_used_last(jax_settings, own_limit, kept):
+    jax_settings["jax_compilation_cache_max_size"] = own_limit
+    read_and_written = {"a": (9, 1), "b": (2, 2), "c": (4, 5), "autotuning/d": (3, 3)}
+    for name, times in read_and_written.items():
+        write(f"cache/hvp/{name}", "")
+        os.truncate(f"cache/hvp/{name}", 2**30 - 1)  # A sparse file takes no room.
+        os.utime(f"cache/hvp/{name}", times)
+    compilation_cache.enable()
+    assert {path.name for path in Path("cache").rglob("?")} == set(kept)
+    assert jax_settings["jax_compilation_cache_max_size"] == own_limit
 
 
 def test_an_unwritable_compilation_cache_is_only_a_warning(jax_settings, capsys):
