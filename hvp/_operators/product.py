@@ -35,8 +35,9 @@ def hvp(
         loss: Returns a real scalar. What it reads through closures and globals is read anew on
             each call.
         params: An array, a pytree, or a Flax NNX or Equinox module. Or else a PyTorch module
-            or tensor, or a list, tuple or dict of those. Its floating-point arrays count, apart
-            from state such as `batch_stats`, buffers and frozen parameters.
+            or tensor, or a list, tuple or dict of those. Its floating-point arrays and Python
+            floats count, apart from a module's settings, and from state such as `batch_stats`,
+            buffers and frozen parameters.
         v: A flat array of shape `(n,)`, or a tree like `params`.
         *args: Passed on to `loss`. Arrays and Python floats are traced, and the rest is static.
         wrt: What counts: a glob or list of globs over '/'-joined leaf paths, or a tree like

@@ -13,7 +13,7 @@ from hvp._optax.transformation import Setup, fixed, refill, require_match, trans
 from hvp._optax.trust_region import Proposal, propose
 from hvp._params import vectors
 from hvp._params.space import Space
-from hvp._params.trees import is_array, take_apart
+from hvp._params.trees import take_apart
 from hvp._results.status import Status, warn
 from hvp._runtime.caches import jit
 from hvp._runtime.devices import to_device
@@ -184,10 +184,10 @@ def _tree(space: Space, params: PyTree, counted: Leaves | None = None) -> PyTree
         by_path = dict(zip(structure.paths, leaves, strict=True))
         leaves = [by_path[path] for path in template.structure.paths]
     given = dict(zip(template.positions, counted, strict=True)) if counted else {}
+
+    def zero(place: int) -> jax.Array | None:
+        return jnp.zeros_like(to_device(leaves[place])) if template.types[place] else None
+
     return template.structure.build(
-        [given[place] if place in given else _zero(leaf) for place, leaf in enumerate(leaves)]
+        [given[place] if place in given else zero(place) for place in range(len(leaves))]
     )
-
-
-def _zero(leaf: PyTree) -> jax.Array | None:
-    return jnp.zeros_like(leaf) if is_array(leaf) else None

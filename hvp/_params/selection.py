@@ -48,16 +48,29 @@ def space_of(
 
     Its vectors lie on the mesh of the container, or else on that of the shardings `beside` it.
     """
-    types = tuple(LeafType.of(leaf) for leaf in leaves)
+    types = _types_of(leaves, structure)
     shardings = tuple(map(sharding_of, leaves))
     mesh, is_nnx = mesh_of(shardings) or mesh_of(beside), structure.modules is not None
     selection = _read_wrt(wrt)
     for position, kind in enumerate(types):
-        if kind is None and structure.trainable[position]:
+        if kind is None and structure.roles[position].is_trainable:
             for hidden in hidden_arrays(leaves[position], structure.unboxed_paths[position]):
                 if _selects(selection, hidden):
                     raise TypeError(hidden.refusal(name))
     return _space_of(structure.as_states(), is_nnx, types, shardings, mesh, selection, name)
+
+
+def _types_of(leaves: Sequence[Any], structure: Structure) -> tuple[LeafType | None, ...]:
+    """A Python float is a scalar, as in `jax.grad`, unless it is a module's setting or state."""
+    types = [LeafType.of(leaf) for leaf in leaves]
+    numbers = [i for i, x in enumerate(leaves) if not types[i] and isinstance(x, float | complex)]
+    for position in numbers:
+        if (role := structure.roles[position]).is_trainable and not role.in_module:
+            # Its type is weak, so it does not make the vectors of a float32 model float64.
+            beside = {kind.dtype for kind in types if kind and kind.is_inexact}
+            narrow = [np.float32] if beside and np.dtype(np.float64) not in beside else []
+            types[position] = LeafType((), jnp.result_type(leaves[position], *narrow))
+    return tuple(types)
 
 
 def subspace(space: Space, wrt: Wrt, name: str = "wrt") -> Space:
@@ -146,23 +159,29 @@ def _space_of(
     wrt: _Globs | _Masks | None,
     name: str,
 ) -> Space:
-    paths = structure.paths
+    paths, roles = structure.paths, structure.roles
     whole = {
         position: Segment(paths[position], kind.shape, None, structure.unboxed_paths[position])
         for position, kind in enumerate(types)
-        if kind is not None and kind.is_inexact and structure.trainable[position]
+        if kind is not None and kind.is_inexact and roles[position].is_trainable
     }
     if not any(segment.size for segment in whole.values()):
         raise ValueError(
-            f"{name} has no floating-point array to differentiate in. Integer arrays, Python "
-            "numbers and state (Linen collections other than 'params', NNX variables other than "
-            "Param) do not count; convert with jnp.asarray(x, jnp.float32)."
+            f"{name} has no floating-point array to differentiate in. Integers, a module's "
+            "settings and state (Linen collections such as 'batch_stats', NNX variables other "
+            "than Param) do not count; convert with jnp.asarray(x, jnp.float32)."
         )
     chosen = whole
+    doubtful = {i: key for i in whole if (key := roles[i].doubtful_key) and whole[i].size}
     if isinstance(wrt, _Globs):
         chosen = _match_globs(whole, wrt)
     elif isinstance(wrt, _Masks):
-        chosen = _match_masks(whole, dict(wrt.by_path), paths)
+        masks = dict(wrt.by_path)
+        unnamed = [i for i in doubtful if masks.keys().isdisjoint(lineage(paths[i]))]
+        chosen = _match_masks({i: whole[i] for i in whole if i not in unnamed}, masks, paths)
+    for position, key in doubtful.items():
+        if position in chosen and not _settles(wrt, key, whole[position]):
+            raise ValueError(_ambiguity(name, key, paths[position]))
     if not any(segment.size for segment in chosen.values()):
         raise ValueError(f"wrt selects no entry. {_offer(whole)}")
 
@@ -177,13 +196,34 @@ def _space_of(
     segments = tuple(chosen.values())
     placed = [((paths[i], kind.shape), shardings[i]) for i, kind in enumerate(types) if kind]
     everything = Template(structure, types, tuple(chosen))
-    has_state = is_nnx and not all(structure.trainable)
+    has_state = is_nnx and not all(role.is_trainable for role in roles)
     return Space(
         np.dtype(np.float64 if np.dtype(np.float64) in dtypes.values() else np.float32),
         segments,
         Layout.choose(segments, mesh, placed),
         _without_state(everything) if has_state else everything,
         everything if has_state else None,
+    )
+
+
+def _settles(wrt: _Globs | _Masks | None, key: str, segment: Segment) -> bool:
+    """Whether a leaf that may be state is chosen on purpose. Collections repeat layers' names."""
+    if not isinstance(wrt, _Globs):
+        return wrt is not None
+    naming = [glob for glob in wrt.patterns if glob == "*" or key.split("/")[-1] in glob]
+    return any(
+        glob == segment.path or segment.matches(glob) or segment.matches(f"{glob}/*")
+        for glob in naming
+    )
+
+
+def _ambiguity(name: str, key: str, path: str) -> str:
+    params = "/".join([*key.split("/")[:-1], "params"])
+    return (
+        f"{name} is ambiguous: {key!r} stands beside {params!r}, so {show_path(path)} may be a "
+        f"parameter, or the state of a Linen collection. To count it, name it in wrt, as in "
+        f"wrt={[params, key]}, or rename the key 'params'. To leave it out, pass wrt={params!r} or "
+        "a tree of bools, or move it to an argument of the loss."
     )
 
 

@@ -1,9 +1,10 @@
 """Taking parameter containers apart: plain pytrees, Linen variables, NNX and Equinox modules."""
 
 import sys
+from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
@@ -15,12 +16,31 @@ ARRAY_TYPES = (jax.Array, np.ndarray, np.generic)
 
 TreeDef: TypeAlias = Any  # JAX's PyTreeDef, which has no stub
 
+# Flax's own layers and methods keep their state in these.
+_LINEN_STATE = (
+    "batch_stats",
+    "cache",
+    "intermediates",
+    "perturbations",
+    "_overwrite_with_gradient",
+)
+
+
+class Role(NamedTuple):
+    """What the containers around a leaf say about it."""
+
+    is_trainable: bool = True  # Its framework does not regard it as state.
+    in_module: bool = False  # A Python float is then a setting.
+    doubtful_key: str | None = (
+        None  # The path of a mapping around it that may be a Linen collection.
+    )
+
 
 @dataclass(frozen=True)
 class _Description:
     paths: tuple[str, ...]
     unboxed_paths: tuple[str, ...]
-    trainable: tuple[bool, ...]
+    roles: tuple[Role, ...]
     has_custom_nodes: bool
     has_nnx_module: bool
 
@@ -66,9 +86,8 @@ class Structure:
         return self.description.unboxed_paths
 
     @property
-    def trainable(self) -> tuple[bool, ...]:
-        """For each leaf, whether its framework regards it as a parameter rather than state."""
-        return self.description.trainable
+    def roles(self) -> tuple[Role, ...]:
+        return self.description.roles
 
     @property
     def statics(self) -> tuple[object, ...]:
@@ -106,7 +125,7 @@ def nnx_params(states: Structure) -> tuple[list[int], Structure]:
     nnx = _nnx()
 
     def filtered(item: PyTree) -> PyTree:
-        has_state = not all(states.trainable[position] for position in jax.tree.leaves(item))
+        has_state = not all(states.roles[i].is_trainable for i in jax.tree.leaves(item))
         return (
             nnx.filter_state(item, nnx.Param) if isinstance(item, nnx.State) and has_state else item
         )
@@ -157,11 +176,11 @@ def _describe(
     of_modules = [modules[0].flatten_up_to(container)[i] for i in modules[1]] if modules else []
     paths: list[str] = []
     unboxed_paths: list[str] = []
-    trainable: list[bool] = []
+    roles: list[Role] = []
     nodes: list[object] = []
 
     def visit(
-        node: PyTree, path: tuple[str, ...], unboxed: tuple[str, ...], counts: bool, in_state: bool
+        node: PyTree, path: tuple[str, ...], unboxed: tuple[str, ...], role: Role, in_state: bool
     ) -> None:
         below: TreeDef
         children, below = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
@@ -169,11 +188,15 @@ def _describe(
             paths.append("/".join(path))
             unboxed_paths.append("/".join(unboxed))
             # A hijax Param is a leaf, where any other is a node.
-            trainable.append(counts and (not in_state or _is_nnx(node, "Param")))
+            is_state = in_state and not _is_nnx(node, "Param")
+            roles.append(role._replace(is_trainable=False) if is_state else role)
             return
         nodes.append(node)
         is_variable, is_linen = _is_nnx(node, "Variable"), _is_linen_variables(node)
-        counts = counts and (not is_variable or _is_nnx(node, "Param"))
+        if is_variable:
+            role = role._replace(is_trainable=role.is_trainable and _is_nnx(node, "Param"))
+        if is_variable or _is_module(node):
+            role = role._replace(in_module=not is_variable)
         # A State without Variables is one of plain parameters, as nnx.Optimizer makes.
         opens_state = _is_nnx(node, "State") and (
             _has_variables(node) or any(node is state for state in of_modules)
@@ -187,16 +210,16 @@ def _describe(
                 child,
                 path if is_variable else (*path, name),
                 unboxed if is_box else (*unboxed, name),
-                counts and not is_collection,
+                _in_collection(role, node, (*path, name)) if is_collection else role,
                 in_state,
             )
 
-    visit(container, (), (), counts=True, in_state=False)
+    visit(container, (), (), Role(), in_state=False)
     is_custom = any(type(node) not in (dict, list, tuple, type(None)) for node in nodes)
     description = _Description(
         tuple(paths),
         tuple(unboxed_paths),
-        tuple(trainable),
+        tuple(roles),
         is_custom,
         any(map(_is_nnx_module, nodes)),
     )
@@ -209,6 +232,19 @@ def _has_variables(state: PyTree) -> bool:
         return _is_nnx(node, "Variable")
 
     return any(map(is_variable, jax.tree.leaves(state, is_leaf=is_variable)))
+
+
+def _is_module(node: object) -> bool:
+    equinox = sys.modules.get("equinox")
+    return callable(node) or (equinox is not None and isinstance(node, equinox.Module))
+
+
+def _in_collection(role: Role, variables: PyTree, path: tuple[str, ...]) -> Role:
+    """The role within a mapping that stands beside "params"."""
+    is_state, doubtful = path[-1] in _LINEN_STATE, role._replace(doubtful_key="/".join(path))
+    if isinstance(variables, OrderedDict):  # Flax makes none, and PyTorch's parameters are in one.
+        return doubtful if is_state else role
+    return role._replace(is_trainable=False) if is_state else doubtful
 
 
 def _is_linen_variables(node: PyTree) -> bool:

@@ -203,7 +203,8 @@ def locate(space: Space, leaves: Sequence[object], paths: Sequence[str]) -> Sequ
     index = {path: position for position, path in enumerate(paths)}
     positions = space.positions if is_same else [index.get(s.path, -1) for s in space.segments]
     for segment, position in zip(space.segments, positions, strict=True):
-        if position < 0 or getattr(leaves[position], "shape", None) != segment.shape:
+        leaf = leaves[position] if position >= 0 else None
+        if (() if isinstance(leaf, float) else getattr(leaf, "shape", None)) != segment.shape:
             raise ValueError(
                 f"params does not match A, which acts on {show_path(segment.path)} of shape "
                 f"{segment.shape}. Pass the params that A was built from."

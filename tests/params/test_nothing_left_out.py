@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import types
 
+import flax
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -118,3 +119,45 @@ def test_settings_and_functions_are_no_parameters():
     params = {"w": jnp.ones(3), "settings": settings, "scale": scale, "relu": jax.nn.relu}
     H = hvp.Hessian(lambda p: p["settings"].rate * half_square(p["scale"](p["w"])), params)
     np.testing.assert_allclose(H @ np.ones(3), 18)
+
+
+def coupled(p):
+    return (p["params"]["w"] @ p["head"]["w"]) ** 2 / 2
+
+
+@pytest.mark.parametrize("mapping", [dict, flax.core.freeze])
+def test_a_mapping_beside_params_is_refused_until_wrt_names_it(mapping):
+    both = mapping({"params": {"w": jnp.ones(1)}, "head": {"w": jnp.full(1, 2.0)}})
+    for wrt in (None, "w", ["params", "w"]):
+        with pytest.raises(ValueError, match=r"ambiguous.*'head/w'.*wrt=\['params', 'head'\]"):
+            hvp.Hessian(coupled, both, wrt=wrt)
+    for wrt in (["params", "head"], ["params/w", "head/*"], "*", {"params": True, "head": True}):
+        H = hvp.Hessian(coupled, both, wrt=wrt)
+        np.testing.assert_allclose(H.to_dense(), [[1, 4], [4, 4]])
+    for wrt in ("params", "params/w", {"params": True}, {"params": True, "head": False}):
+        np.testing.assert_allclose(hvp.Hessian(coupled, both, wrt=wrt).to_dense(), [[4]])
+    with pytest.raises(ValueError, match=r"wrt=\['0/params', '0/head'\]"):
+        hvp.hvp(lambda p: coupled(p[0]), [both], jnp.ones(2))
+
+
+def test_the_collections_of_flax_and_those_without_floats_need_no_wrt():
+    class Net(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            self.variable("counters", "calls", lambda: jnp.zeros((), int))
+            self.variable("cache", "last", lambda: x)
+            x = self.perturb("hidden", nn.BatchNorm(use_running_average=True)(x))
+            self.sow("intermediates", "hidden", x)
+            return x
+
+    with standard_promotion():
+        variables = Net().init(jax.random.key(0), X, mutable=True)
+        H = hvp.Hessian(lambda p: half_square(Net().apply(p["net"], X)), {"net": variables})
+    assert len(variables) == 6
+    assert H.shape == (6, 6)
+
+
+def test_pytorch_modules_under_the_key_params_are_no_linen_variables(torch):
+    both = {"params": torch.nn.Linear(2, 1), "head": torch.nn.Linear(1, 1)}
+    H = hvp.Hessian(lambda p: p["head"](p["params"](torch.ones(2))).square().sum(), both)
+    assert H.shape == (5, 5)

@@ -48,6 +48,8 @@ class Call:
         self._structures = [structure for _, structure in taken]
         given = [sharding_of(leaf) for leaves, _ in taken[1:] for leaf in leaves]
         self.space = space_of(*taken[0], wrt, beside=[*given, beside])
+        for position in self.space.positions:  # A Python float that does not count stays static.
+            taken[0][0][position] = to_device(taken[0][0][position])
 
         self.arrays: list[jax.Array] = []
         self.owners: list[int] = []  # for each array: 0 if it is in params, i + 1 if in args[i]
