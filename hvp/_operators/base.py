@@ -9,10 +9,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hvp._operators import blocks, exports, interface
-from hvp._operators.fields import default
+from hvp._operators import blocks, exports, expressions, interface
+from hvp._operators.expressions import (
+    Composition,
+    DiagonalShift,
+    Operation,
+    Scaling,
+    Shift,
+    Sum,
+    fold,
+)
 from hvp._operators.products import BuiltIn, Products, call_on_flat
-from hvp._params import vectors
 from hvp._params.diagonals import is_diagonal, read_diagonal
 from hvp._params.forms import ArrayForm
 from hvp._params.selection import subspace
@@ -68,7 +75,9 @@ class LinearMap(Products):
 
     def __matmul__(self, v: PyTree) -> Any:
         """The product with a flat vector, a tree or an `(n, k)` block, or lazily with a map."""
-        return _Composed(self, v) if isinstance(v, LinearMap) else interface.multiply(self, v)
+        if isinstance(v, LinearMap):
+            return _applied(Composition(), self, v)
+        return interface.multiply(self, v)
 
     def __rmatmul__(self, v: PyTree) -> Any:
         if tensors_in(v):
@@ -105,8 +114,11 @@ class LinearMap(Products):
                 f"Only an Operator or a LinearMap can be added to one, not a "
                 f"{type(other).__name__}. Use A.shift(s) for A + sI, and as_operator for a matrix."
             )
-        is_symmetric = isinstance(self, Operator) and isinstance(other, Operator)
-        return (_SymmetricSum if is_symmetric else _Sum)(self, other)
+        return _applied(Sum(), self, other)
+
+    def __radd__(self, other: Any) -> Any:
+        # Python's `sum` starts from 0.
+        return self if type(other) in (int, float) and other == 0 else self + other
 
     def __sub__(self, other: "LinearMap") -> Any:
         return self + (-other if isinstance(other, LinearMap) else other)
@@ -115,13 +127,13 @@ class LinearMap(Products):
         return self * -1.0
 
     def __mul__(self, factor: Scalar) -> Any:
-        kind = _SymmetricScaled if isinstance(self, Operator) else _Scaled
-        return kind(self, _scalar(factor, self.dtype, "An operator's factor"))
+        return _applied(Scaling(_scalar(factor, self.dtype, "An operator's factor")), self)
 
     __rmul__ = __mul__
 
     def __truediv__(self, divisor: Scalar) -> Any:
-        return self * _reciprocal(_scalar(divisor, self.dtype, "An operator's divisor"))
+        least = float(np.finfo(self.dtype).tiny)
+        return self * _reciprocal(_scalar(divisor, self.dtype, "An operator's divisor", least))
 
     def to_dense(self) -> jax.Array:
         """The matrix as an array, from one product a column. Refused above 16,384² entries."""
@@ -196,8 +208,8 @@ class Operator(LinearMap):
     def shift(self, s: Scalar | PyTree) -> "Operator":
         """A + sI, or A + diag(s) for a flat vector or a tree like params whose leaves broadcast."""
         if is_diagonal(s):
-            return DiagonallyShifted(self, read_diagonal(self._space, s, "The shift s"))
-        return _Shifted(self, _scalar(s, self.dtype, "The shift s"))
+            return diagonally_shifted(self, read_diagonal(self._space, s, "The shift s"))
+        return _SymmetricExpression(Shift(_scalar(s, self.dtype, "The shift s")), self)
 
     def block(self, wrt: Wrt) -> "Operator":
         """The rows and columns that `wrt` selects, such as one layer's.
@@ -222,8 +234,15 @@ class Operator(LinearMap):
 _reciprocal = jit(lambda x: 1 / x)
 
 
-def _scalar(value: Scalar, dtype: np.dtype, what: str) -> jax.Array:
+def _scalar(value: Scalar, dtype: np.dtype, what: str, least: float = 0.0) -> jax.Array:
+    """A finite number of at least this size. One that is traced is taken on trust."""
     scalars.require_real(value, what, " For a product, write A @ v.")
+    if not isinstance(value, jax.core.Tracer):
+        known = float(jax.device_get(value))
+        if not abs(known) <= float(np.finfo(dtype).max):
+            raise ValueError(f"{what} must be finite in {dtype}, but is {known}.")
+        if abs(known) < least:
+            raise ValueError(f"{what} must not be zero in {dtype}, but is {known}.")
     if isinstance(value, jax.Array):
         return value.astype(dtype)
     return jax.device_put(np.array(value, dtype))
@@ -253,79 +272,63 @@ class Combination(BuiltIn, LinearMap):
         return settled
 
 
-def _common_space(spaces: list[Space], verb: str) -> Space:
-    """The space that knows the most about the parameters, in the widest dtype."""
-    trees = [space for space in spaces if not space.is_plain]
-    if any(space.segments != trees[0].segments for space in trees):
-        raise ValueError(
-            f"Cannot {verb} operators over different entries of the parameters. Build both from "
-            "the same params and wrt."
-        )
-    chosen = min(trees or spaces, key=lambda x: (x.layout.mesh is None, -len(x.layout.shardings)))
-    return replace(chosen, dtype=np.result_type(*(space.dtype for space in spaces)))
+class _Expression(Combination):
+    """An operation on matrices. It takes over the parts of those that are expressions."""
 
-
-class _Pair(Combination):
-    def __init__(self, left: LinearMap, right: LinearMap) -> None:
-        self._left, self._right = left, right
+    def __init__(self, operation: Operation, *operands: LinearMap) -> None:
+        self._space, self._image = operation.spaces(*map(expressions.node_of, operands))
+        self._parts: list[Products | Operation] = []
+        for operand in operands:
+            self._parts += operand._parts if isinstance(operand, _Expression) else [operand]
+        self._parts.append(operation)
 
     def _operands(self) -> list[Products]:
-        return [self._left, self._right]
-
-
-class _Sum(_Pair):
-    def __init__(self, left: LinearMap, right: LinearMap) -> None:
-        if left.shape != right.shape:
-            raise ValueError(f"Cannot add operators of shapes {left.shape} and {right.shape}.")
-        super().__init__(left, right)
-        self._space = _common_space([left._space, right._space], "add")
-        if left.shape[0] != left.shape[1]:
-            self._image = _common_space([left._image, right._image], "add")
+        return [part for part in self._parts if isinstance(part, Products)]
 
     def _combine(self, given: Vector, is_block: bool) -> Vector:
-        left, right = (
-            interface.apply_between(term, self._space, self._image, given, is_block)
-            for term in self._operands()
-        )
-        return tuple(map(jnp.add, left, right))
+        return expressions.multiply(self._parts, given, is_block)
 
     @property
     def T(self) -> Any:
-        return self._left.T + self._right.T
+        def transposed(operation: Operation, *operands: LinearMap) -> LinearMap:
+            is_reversed = isinstance(operation, Composition)
+            return _applied(operation, *(reversed(operands) if is_reversed else operands))
+
+        return fold(self._parts, lambda x: x.T, transposed)
+
+    def _settled(self) -> Self:
+        settled = self._with_operands(lambda operand: operand._settled())
+        root = expressions.root_of(settled._parts)
+        return settled._replace(_space=root.space, _image=root.image)
+
+    def _scalars(self) -> list[jax.Array]:
+        lists = (x.scalars() if isinstance(x, Operation) else x._scalars() for x in self._parts)
+        return [scalar for scalars in lists for scalar in scalars]
 
     def _is_semidefinite(self) -> bool:
-        return all(operand._is_semidefinite() for operand in self._operands())
+        return fold(
+            self._parts, lambda x: x._is_semidefinite(), lambda x, *y: x.is_semidefinite(*y)
+        )
+
+    def _error_bound(self) -> Scalar | None:
+        return fold(self._parts, lambda x: x._error_bound(), lambda x, *y: x.error_bound(*y))
 
     def _over_batches(self) -> tuple[Scalar, Products] | None:
-        # Two such terms may or may not be over the same data, so their errors cannot be joined.
-        found = [term for operand in self._operands() if (term := operand._over_batches())]
-        return found[0] if len(found) == 1 else None
+        return fold(self._parts, lambda x: x._over_batches(), lambda x, *y: x.over_batches(*y))
 
 
-class _Composed(_Pair):
-    def __init__(self, left: LinearMap, right: LinearMap) -> None:
-        if left.shape[1] != right.shape[0]:
-            raise ValueError(f"Cannot multiply maps of shapes {left.shape} and {right.shape}.")
-        super().__init__(left, right)
-        inner = _common_space([left._space, right._image], "multiply")
-        self._space, image = (
-            inner if is_square and outer.is_plain else replace(outer, dtype=inner.dtype)
-            for outer, is_square in (
-                (right._space, right.shape[0] == right.shape[1]),
-                (left._image, left.shape[0] == left.shape[1]),
-            )
-        )
-        if image != self._space:
-            self._image = image
+class _SymmetricExpression(_Expression, Operator):
+    T = Operator.T
 
-    def _combine(self, given: Vector, is_block: bool) -> Vector:
-        between = self._left._space
-        given = interface.apply_between(self._right, self._space, between, given, is_block)
-        return interface.apply_between(self._left, between, self._image, given, is_block)
 
-    @property
-    def T(self) -> LinearMap:
-        return _Composed(self._right.T, self._left.T)
+def _applied(operation: Operation, *operands: LinearMap) -> Any:
+    are_symmetric = all(isinstance(operand, Operator) for operand in operands)
+    is_symmetric = are_symmetric and not isinstance(operation, Composition)
+    return (_SymmetricExpression if is_symmetric else _Expression)(operation, *operands)
+
+
+def diagonally_shifted(A: Operator, diagonal: Vector) -> Operator:
+    return _SymmetricExpression(DiagonalShift(diagonal), A)
 
 
 class _Transposed(BuiltIn, LinearMap):
@@ -339,84 +342,6 @@ class _Transposed(BuiltIn, LinearMap):
     @property
     def T(self) -> LinearMap:
         return self._inner
-
-
-class _WithScalar(Combination):
-    def __init__(self, inner: LinearMap, scalar: jax.Array) -> None:
-        self._inner, self._scalar, self._space = inner, scalar, inner._space
-
-    @default
-    def _image(self) -> Space:
-        return self._inner._image
-
-    def _operands(self) -> list[Products]:
-        return [self._inner]
-
-    def _own_scalar(self) -> jax.Array:
-        return self._scalar
-
-    def _is_semidefinite(self) -> bool:
-        is_known = self._inner._is_semidefinite() and not isinstance(self._scalar, jax.core.Tracer)
-        return is_known and bool(jax.device_get(self._scalar) >= 0)
-
-
-class _Scaled(_WithScalar):
-    def _combine(self, given: Vector, is_block: bool) -> Vector:
-        return vectors.scale(self._scalar, interface.apply_inline(self._inner, given, is_block))
-
-    @property
-    def T(self) -> Any:
-        return self._inner.T * self._scalar
-
-    def _error_bound(self) -> Scalar | None:
-        return self._inner._error_bound()
-
-    def _over_batches(self) -> tuple[Scalar, Products] | None:
-        term = self._inner._over_batches()
-        return term and (_times(self._scalar, term[0]), term[1])
-
-
-_times = jit(lambda a, b: a * jnp.asarray(b, a.dtype))
-
-
-class _Shifted(_WithScalar, Operator):
-    def _combine(self, given: Vector, is_block: bool) -> Vector:
-        return vectors.add(
-            interface.apply_inline(self._inner, given, is_block), self._scalar, given
-        )
-
-    def _over_batches(self) -> tuple[Scalar, Products] | None:
-        return self._inner._over_batches()
-
-
-class DiagonallyShifted(Combination, Operator):
-    def __init__(self, inner: Operator, diagonal: Vector) -> None:
-        self._inner, self._diagonal, self._space = inner, diagonal, inner._space
-
-    def _combine(self, given: Vector, is_block: bool) -> Vector:
-        product = interface.apply_inline(self._inner, given, is_block)
-        return (_add_to_each if is_block else _add_diagonal)(product, self._diagonal, given)
-
-    def _own_scalar(self) -> jax.Array:
-        return _checksum(self._diagonal)
-
-    def _over_batches(self) -> tuple[Scalar, Products] | None:
-        return self._inner._over_batches()
-
-
-@jit
-def _add_diagonal(product: Vector, diagonal: Vector, vector: Vector) -> Vector:
-    return vectors.add(product, 1, vectors.multiply(diagonal, vector))
-
-
-_add_to_each = jax.vmap(_add_diagonal, in_axes=(0, None, 0))
-
-
-@jit
-def _checksum(vector: Vector) -> jax.Array:
-    """Of integers, whose sum is the same in any order. The modulus is a prime."""
-    bits = [jax.lax.bitcast_convert_type(piece, np.uint32) % 65521 for piece in vector]
-    return jnp.stack([piece.sum(dtype=np.uint32) for piece in bits]).sum(dtype=np.uint32)
 
 
 class _Block(Combination, Operator):
@@ -462,11 +387,3 @@ def _moved(goal: Space, source: Space, given: Vector, is_block: bool) -> Vector:
         return goal.from_leaves([leaves.get(*pair) for pair in zeros])
 
     return jax.vmap(move)(given) if is_block else move(given)
-
-
-class _SymmetricSum(_Sum, Operator):
-    T = Operator.T
-
-
-class _SymmetricScaled(_Scaled, Operator):
-    T = Operator.T

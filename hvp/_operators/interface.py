@@ -128,7 +128,7 @@ def non_finite_hint(A: Products) -> str:
 
 def scalars(A: Products) -> list[jax.Array]:
     """The shifts and factors that the operator was made with."""
-    return [scalar for part in A._walk() if (scalar := part._own_scalar()) is not None]
+    return A._scalars()
 
 
 # Memory

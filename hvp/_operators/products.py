@@ -121,9 +121,9 @@ class Products(Fields, abc.ABC):
         """The kinds of host callback that a product makes, apart from its operands'."""
         return ()
 
-    def _own_scalar(self) -> jax.Array | None:
-        """Its shift or factor, or a number that stands for its diagonal."""
-        return None
+    def _scalars(self) -> list[jax.Array]:
+        """Its shifts and factors at any depth, with a number that stands for each diagonal."""
+        return [scalar for operand in self._operands() for scalar in operand._scalars()]
 
     def _non_finite_hint(self) -> str:
         """A sentence on where NaN or infinity comes from, for warnings. Never called under jit."""

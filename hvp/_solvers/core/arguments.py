@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from hvp._operators import interface
-from hvp._operators.base import DiagonallyShifted, LinearMap, Operator
+from hvp._operators.base import LinearMap, Operator, diagonally_shifted
 from hvp._operators.interface import space_of
 from hvp._operators.wrapped import as_operator
 from hvp._params.diagonals import is_diagonal, read_diagonal
@@ -55,7 +55,7 @@ def damped(A: Operator, damping: PyTree) -> tuple[Operator, Array]:
     if not is_diagonal(damping):
         return A, real(damping, "damping", A.dtype)
     diagonal = read_diagonal(space_of(A), damping, "damping")
-    return DiagonallyShifted(A, diagonal), np.zeros((), A.dtype)
+    return diagonally_shifted(A, diagonal), np.zeros((), A.dtype)
 
 
 def positive(value: Scalar, name: str, dtype: np.dtype) -> Array:
