@@ -9,6 +9,7 @@ import jax
 
 from hvp._compiler.options import Curvature, Method, Options, Precision
 from hvp._compiler.planning.plan import Plan
+from hvp._compiler.tracing.emptiness import refuse_by_value
 from hvp._operators import interface
 from hvp._operators.base import Combination, Operator
 from hvp._operators.batches.resident import Resident
@@ -65,6 +66,7 @@ class _Curvature(Combination, Operator):
             self._hold(problem_of(functions, params, wrt, options).on_batch(args, OneBatch))
         except NotCompiled as instead:
             self._hold(Hosted(instead.host()))
+        refuse_by_value(self.value, self._inner.gradient, args, [*functions][-1])
 
     @classmethod
     def _from_batches(

@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 from hvp._compiler.options import Curvature, Method, Precision
+from hvp._compiler.tracing.emptiness import refuse_by_value
 from hvp._operators import interface
 from hvp._operators.curvature import Hessian
 from hvp._operators.hosted import Hosted
@@ -69,4 +70,6 @@ def hvp(
         return problem.on_batch(args, functools.partial(OneProduct, v)).product()
     except NotCompiled as instead:
         problem.space.accept(v, "v")
-        return Hosted(instead.host()) @ v
+        hosted = Hosted(instead.host())
+        refuse_by_value(hosted.value, hosted.gradient, args, "loss")
+        return hosted @ v

@@ -21,7 +21,7 @@ from hvp._compiler.rewrites import Rewriter
 from hvp._compiler.rewrites.common import Matrices
 from hvp._compiler.rewrites.cudnn import AttentionReplacer
 from hvp._compiler.rewrites.selections import with_fixed_rounding
-from hvp._compiler.tracing import returns
+from hvp._compiler.tracing import emptiness, returns
 from hvp._compiler.tracing.call import Call, shared_copy
 from hvp._compiler.tracing.differentiation import Arrays, Differentiation, Mode, multiply
 from hvp._compiler.tracing.fresh import resuming, trace_afresh
@@ -99,6 +99,7 @@ class Objective:
             flags = [False] * count + [True] * len(output_types)
             types = [*call.types, *output_types]
             self._criterion, _ = self._prepare(criterion, run_criterion, types, flags)
+        emptiness.refuse_by_graph((self._criterion or self._forward)[0], [*call.functions][-1])
 
     @functools.cached_property
     def graphs(self) -> tuple[tuple[Graph, Arrays], tuple[Graph, Arrays]]:

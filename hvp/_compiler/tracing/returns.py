@@ -43,7 +43,12 @@ def scalar(result: PyTree, name: str) -> jax.Array:
 
 
 def one_loss_an_example(result: PyTree, name: str) -> jax.Array:
-    if _is_floating(result) and result.ndim == 1 and result.size:
+    if _is_floating(result) and result.ndim == 1:
+        if not result.size:
+            raise ValueError(
+                f"{name} returns no loss, and a mean over no examples is undefined. Pass data with "
+                "at least one example."
+            )
         return result
     raise TypeError(
         f"{name} must return one floating-point loss an example, of shape (examples,), but it "
