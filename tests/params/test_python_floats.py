@@ -66,7 +66,12 @@ def test_a_bare_float():
 
 
 def test_one_that_wrt_leaves_out_stays_a_python_float():
-    H = hvp.Hessian(lambda p: loss(p) if p["t"] > 0 else 0.0, PARAMS, wrt="w")
+    def branching(p):
+        return loss(p) if p["t"] > 0 else 0.0
+
+    with pytest.raises(TypeError, match=r"floats 't' of params count.*wrt"):
+        hvp.Hessian(branching, PARAMS)
+    H = hvp.Hessian(branching, PARAMS, wrt="w")
     assert error(H.to_dense(), dense()[1:, 1:]) < 1e-5
     assert H.gradient["t"] == 0
 

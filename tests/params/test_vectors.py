@@ -106,12 +106,12 @@ def test_other_leaves_reach_the_loss_untouched():
         "key": jax.random.key(3),
         "activation": jnp.sin,
         "name": "net",
-        "rate": 0.5,
+        "rate": 2,
     }
     draw = float(jax.random.uniform(params["key"]))
 
     def loss(p):
-        assert (p["name"], p["rate"], p["step"].dtype) == ("net", 0.5, np.int32)
+        assert (p["name"], p["rate"], p["step"].dtype) == ("net", 2, np.int32)
         scale = jnp.where(p["step"] == 123456789, jax.random.uniform(p["key"]), 0)
         return scale * jnp.sum(p["activation"](p["w"]))
 

@@ -17,7 +17,7 @@ from hvp._params.layout import sharding_of
 from hvp._params.segments import Segment
 from hvp._params.selection import space_of
 from hvp._params.space import Vector
-from hvp._params.trees import is_array, take_apart
+from hvp._params.trees import is_array, list_paths, take_apart
 from hvp._runtime import notice, processes, residency
 from hvp._runtime.caches import Recent
 from hvp._runtime.devices import to_device
@@ -48,8 +48,12 @@ class Call:
         self._structures = [structure for _, structure in taken]
         given = [sharding_of(leaf) for leaves, _ in taken[1:] for leaf in leaves]
         self.space = space_of(*taken[0], wrt, beside=[*given, beside])
-        for position in self.space.positions:  # A Python float that does not count stays static.
-            taken[0][0][position] = to_device(taken[0][0][position])
+        # A Python float that does not count stays static.
+        own, paths = taken[0][0], self._structures[0].paths
+        floats = [i for i in self.space.positions if not is_array(own[i])]
+        self._float_paths = [paths[position] for position in floats]
+        for position in floats:
+            own[position] = to_device(own[position])
 
         self.arrays: list[jax.Array] = []
         self.owners: list[int] = []  # for each array: 0 if it is in params, i + 1 if in args[i]
@@ -111,7 +115,15 @@ class Call:
         self, options: Hashable, build: Callable[[], tuple[Built, list[jax.Array]]]
     ) -> tuple[Built, list[jax.Array]]:
         """What `build` returns (something traced, and its data), reused while it is still good."""
-        built, data = self._recall(options, build)
+        try:
+            built, data = self._recall(options, build)
+        except jax.errors.JAXTypeError as error:
+            if self._float_paths:
+                error.add_note(
+                    f"The Python floats {list_paths(self._float_paths)} of params count, so they "
+                    "are traced. Leave out with wrt those that are settings."
+                )
+            raise
         if processes.is_global([data, self.arrays]):
             processes.require_same(
                 [*data, *self.arrays],
