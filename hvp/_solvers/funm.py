@@ -209,7 +209,8 @@ class MatrixFunction(Solver):
         change = jnp.where(
             is_early & ~has_ended, np.inf, 2 * length_of(wanted - earlier.weights(f))
         )
-        to_come = relative(change + now.hidden(f, beta, 10 * noise))
+        between, worst_points = now.between(f, beta, inputs.eps)
+        to_come = relative(jnp.maximum(change + now.hidden(f, beta, 10 * noise), between))
         dropped = length_of(wanted - matmul(weights, coordinates))
         floor = relative(dropped + now.rounding(f, noise)) + inputs.eps
         error = jnp.maximum(jnp.maximum(to_come, floor), relative(now.near_zero(f, noise)))
@@ -221,7 +222,7 @@ class MatrixFunction(Solver):
         )
 
         def leading_directions(_: jax.Array) -> jax.Array:
-            changes = matmul(coordinates, now.future_changes(f))
+            changes = matmul(coordinates, now.future_changes(f, worst_points))
             present = weights / jnp.where(length > 0, length, 1) * size**0.5
             spanning = jnp.nan_to_num(jnp.concatenate([present[:, None], changes], axis=1))
             spanning = jnp.pad(spanning, ((0, 0), (0, max(0, self.capacity - size))))
@@ -274,7 +275,8 @@ def funm(
 
     It is the Lanczos approximation ‖b‖·V·f(T)·e₁ of Druskin and Knizhnerman (1989), from true
     float32 products. However many steps it takes, it holds at most 96 basis vectors for each
-    column of b. `.error` covers the steps not taken, what that limit loses, and rounding.
+    column of b. `.error` covers the steps not taken, what that limit loses, and rounding. It judges
+    f over the spectrum's whole interval, and sees features as narrow as 1/65,000 of that.
 
     Args:
         A: An `Operator` or a symmetric matrix.
@@ -348,5 +350,6 @@ def _report(A: Operator, status: int, error: float, tol: float) -> None:
     elif status == Status.STAGNATED:
         warn(
             f"funm stopped {standing}. Either f magnifies the products' rounding that much, or it "
-            "is not smooth. Raise tol or damping, or use float64 parameters."
+            "is not smooth.",
+            arguments.noise_advice(A, "tol or damping"),
         )

@@ -19,6 +19,9 @@ from hvp._runtime.types import Array
 Elementwise = Callable[[jax.Array], jax.Array]
 
 _HALVINGS = 0.5 ** np.arange(1, 17)
+_CELLS = 2**11  # in each grid over the spectrum's interval
+_STEPS_A_CELL = 2**5
+_WORST_POINTS = 64
 
 
 class Spectrum(NamedTuple):
@@ -86,12 +89,52 @@ class Spectrum(NamedTuple):
         bound = jnp.minimum(direct, jnp.exp(logarithm) * jnp.abs(rises[0]))
         return jnp.where((self.values[0] > 2 * floor) & jnp.isfinite(bound), bound, 0)
 
-    def future_changes(self, f: Elementwise) -> jax.Array:
-        """The vectors f[T, θ]·eₖ of unit length, for θ within and around the known spectrum."""
+    def between(self, f: Elementwise, beta: jax.Array, eps: Array) -> tuple[jax.Array, jax.Array]:
+        """The most that an eigenvalue anywhere in the spectrum's interval could add, and where.
+
+        The error is β·g(A)·vₖ₊₁ with g(t) = eₖᵀ·f[T, t]·e₁. By the Christoffel function of the
+        steps so far, an eigenvector at t is at most 1/√(1 + ‖β·(T − t)⁻¹·eₖ‖²) of vₖ₊₁.
+        """
+        values, first, heights = self.values, self.vectors[0], f(self.values)
+        link = beta[self.steps - 1]
+        residuals = link * self.vectors[self.steps - 1]
+
+        def error_at(point: jax.Array) -> jax.Array:
+            gaps = values - point
+            terms = first * (heights - f(point)) / gaps
+            # The sum cancels, and what rounding leaves of it would never shrink.
+            size = jnp.abs(jnp.sum(terms * residuals)) - eps * link * jnp.abs(terms).sum()
+            error = size / jnp.sqrt(1 + jnp.sum((residuals / gaps) ** 2))
+            return jnp.where(jnp.isfinite(error) & (jnp.abs(point) > self.reach), error, 0)
+
+        ends = values[0] - jnp.abs(residuals[0]), values[-1] + jnp.abs(residuals[-1])
+        points = self._sharpest_points(f, *ends)
+        errors = jax.lax.map(error_at, points, batch_size=_CELLS)
+        errors, places = jax.lax.top_k(errors, _WORST_POINTS)
+        return jnp.maximum(errors[0], 0), points[places]
+
+    def _sharpest_points(self, f: Elementwise, low: jax.Array, high: jax.Array) -> jax.Array:
+        """For each cell of three grids, the point at which f is furthest from a straight line.
+
+        One grid is even, one divides the gaps between the known values, and one is logarithmic.
+        """
+        values = self.values
+        in_gaps = _spread(values[:-1], values[1:], max(4, _CELLS // len(values))).reshape(-1)
+        sizes = jnp.exp(_spread(jnp.log(self.reach), jnp.log(jnp.maximum(-low, high)), _CELLS))
+        edges = jnp.concatenate([_spread(low, high, _CELLS), in_gaps, sizes, -sizes])
+        edges = jnp.clip(jnp.pad(edges, (0, -len(edges) % _CELLS + 1), "edge"), low, high)
+        points = _spread(edges[:-1], edges[1:], _STEPS_A_CELL + 1)
+        heights = f(points)
+        bends = jnp.abs(heights - _spread(heights[:, 0], heights[:, -1], _STEPS_A_CELL + 1))
+        sharpest = jnp.argmax(jnp.where(jnp.isfinite(bends), bends, 0), axis=1, keepdims=True)
+        return jnp.take_along_axis(points, sharpest, axis=1)[:, 0]
+
+    def future_changes(self, f: Elementwise, points: jax.Array) -> jax.Array:
+        """The unit vectors f[T, θ]·eₖ, for θ within and around the known spectrum, and `points`."""
         values, halvings = self.values, _HALVINGS.astype(self.values.dtype)
         low, high = values[0], values[-1]
         beyond = [low * halvings, low - (high - low) * halvings, high + (high - low) * halvings]
-        rows, columns = values[:, None], jnp.concatenate([values, *beyond])[None]
+        rows, columns = values[:, None], jnp.concatenate([values, *beyond, points])[None]
         above, beside = f(rows), f(columns)
         middles = (rows + columns) / 2
         is_near = jnp.abs(above - beside) <= 1e-2 * jnp.abs(above)
@@ -100,6 +143,12 @@ class Spectrum(NamedTuple):
         divided *= self.vectors[self.steps - 1][:, None]
         divided /= jax.vmap(length_of, in_axes=1)(divided)[None]
         return matmul(self.vectors, jnp.where(jnp.isfinite(divided), divided, 0))
+
+
+def _spread(start: jax.Array, end: jax.Array, count: int) -> jax.Array:
+    """Evenly spaced numbers along a new last axis. `linspace` takes longer to compile."""
+    shares = jax.lax.broadcasted_iota(start.dtype, (*start.shape, count), start.ndim) / (count - 1)
+    return start[..., None] + (end - start)[..., None] * shares
 
 
 def length_of(x: jax.Array) -> jax.Array:

@@ -116,6 +116,36 @@ def test_what_cannot_be_reached_is_said():
         assert hvp.funm(A, jnp.log, B, tol=1e-9).status == Status.STAGNATED
 
 
+def test_float64_is_not_advised_to_those_who_have_it(float64):
+    with pytest.warns(hvp.ConvergenceWarning, match="raise tol or damping.$"):
+        hvp.funm(jnp.diag(jnp.logspace(-2, 12, 5)), jax.lax.rsqrt, jnp.ones(5))
+
+
+def test_a_narrow_feature_between_the_ritz_values_counts():
+    values, b = np.linspace(1, 2, 200, dtype=np.float32), normal(0, 200)
+
+    def run(centre, width, outside, **options):
+        band = np.float32([centre, width, outside])  # As data, so that all share one program.
+
+        def f(t):
+            return jnp.where(abs(t - band[0]) < band[1], 1 - band[2], band[2])
+
+        return hvp.funm(np.diag(values), f, b, **options), np.asarray(f(values)) * b
+
+    for outside in (0, 1):
+        found, expected = run(1.24, 0.02, outside, tol=1e-2)
+        assert found.ok
+        assert error(found.x, expected) <= found.error
+    for centre in values[[0, 60, -1]]:
+        with pytest.warns(hvp.ConvergenceWarning, match="max_products"):
+            found, expected = run(centre, 2e-5, 1, max_products=14)
+        assert not found.ok
+        assert error(found.x, expected) <= found.error
+    found, expected = run(3, 0.02, 1)
+    assert found.ok
+    assert found.products == 14
+
+
 def test_a_run_resumes_and_its_result_is_saved(tmp_path):
     with pytest.warns(hvp.ConvergenceWarning, match="max_products"):
         cut = hvp.funm(A, jnp.log, B, max_products=30, checkpoint=tmp_path / "run")
