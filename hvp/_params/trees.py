@@ -179,6 +179,12 @@ def _describe(
     roles: list[Role] = []
     nodes: list[object] = []
 
+    def opens_state(node: PyTree) -> bool:
+        # A State without Variables is one of plain parameters, as nnx.Optimizer makes.
+        return _is_nnx(node, "State") and (
+            _has_variables(node) or any(node is state for state in of_modules)
+        )
+
     def visit(
         node: PyTree, path: tuple[str, ...], unboxed: tuple[str, ...], role: Role, in_state: bool
     ) -> None:
@@ -197,15 +203,12 @@ def _describe(
             role = role._replace(is_trainable=role.is_trainable and _is_nnx(node, "Param"))
         if is_variable or _is_module(node):
             role = role._replace(in_module=not is_variable)
-        # A State without Variables is one of plain parameters, as nnx.Optimizer makes.
-        opens_state = _is_nnx(node, "State") and (
-            _has_variables(node) or any(node is state for state in of_modules)
-        )
-        in_state = (in_state or opens_state) and not is_variable
+        in_state = (in_state or opens_state(node)) and not is_variable
         is_box = is_variable or (len(children) == 1 and hasattr(type(node), "unbox"))
         for keys, child in children:
             name = jax.tree_util.keystr(keys, simple=True)
             is_collection = is_linen and name != "params" and isinstance(child, Mapping)
+            is_collection = is_collection and not opens_state(child)
             visit(
                 child,
                 path if is_variable else (*path, name),

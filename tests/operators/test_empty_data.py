@@ -40,6 +40,8 @@ MEANS = {
     "checkpointed": jax.checkpoint(mean),
     "scanned": scanned,
     "in microbatches": lambda w, x: jax.lax.map(lambda x: mean(w, x), jnp.stack([x, x])).sum(),
+    "in both branches": lambda w, x: jax.lax.cond(w[0] > 0, mean, scanned, w, x),
+    "over no tokens": lambda w, x: losses(w, jnp.tile(x[None], (5000, 1, 1))).mean(1).mean(),
     "closed over": lambda w, x: mean(w, np.zeros((0, 3), np.float32)),
 }
 HARMLESS = {

@@ -157,6 +157,11 @@ def test_the_collections_of_flax_and_those_without_floats_need_no_wrt():
     assert H.shape == (6, 6)
 
 
+def test_nnx_modules_under_the_key_params_are_no_linen_variables():
+    both = {name: nnx.Linear(3, 3, rngs=nnx.Rngs(0)) for name in ("params", "head")}
+    assert hvp.Hessian(lambda p: half_square(p["head"](p["params"](X))), both).shape == (24, 24)
+
+
 def test_pytorch_modules_under_the_key_params_are_no_linen_variables(torch):
     both = {"params": torch.nn.Linear(2, 1), "head": torch.nn.Linear(1, 1)}
     H = hvp.Hessian(lambda p: p["head"](p["params"](torch.ones(2))).square().sum(), both)

@@ -89,6 +89,9 @@ def _results(equation: Equation, operands: list[Any]) -> list[Any]:
         return _follow(next(bodies(equation)), operands)
     if name == "shard_map" or (name == "scan" and equation.params["length"]):
         return list(map(_fault, _follow(next(bodies(equation)), [])))
+    if name == "cond":
+        branches = [map(_fault, _follow(body, operands[1:])) for body in bodies(equation)]
+        return [_Has.NAN_OR_INFINITY if all(x) else None for x in zip(*branches, strict=True)]
     if len(equation.outvars) != 1 or not size_of(result := equation.outvars[0]):
         return []
     are_known = [not isinstance(x, _Has | None) for x in operands]
@@ -100,9 +103,11 @@ def _results(equation: Equation, operands: list[Any]) -> list[Any]:
     faults = set(map(_fault, operands)) if is_real(result) else set()
     if name in _KEEPS_NAN and _Has.NAN in faults:
         return [_Has.NAN]
-    divides_by_zero = name == "div" and is_real(result) and are_known[1] and not operands[1].any()
-    is_kept = name in _KEEPS_INFINITY and _Has.NAN_OR_INFINITY in faults
-    return [_Has.NAN_OR_INFINITY] if divides_by_zero or is_kept else []
+    if name == "div" and is_real(result):
+        is_faulty = bool(_fault(operands[0])) or (are_known[1] and not operands[1].any())
+    else:
+        is_faulty = name in _KEEPS_INFINITY and _Has.NAN_OR_INFINITY in faults
+    return [_Has.NAN_OR_INFINITY] if is_faulty else []
 
 
 def _fault(known: Any) -> _Has | None:
