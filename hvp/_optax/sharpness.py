@@ -57,7 +57,7 @@ def track_sharpness(
     b2: float = 0.999,
     eps: float = 1e-8,
     tol: float | None = None,
-    verify_every: int = 10,
+    verify_every: int = 1,
     max_products: int | None = None,
     precision: Precision = "mixed",
     memory_limit: int | str | None = None,
@@ -84,7 +84,7 @@ def track_sharpness(
         b2, eps: Adam's, for `diagonal="adam"`.
         tol: The relative residual to reach. By default 1e-3, against true float32 products.
         verify_every: One in so many measurements also searches from a random start for a larger
-            eigenvalue. Between them, one that overtakes the others can be noticed late.
+            eigenvalue. 10 halves the products, but one that overtakes can then be noticed late.
         max_products: For one measurement, as for `eigsh`.
         wrt, precision, memory_limit, has_aux: As for `Hessian`.
         key: The source of the random starts. The default is fixed.

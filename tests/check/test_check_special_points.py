@@ -84,10 +84,10 @@ def test_a_special_case_that_drops_the_curvature(name):
 
 def test_the_modulus_of_a_complex_zero():
     def power(w):
-        return jnp.sum(jnp.abs(jnp.fft.fft(w)) ** 2)
+        return jnp.sum(jnp.cosh(jnp.abs(jnp.fft.fft(w))))
 
     # Zero or NaN, depending on the version of JAX.
-    assert not error(jax.hessian(power)(ZERO), 6 * np.eye(3)) < 0.4
+    assert not error(jax.hessian(power)(ZERO), 3 * np.eye(3)) < 0.4
     (finding,) = faults(hvp.check(power, ZERO))
     assert finding.sites[0].startswith("abs of")
 

@@ -36,10 +36,11 @@ def loss(params, x, y):
     return jnp.mean(jnp.sum((x @ params[-1]["w"] + params[-1]["b"][None] - y) ** 2, axis=1)) / 2
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def train(steps, every, rate, params, x, y):
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def train(steps, every, verify_every, rate, params, x, y):
     """The parameters that were measured, and the states that say what was found."""
-    tx = optax.chain(hvp.track_sharpness(every=every, precision="highest"), optax.sgd(rate))
+    tracker = hvp.track_sharpness(every=every, verify_every=verify_every, precision="highest")
+    tx = optax.chain(tracker, optax.sgd(rate))
 
     def step(carry, _):
         params, state = carry
@@ -66,7 +67,7 @@ def from_cold(trajectory, x, y):
 @pytest.mark.parametrize("rate", [0.2, 0.3, 0.4])
 def test_sharpness_settles_at_the_edge_for_half_the_products(rate):
     params, x, y = problem(2, (32, 32))
-    trajectory, states = jax.device_get(train(STEPS, EVERY, rate, params, x, y))
+    trajectory, states = jax.device_get(train(STEPS, EVERY, 10, rate, params, x, y))
     cold, cold_products = jax.device_get(from_cold(trajectory, x, y))
     share = states.values[:, 0] * rate / 2
     settled, off = share[-1000 // EVERY :], np.abs(states.values[:, 0] / cold - 1)
@@ -87,7 +88,7 @@ def test_sharpness_settles_at_the_edge_for_half_the_products(rate):
 def test_crossing_eigenvalues_are_the_dense_ones():
     params, x, y = problem(7, (8,))
     x, y = 3 * x[:50], y[:50]
-    trajectory, states = jax.device_get(train(1000, 1, 0.5, params, x, y))
+    trajectory, states = jax.device_get(train(1000, 1, 1, 0.5, params, x, y))
     window = slice(-300, None)
     points, x, y = to_float64((jax.tree.map(lambda leaf: leaf[window], trajectory), x, y))
     with float64_on_cpu():
@@ -104,5 +105,4 @@ def test_crossing_eigenvalues_are_the_dense_ones():
         f"{np.sum(off > 2 * TOL)} of {len(off)} off, by at most {off.max():.1e}"
     )
     assert turns.sum() >= 5
-    assert np.mean(off > 2 * TOL) <= 0.03
-    assert off.max() < 0.05
+    assert off.max() < 2 * TOL

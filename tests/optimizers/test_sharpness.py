@@ -48,7 +48,7 @@ def measure(tx, state, params=PARAMS, **keywords):
 
 @pytest.fixture(scope="module")
 def run():
-    tx = optax.chain(track_sharpness(every=3, k=2), optax.sgd(0.3))
+    tx = optax.chain(track_sharpness(every=3, k=2, verify_every=10), optax.sgd(0.3))
     trajectory, _, (states, _) = trainer(tx, squared_loss, 90)(PARAMS, x=X, y=Y)
     return trajectory, states
 
@@ -125,7 +125,9 @@ def test_an_eigenvalue_that_overtakes_is_followed():
     curvatures = np.tile(np.linspace(0, 0.8, 1000), (40, 1))
     curvatures[:, 0], curvatures[:, 1] = 1, 0.7 + 0.027 * np.arange(40)
     keys = jax.random.split(jax.random.key(0), 60)
-    states = jax.device_get(jax.lax.map(lambda key: along(curvatures, key=key), keys))
+    by_default = jax.lax.map(lambda key: along(curvatures, key=key), keys).values[..., 0]
+    assert np.isclose(by_default, curvatures.max(1), rtol=2e-3, atol=0).all()
+    states = jax.device_get(jax.lax.map(lambda x: along(curvatures, key=x, verify_every=10), keys))
     assert not states.verified[:, 11:20].any()  # the crossing, at 12, lies between two checks
     is_right = np.isclose(states.values[..., 0], curvatures.max(1), rtol=2e-3, atol=0)
     # Whether a lead of 2% shows at once depends on the random part of the start.

@@ -10,7 +10,7 @@ import jax
 
 from hvp._compiler.ir.graph import Atom, Equation, Graph, trace, types_of
 from hvp._compiler.ir.interpreter import Interpreter, Value, arrays_of, mark
-from hvp._compiler.rewrites import activations, softmax, variance
+from hvp._compiler.rewrites import activations, softmax, squares, variance
 from hvp._compiler.rewrites.alignment import align_matmul
 from hvp._compiler.rewrites.attention import AttentionRule
 from hvp._compiler.rewrites.channel_scale import move_channel_scale
@@ -40,7 +40,12 @@ RULES: dict[str, Rule] = {
     "reduce_window_min": pool_by_winner,
 }
 
-PATTERN_RULES: list[PatternRule] = [*softmax.RULES, *activations.RULES, *variance.RULES]
+PATTERN_RULES: list[PatternRule] = [
+    *softmax.RULES,
+    *activations.RULES,
+    *variance.RULES,
+    *squares.RULES,
+]
 """These replace several equations at once, and run first."""
 
 KEPT_PATTERN_RULES: list[PatternRule] = [PatternRule(("mul",), move_channel_scale)]
