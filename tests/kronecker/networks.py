@@ -46,6 +46,11 @@ def leaf_of_each_entry(params):
     return np.repeat(np.arange(len(leaves)), [leaf.size for leaf in leaves])
 
 
+def traces(matrix, params):
+    """Of each leaf's block."""
+    return np.bincount(leaf_of_each_entry(params), np.diag(matrix))
+
+
 def on_leaves(matrix, params):
     """Without the blocks between different leaves."""
     owner = leaf_of_each_entry(params)

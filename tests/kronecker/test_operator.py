@@ -1,12 +1,16 @@
 """KFAC's criteria, batches, closed forms, files and errors."""
 
+import re
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.special
 
 import hvp
-from tests.kronecker.networks import cross_entropy, dense_gauss_newton, squared
+from tests.kronecker.networks import cross_entropy, dense_gauss_newton, squared, traces
 from tests.oracles import error, normal, predict, small_network, standard_promotion, weights
 
 PARAMS, X, _ = small_network(12)
@@ -39,21 +43,70 @@ def test_samples_average_to_the_criterions_curvature(name):
     np.testing.assert_allclose(np.diag(K.to_dense()), np.diag(G), rtol=0.12)
 
 
-def test_many_outputs_take_one_sample_which_follows_the_key():
-    w, x = normal(0, 2, 17), normal(1, 400, 2)
+def test_many_rows_take_one_sample_which_follows_the_key():
+    w, x = normal(0, 2, 17), normal(1, 2000, 2)
     found = [
         hvp.KFAC(lambda w: x @ w, cross_entropy, w, key=jax.random.key(seed)) for seed in (0, 0, 1)
     ]
     assert "from 1 sample\n" in str(found[0].plan)
     same, again, other = map(as_float64, found)
     assert error(same, again) < 1e-6 < error(same, other)
-    G = dense_gauss_newton(lambda w: x @ w, cross_entropy, w)
-    assert np.trace(same) == pytest.approx(np.trace(G), rel=0.1)
+    assert np.trace(same) == pytest.approx(trace_of_softmax_regression(w, x), rel=0.03)
 
 
-def test_a_criterion_that_couples_few_outputs_is_sampled():
-    K = hvp.KFAC(predict, lambda out, x: jax.nn.logsumexp(out), PARAMS, X)
-    assert "from 1 sample" in str(K.plan)
+def trace_of_softmax_regression(w, x):
+    p = scipy.special.softmax(np.float64(x) @ w, -1)
+    return np.mean(np.sum(x**2, -1) * (1 - np.sum(p**2, -1)))
+
+
+@pytest.mark.parametrize(
+    ("criterion", "shape"),
+    [
+        (cross_entropy, (3, 40)),
+        (cross_entropy, (2, 5, 7)),
+        (lambda out: jax.nn.logsumexp(out), (6, 3)),
+        (lambda out: jnp.sum((out - out.mean(0, keepdims=True)) ** 2), (6, 3)),
+    ],
+    ids=["many classes", "tokens", "coupled", "centred"],
+)
+def test_few_rows_take_the_curvature_exactly(criterion, shape):
+    def forward(p):
+        return jnp.tanh(x @ p["w"] + p["b"].reshape(*[1] * (x.ndim - 1), -1))
+
+    x, params = normal(0, *shape[:-1], 2), weights(1, w=(2, shape[-1]), b=shape[-1:])
+    K = hvp.KFAC(forward, criterion, params, precision="highest")
+    G = dense_gauss_newton(forward, criterion, params)
+    assert "taken exactly" in K.plan.summary
+    np.testing.assert_allclose(traces(as_float64(K), params), traces(G, params), rtol=1e-4)
+
+
+def test_few_rows_of_very_many_outputs_take_many_samples():
+    w, x = normal(0, 2, 1500), 3 * normal(1, 4, 2)
+    K = hvp.KFAC(lambda w: x @ w, cross_entropy, w, largest_factor=1)
+    assert int(re.search(r"from (\d+) samples", K.plan.summary)[1]) >= 500
+    found = jnp.sum(K @ jnp.ones_like(w))
+    assert found == pytest.approx(trace_of_softmax_regression(w, x), rel=0.03)
+
+
+@pytest.mark.parametrize(("count", "how"), [(3, "taken exactly"), (30, "from 1 sample")])
+def test_the_rows_of_all_batches_decide_the_samples(count, how):
+    class Refilling:
+        def __iter__(self):
+            buffer = np.empty((100, 2), np.float32)
+            for batch in x:
+                buffer[:] = batch
+                yield buffer
+
+    w, x = np.zeros((2, 20), np.float32), normal(1, count, 100, 2)
+    K = hvp.KFAC.from_batches(lambda w, x: x @ w, cross_entropy, w, Refilling(), corrected=False)
+    assert K.plan.summary.endswith(how)
+    assert np.trace(as_float64(K)) == pytest.approx(trace_of_softmax_regression(w, x), rel=0.01)
+
+
+def test_masked_rows_do_not_count_as_data():
+    w, x = normal(0, 2, 20), normal(1, 2000, 2)
+    K = hvp.KFAC(lambda w: x @ w, lambda out: cross_entropy(out[:3]), w, precision="highest")
+    assert np.trace(as_float64(K)) == pytest.approx(trace_of_softmax_regression(w, x[:3]), rel=1e-4)
 
 
 class Loader:
@@ -98,6 +151,45 @@ def test_a_damping_without_a_closed_form_is_refused_or_nan(K):
         K.power(0.5, damping=-1e-3)
 
 
+def key_bias(p, x):
+    """A softmax ignores what is added to all its scores, so `b` has only rounding for a slope."""
+    return jax.nn.softmax(x @ p["w"] + jnp.sin(p["b"])[None])[:, :1] + x @ p["w"]
+
+
+@pytest.mark.parametrize(
+    ("forward", "criterion", "x", "corrected", "leaf"),
+    [
+        (lambda p, x: x @ p["w"] * p["b"][None], squared, X[:2], False, "w"),
+        (lambda p, x: x @ p["w"] * p["b"][None], cross_entropy, X, True, "w"),
+        (key_bias, squared, X, True, "b"),
+    ],
+    ids=["few examples", "softmax", "a whole leaf"],
+)
+def test_a_matrix_that_is_singular_up_to_rounding_has_no_inverse(
+    forward, criterion, x, corrected, leaf
+):
+    K = hvp.KFAC(forward, criterion, weights(0, w=(3, 4), b=(1,)), x, corrected=corrected)
+    for closed_form in (K.inverse, K.logdet, lambda: K.power(-0.5)):
+        with pytest.raises(ValueError, match=f"singular: in leaf '{leaf}'.*Raise damping"):
+            closed_form()
+    v = normal(0, 13)
+    assert np.isnan(jax.jit(lambda K, p: K.power(p) @ v)(K, -1.0)).all()
+    assert error(K.power(0.5) @ (K.power(0.5) @ v), K @ v) < 1e-5
+    assert np.isfinite(K.logdet(damping=1e-8))
+
+
+def test_layers_and_factors_of_very_different_sizes_have_an_inverse():
+    def forward(p):
+        return (x @ p["a"]) * np.float32([[1, 0.01]]), 1e-3 * x @ p["b"]
+
+    x = np.diag(np.float32([1, 0.01]))
+    K = hvp.KFAC(
+        forward, lambda out: squared(out[0]) + squared(out[1]), weights(0, a=(2, 2), b=(2, 2))
+    )
+    expected = np.array([1, 1e-4, 1e-4, 1e-8, 1e-6, 1e-6, 1e-10, 1e-10]) / 2
+    np.testing.assert_allclose(K.inverse() @ np.ones(8, np.float32), 1 / expected, rtol=1e-2)
+
+
 def test_as_a_preconditioner_it_stands_for_its_inverse(K):
     b = normal(0, 24)
     solved = hvp.cg(K, b, damping=1e-3, preconditioner=K)
@@ -112,6 +204,12 @@ def test_it_is_saved_and_loaded(K, tmp_path):
     assert loaded.plan == K.plan
     found, expected = (A.inverse(damping=0.1) @ PARAMS for A in (loaded, K))
     jax.tree.map(np.testing.assert_array_equal, found, expected)
+
+
+def test_a_file_of_the_first_release_loads(K):
+    loaded = hvp.load(Path(__file__).parent / "saved" / "kfac.npz")
+    assert loaded.plan == K.plan
+    assert error(loaded.inverse(damping=0.1).to_dense(), K.inverse(damping=0.1).to_dense()) < 1e-4
 
 
 def test_float64(float64):

@@ -72,6 +72,27 @@ def test_a_loader_gives_the_matrix_of_all_data():
     assert isinstance(K.inverse(damping=1.0) @ torch.ones(K.shape[0]), torch.Tensor)
 
 
+@pytest.mark.parametrize(("tokens", "batch_first"), [(5, True), (4, False)])
+def test_a_transformer_encoder_layer_keeps_the_trace_of_each_block(tokens, batch_first):
+    def pooled(model, x):
+        return model(x).mean(1) if batch_first else model(x.transpose(0, 1)).mean(0)
+
+    torch.manual_seed(0)
+    layer = nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0, batch_first=batch_first)
+    model, x = (
+        nn.Sequential(layer, nn.Linear(4, 1)),
+        torch.randn(4, 1, 4) + torch.randn(4, tokens, 4),
+    )
+    K = hvp.KFAC(pooled, lambda out, x: out.square().sum() / 2, model, x, precision="highest")
+    wide = copy.deepcopy(model).double()
+    leaves = list(wide.parameters())
+    rows = [torch.autograd.grad(y, leaves, retain_graph=True) for y in pooled(wide, x.double())]
+    expected = np.sum([[g.square().sum().item() for g in row] for row in rows], 0)
+    owners = np.repeat(range(len(leaves)), [leaf.numel() for leaf in leaves])
+    np.testing.assert_allclose(np.bincount(owners, np.diag(K.to_dense())), expected, rtol=1e-3)
+    assert "group" not in str(K.plan)
+
+
 def test_a_module_without_a_translation_is_refused():
     model = nn.Sequential(nn.Linear(5, 3), Through(Cube.apply))
     with pytest.raises(TypeError, match=r"KFAC needs.*Cube"):
@@ -100,8 +121,8 @@ def test_distilgpt2():
     with torch.no_grad():
         p, table = logits(model, tokens)[:, :-1].softmax(-1), model.lm_head.weight
         expected = (p @ table.square().sum(1) - (p @ table).square().sum(-1)).mean().item()
-    last, signs = K.block("ln_f.bias"), np.sign(normal(0, 6, 768))
-    assert np.mean([z @ (last @ z) for z in signs]) == pytest.approx(expected, rel=0.4)
+    last = K.block("ln_f.bias").to_dense()
+    assert np.trace(last) == pytest.approx(expected, rel=0.05)
 
 
 @pytest.mark.system

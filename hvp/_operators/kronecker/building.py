@@ -2,8 +2,9 @@
 
 import collections
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+import itertools
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -13,19 +14,32 @@ import numpy as np
 from hvp._compiler.ir.program import Program
 from hvp._compiler.tracing.call import Call
 from hvp._compiler.tracing.objective import Objective
-from hvp._operators.kronecker.criterion import Method
+from hvp._operators.kronecker import criterion, examples
 from hvp._operators.kronecker.diagonalizing import diagonalize
-from hvp._operators.kronecker.layers import Assignment, Layer
-from hvp._operators.kronecker.plan import KroneckerPlan, describe
-from hvp._operators.kronecker.statistics import Bases, BatchStatistics, Settings, Sums
+from hvp._operators.kronecker.effort import Extent
+from hvp._operators.kronecker.examples import Layout, Measurement
+from hvp._operators.kronecker.layers import Layer
+from hvp._operators.kronecker.plan import KroneckerPlan, Treatment, describe
+from hvp._operators.kronecker.statistics import (
+    Bases,
+    BatchStatistics,
+    Checks,
+    Given,
+    Settings,
+    Sums,
+    Survey,
+    Task,
+)
 from hvp._params.space import Space, Vector, jit_on_mesh
 from hvp._problems.batches.problem import no_batches_error
 from hvp._problems.direct import Direct
 from hvp._runtime import processes
 from hvp._runtime.caches import jit
-from hvp._runtime.types import Array
+from hvp._runtime.types import Array, PyTree
 
 _MOST_MISFIT, _MOST_CONCAVITY = 1e-2, 1e-2
+_MOST_MISMATCH, _MOST_MISMATCH_IN_TF32 = 1e-3, 1e-2
+_HELD_IN_MEMORY = 16  # batches that are read ahead take at most one part in so many
 
 
 class Factored(NamedTuple):
@@ -36,13 +50,12 @@ class Factored(NamedTuple):
     plan: KroneckerPlan
 
 
-@dataclass(frozen=True)
-class _Traced:
-    program: Program
-    structure: Any  # of its results
-    method: Method
-    assignment: Assignment
-    rows: collections.Counter[tuple[int, bool]]
+class _Belief(NamedTuple):
+    """About the batches of one survey. It holds until one of them refutes it."""
+
+    layout: Layout
+    tables: dict[int, np.ndarray]
+    is_measured: bool
 
 
 class Builder:
@@ -51,94 +64,211 @@ class Builder:
         # A limit follows the free memory, and would only make equal calls trace again.
         self._options, self._settings = replace(problem.options, memory_limit=None), settings
         self._layers: tuple[Layer, ...] | None = None
-        self._refuted: frozenset[Method] = frozenset()
-        self._seen: list[_Traced] = []
-        self._draws = 0
+        self._refuted: set[criterion.Method] = set()
+        self._beliefs: dict[Survey, _Belief] = {}
+        self._treatments: dict[Treatment, None] = {}
+        self._latest: BatchStatistics | None = None
+        self._extent, self._draws = Extent(), 0
 
     def build(self, corrected: bool) -> Factored:
-        space, sums, rows = self._pass(None)
-        layers, diagonal = self._layers or (), sums.diagonal
+        calls = self._after_looking_ahead()
+        layers, seemed_few = self._layers or (), self._extent.is_few
+        has_second = corrected and bool(layers)
+        space, sums, rows = self._pass(calls, None, is_last=not has_second)
+        if self._extent.is_few and not seemed_few:  # as most rows are masked
+            self._treatments.clear()
+            space, sums, rows = self._pass(iter(self._calls()), None, is_last=not has_second)
         bases, eigenvalues = diagonalize(sums, rows, len(layers))
-        if corrected and layers:
+        if has_second:
             eigenvalues.clear()
-            eigenvalues = self._pass(bases)[1].eigenvalues
-        values = _placed(space, layers, diagonal, eigenvalues)
-        assignments, methods = zip(*((x.assignment, x.method) for x in self._seen), strict=True)
-        plan = describe(space, assignments, methods, self._settings, corrected)
+            sums = self._pass(iter(self._calls()), bases, is_last=True)[1]
+            eigenvalues = sums.eigenvalues
+        values = _placed(space, layers, sums.diagonal, eigenvalues)
+        plan = describe(space, list(self._treatments), self._settings.largest_factor, corrected)
         return Factored(space, layers, bases, values, plan)
 
-    def _pass(self, bases: list[Bases] | None) -> tuple[Space, Sums, dict[tuple[int, bool], int]]:
+    def _after_looking_ahead(self) -> Iterator[tuple[Call, float]]:
+        """The first pass's batches. Some are read at once, to learn whether there are few rows."""
+        calls, held, size = iter(self._calls()), collections.deque[tuple[Call, float]](), 0
+        for call, weight in calls:
+            held.append((call, weight))
+            survey = self._survey(call)
+            self._extent = self._extent.plus(survey.output_rows, survey.work)
+            size += sum(x.nbytes for x, i in zip(call.arrays, call.owners, strict=True) if i == 1)
+            is_full = len(held) > 1 and size * _HELD_IN_MEMORY > call.target.memory
+            if is_full or not self._extent.is_few:
+                break
+        else:
+            self._extent = self._extent._replace(is_whole=True)
+        return itertools.chain((held.popleft() for _ in range(len(held))), calls)
+
+    def _pass(
+        self, calls: Iterator[tuple[Call, float]], bases: list[Bases] | None, is_last: bool
+    ) -> tuple[Space, Sums, dict[tuple[int, bool], int]]:
         total, rows, weights = Sums({}, {}, {}, {}), collections.Counter[tuple[int, bool]](), 0.0
-        space, calls = None, enumerate(self._calls())
+        space, read = None, Extent()
         following = functools.cache(lambda: next(calls, None))
         while (current := following()) is not None:
             following.cache_clear()
-            number, (call, weight) = current
-            traced, sums = self._of_batch(call, bases, number, meanwhile=following)
+            call, weight = current
+            survey = self._survey(call)
+            if read.batches == self._extent.batches:
+                self._extent = self._extent.plus(survey.output_rows, survey.work)
+            sums, curved = self._of_batch(call, survey, bases, is_last, read.batches, following)
+            read = read.plus(survey.output_rows, survey.work, curved)
             space, weights = call.space, weights + weight
-            rows.update(traced.rows)
+            rows.update(survey.rows_by_factor())
             # Inputs are averaged over all rows, and the rest is weighted as the loss is.
             total = _joined(total, sums, jax.device_put(np.array(weight, space.dtype)))
         if space is None:
             raise no_batches_error()
+        self._extent = read._replace(is_whole=True)
         share = np.array(1 / weights if self._is_mean else 1, space.dtype)
         return space, _joined(Sums({}, {}, {}, {}), total, jax.device_put(share)), rows
 
     def _of_batch(
-        self, call: Call, bases: list[Bases] | None, number: int, meanwhile: Callable[[], object]
-    ) -> tuple[_Traced, Sums]:
-        """`meanwhile` runs on the host while the device works."""
+        self,
+        call: Call,
+        survey: Survey,
+        bases: list[Bases] | None,
+        is_last: bool,
+        number: int,
+        meanwhile: Callable[[], object],
+    ) -> tuple[Sums, float]:
+        """Also the share of outputs with curvature. `meanwhile` runs while the device works."""
         self._draws += 1
-        arrays = *jax.device_put((self._seed, np.int32(self._draws))), *jax.tree.leaves(bases)
+        tolerance, was_measured = self._tolerance(call), False
+        if survey not in self._beliefs:
+            guess = examples.guessed(survey.candidates[0], survey.sites)
+            self._beliefs[survey] = _Belief(guess, {}, is_measured=False)
         while True:
-            key = self._options, self._settings, self._layers, self._refuted, bases is None
-            traced, data = call.recall(key, functools.partial(self._trace, call, bases))
-            self._layers = traced.assignment.layers
-            results = traced.program(*data, *call.arrays, *arrays)
-            checks, sums = jax.tree.unflatten(traced.structure, results)
-            findings = *_apart(checks), _is_finite(sums)
+            belief = self._beliefs[survey]
+            task = self._task(survey, belief.layout, bases is not None, is_last)
+            if task is None:
+                self._beliefs[survey], was_measured = self._measured(call, survey), True
+                continue
+            given = self._given(call, survey, task, bases)
+            checks, sums = self._run(call, BatchStatistics.sums, given, task)
+            findings = *checks, _is_finite(sums)
             meanwhile()
-            misfit, concavity, is_finite = processes.to_host(findings)
-            if not (is_finite and np.isfinite(misfit)):
+            *found, is_finite = processes.to_host(findings)
+            checks = Checks(*found)
+            if not (is_finite and np.isfinite(checks.misfit)):
                 raise FloatingPointError(
                     f"KFAC met NaN or infinity in batch {number}, in the outputs or their "
                     "derivatives. hvp.check finds where."
                 )
-            if misfit <= _MOST_MISFIT:
+            pairs = zip(task.layout.owners, checks.mismatches, strict=True)
+            wrong = {site for (site, _), gap in pairs if not gap <= tolerance}
+            is_coupled = not checks.coupling <= tolerance
+            if (wrong or is_coupled) and not was_measured:
+                self._beliefs[survey], was_measured = self._measured(call, survey), True
+            elif is_coupled:
+                whole = examples.as_one(survey.outputs, survey.sites)
+                self._beliefs[survey] = _Belief(whole, {}, is_measured=True)
+            elif wrong:
+                owners = tuple((n, None if n in wrong else x) for n, x in belief.layout.owners)
+                layout = belief.layout._replace(owners=owners)
+                self._beliefs[survey] = belief._replace(layout=layout)
+            elif checks.misfit > _MOST_MISFIT:
+                self._refuted.add(task.method)
+            else:
                 break
-            self._refuted |= {traced.method}
-        if concavity > _MOST_CONCAVITY:
+        if checks.concavity > _MOST_CONCAVITY:
             raise ValueError(
                 "KFAC needs a criterion that is convex in the outputs, but this one has negative "
                 "curvature. Let forward return the logits, and apply softmax in the criterion."
             )
-        if not any(traced is known for known in self._seen):
-            self._seen.append(traced)
-        return traced, sums
+        self._treatments[Treatment(survey, task, int(given.groups))] = None
+        return sums, float(checks.curved)
 
-    def _trace(self, call: Call, bases: list[Bases] | None) -> tuple[_Traced, list[jax.Array]]:
-        objective, settings = Objective(call, self._options), self._settings
-        if not call.target.has_tf32 or call.space.dtype == np.float64:
-            settings = settings._replace(is_rounded=False)
-        given: Any = jax.tree.flatten(bases)
-        structures, count = list[Any](), len(call.arrays)
+    def _task(self, survey: Survey, layout: Layout, has_bases: bool, is_last: bool) -> Task | None:
+        """None if it needs owners that the layout does not have."""
+        extent, samples, count = self._extent, self._settings.samples, layout.examples.count
+        is_exact = samples is None and extent.affords_exact(count, survey.size // count)
+        methods = criterion.methods(survey.outputs, is_exact)
+        method = next(x for x in methods if x not in self._refuted)
+        needed = list(survey.assignment.entrywise) if is_last else []
+        # Factors are sums over all rows, whose owners matter only to their being exact.
+        if has_bases or (method == "blocks" and (is_last or extent.is_few)):
+            needed += [use.site for uses in survey.assignment.uses for use in uses]
+        owners = dict(layout.owners)
+        if not owners.keys() >= set(needed):
+            return None
+        passes = survey.size // count if method == "blocks" else samples
+        layout = layout._replace(owners=tuple((site, owners[site]) for site in needed))
+        return Task(method, passes or extent.samples(layout.is_coupled), layout, is_last)
 
-        def run(*arrays: jax.Array) -> list[jax.Array]:
-            seed, draw, *rest = arrays[count:]
-            key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), draw)
-            found = statistics.sums(method, arrays[:count], key, given[1].unflatten(rest))
-            structures.append(jax.tree.structure(found))
-            return jax.tree.leaves(found)
+    def _given(self, call: Call, survey: Survey, task: Task, bases: list[Bases] | None) -> Given:
+        count, tables = task.layout.examples.count, self._beliefs[survey].tables
+        order = np.random.default_rng(self._draws).permutation(max(count, len(examples.SCALES)))
+        scales = examples.SCALES[order[:count] % len(examples.SCALES)].astype(call.space.dtype)
+        groups = self._extent.groups(count, task.passes, bool(survey.assignment.rough))
+        listed = {n: tables[n] for n, x in task.layout.owners if isinstance(x, examples.Listed)}
+        return Given(bases, listed, scales, np.int32(groups))
 
-        types = [jax.ShapeDtypeStruct((2,), np.uint32), jax.ShapeDtypeStruct((), np.int32)]
-        with objective.differentiating():
-            statistics = BatchStatistics(objective, self._layers, settings)
-            method = next(x for x in statistics.methods if x not in self._refuted)
-            program, data = Program.trace(run, [*call.types, *types, *map(jax.typeof, given[0])])
-        return _Traced(program, structures[0], method, statistics.assignment, statistics.rows), data
+    def _measured(self, call: Call, survey: Survey) -> _Belief:
+        def probe(factors: list[list[np.ndarray]]) -> Any:
+            given = jax.tree.map(lambda x: x.astype(call.space.dtype), factors)
+            return processes.to_host(self._run(call, BatchStatistics.probed, given))
+
+        layout, _, is_measured = self._beliefs[survey]
+        options = list(dict.fromkeys([layout.examples, *survey.candidates]))
+        measurement = Measurement(probe, survey.outputs, self._tolerance(call))
+        return _Belief(
+            *measurement.layout(options, survey.sites, layout if is_measured else None), True
+        )
+
+    def _survey(self, call: Call) -> Survey:
+        key = "survey", self._options, self._settings, self._layers
+        survey: Survey = call.recall(key, lambda: (self._statistics(call).survey, []))[0]
+        self._layers = survey.assignment.layers
+        return survey
+
+    def _statistics(self, call: Call) -> BatchStatistics:
+        if self._latest is None or self._latest.objective.call is not call:
+            objective = Objective(call, self._options)
+            settings = self._settings._replace(is_rounded=self._is_rounded(call))
+            with objective.differentiating():
+                self._latest = BatchStatistics(objective, self._layers, settings)
+        return self._latest
+
+    def _is_rounded(self, call: Call) -> bool:
+        return self._settings.is_rounded and call.target.has_tf32 and call.space.dtype != np.float64
+
+    def _tolerance(self, call: Call) -> float:
+        return _MOST_MISMATCH_IN_TF32 if self._is_rounded(call) else _MOST_MISMATCH
+
+    def _run(
+        self, call: Call, method: Callable[..., PyTree], given: PyTree, *fixed: Hashable
+    ) -> Any:
+        """Runs a method of `BatchStatistics` on `fixed`, the call's arrays, a key and `given`."""
+        structure: Any
+        leaves, structure = jax.tree.flatten((self._seed, np.int32(self._draws), given))
+        arrays = [
+            *call.arrays,
+            *(x if isinstance(x, jax.Array) else jax.device_put(x) for x in leaves),
+        ]
+
+        def trace() -> tuple[tuple[Program, Any], list[jax.Array]]:
+            statistics, count, structures = self._statistics(call), len(call.arrays), list[Any]()
+
+            def run(*arrays: jax.Array) -> list[jax.Array]:
+                seed, draw, given = structure.unflatten(arrays[count:])
+                key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), draw)
+                found = method(statistics, *fixed, arrays[:count], key, given)
+                structures.append(jax.tree.structure(found))
+                return jax.tree.leaves(found)
+
+            with statistics.objective.differentiating():
+                program, data = Program.trace(run, list(map(jax.typeof, arrays)))
+            return (program, structures[0]), data
+
+        key = method, fixed, structure, self._options, self._settings, self._layers
+        (program, results), data = call.recall(key, trace)
+        return results.unflatten(program(*data, *arrays))
 
 
-_apart = jit(lambda array: tuple(array))
 _is_finite = jit(
     lambda tree: jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(tree)]).all()
 )

@@ -4,7 +4,7 @@ The criterion is known only through products with C. So each method but the last
 structure, and reports how far one more product is from what that structure predicts.
 """
 
-import math
+import functools
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
@@ -12,13 +12,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from hvp._operators.kronecker.examples import Examples
 from hvp._params import vectors
 from hvp._params.space import Vector
 
 Method = Literal["blocks", "classes last", "classes second", "lanczos"]
 Multiply = Callable[[Vector], Vector]
 
-MOST_EXACT_OUTPUTS = 16
 _LANCZOS_STEPS, _LANCZOS_ENTRIES = (8, 32), 2**28
 
 
@@ -29,22 +29,44 @@ class Root(NamedTuple):
     concavity: jax.Array  # the lowest eigenvalue, negated and relative to the largest
 
 
-def methods(shapes: Sequence[tuple[int, ...]], examples: int, samples: int | None) -> list[Method]:
+def methods(shapes: Sequence[tuple[int, ...]], may_be_exact: bool) -> list[Method]:
     """From the best to the most general."""
-    is_small = sum(map(math.prod, shapes)) <= MOST_EXACT_OUTPUTS * examples
-    found: list[Method] = ["blocks"] if samples is None and is_small else []
+    found: list[Method] = ["blocks"] if may_be_exact else []
     found.append("classes last")
     if any(len(shape) > 2 for shape in shapes):
         found.append("classes second")
     return [*found, "lanczos"]
 
 
+class Probed(NamedTuple):
+    """C, with its product by a random vector."""
+
+    multiply: Multiply
+    probe: Vector
+    product: Vector
+
+    @staticmethod
+    def of(multiply: Multiply, outputs: Vector, key: jax.Array) -> "Probed":
+        probe = _draw(jax.random.normal, jax.random.fold_in(key, 2**30), outputs)
+        return Probed(multiply, probe, multiply(probe))
+
+    def coupling(self, scales: Sequence[jax.Array]) -> jax.Array:
+        """About 0 if C has no entry between two outputs whose scales differ."""
+        scaled = self.multiply(tuple(map(jnp.multiply, scales, self.probe)))
+        return _distance(tuple(map(jnp.divide, scaled, scales)), self.product)
+
+
 def root(
-    method: Method, multiply: Multiply, outputs: Vector, examples: int, samples: int, key: jax.Array
+    method: Method,
+    probed: Probed,
+    examples: Examples,
+    outputs: Vector,
+    samples: int,
+    key: jax.Array,
 ) -> Root:
-    probe = _draw(jax.random.normal, jax.random.fold_in(key, 2**30), outputs)
+    multiply, probe, product = probed
     if method == "blocks":
-        return _of_blocks(multiply, probe, examples, key)
+        return _of_blocks(probed, examples, key)
     zero = jnp.zeros((), outputs[0].dtype)
     if method == "lanczos":
         misfit, concavity = zero, _by_lanczos(multiply, probe)[1]
@@ -53,7 +75,7 @@ def root(
             return _by_lanczos(multiply, signs)[0]
     else:
         axes = [1 if method == "classes second" and x.ndim > 2 else -1 for x in outputs]
-        product, ones = multiply(probe), tuple(map(jnp.ones_like, outputs))
+        ones = tuple(map(jnp.ones_like, outputs))
         fits = list(map(_Softmax.fit, outputs, axes, multiply(ones), probe, product))
         misfit, concavity = _distance(tuple(map(_Softmax.times, fits, probe)), product), zero
 
@@ -83,28 +105,22 @@ def _concavity(eigenvalues: jax.Array) -> jax.Array:
     return -eigenvalues.min() / jnp.where(largest == 0, 1, largest)
 
 
-def _of_blocks(multiply: Multiply, probe: Vector, examples: int, key: jax.Array) -> Root:
+def _of_blocks(probed: Probed, examples: Examples, key: jax.Array) -> Root:
     """Exact, if C has one block for each example."""
-
-    def joined(vector: Vector) -> jax.Array:
-        return jnp.concatenate([x.reshape(examples, -1) for x in vector], axis=1)
-
-    def apart(rows: jax.Array) -> Vector:
-        parts = jnp.split(rows, np.cumsum([x.size // examples for x in probe[:-1]]), axis=1)
-        return tuple(part.reshape(x.shape) for part, x in zip(parts, probe, strict=True))
-
+    multiply, probe, product = probed
+    joined, apart = examples.joined, functools.partial(examples.apart, like=probe)
     z = joined(probe)
     blocks = jax.lax.map(
         lambda axis: joined(multiply(apart(jnp.broadcast_to(axis, z.shape)))),
         jnp.eye(z.shape[1], dtype=z.dtype),
     ).transpose(1, 2, 0)
-    misfit = _distance(apart(jnp.einsum("eij,ej->ei", blocks, z)), multiply(probe))
+    misfit = _distance(apart(jnp.einsum("eij,ej->ei", blocks, z)), product)
     values, axes = jnp.linalg.eigh(blocks)
     columns = axes * jnp.sqrt(jnp.maximum(values, 0))[:, None]
 
     def column(number: jax.Array) -> Vector:
         # Wherever gradients of several examples are summed, the signs cancel their cross terms.
-        signs = jax.random.rademacher(jax.random.fold_in(key, number), (examples, 1), z.dtype)
+        signs = jax.random.rademacher(jax.random.fold_in(key, number), (len(z), 1), z.dtype)
         return apart(signs * columns[:, :, number])
 
     return Root(z.shape[1], column, misfit, _concavity(values))

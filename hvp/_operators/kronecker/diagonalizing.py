@@ -12,6 +12,7 @@ from hvp._operators.kronecker.statistics import Bases, Sums
 from hvp._runtime.caches import jit
 
 _BYTES_AT_ONCE = 2**30  # of factors; their eigenvectors and the workspace take several times that
+_ROUNDINGS = 4
 
 
 class _Orientation(NamedTuple):
@@ -69,6 +70,9 @@ def _normalized(layer: list[_Orientation]) -> tuple[jax.Array, list[jax.Array]]:
 
 
 def _spectrum(factor: jax.Array) -> tuple[jax.Array, jax.Array | None]:
-    is_diagonal = factor.ndim == 2 or factor.shape[-1] == 1
-    found = (factor.reshape(len(factor), -1), None) if is_diagonal else jnp.linalg.eigh(factor)
-    return jnp.maximum(found[0], 0), found[1]
+    if factor.ndim == 2 or factor.shape[-1] == 1:
+        return factor.reshape(len(factor), -1), None
+    values, axes = jnp.linalg.eigh(factor)
+    # What rounding leaves of a zero would outweigh a small damping.
+    noise = _ROUNDINGS * np.finfo(factor.dtype).eps * values[:, -1:]
+    return jnp.where(values > noise, values, 0), axes

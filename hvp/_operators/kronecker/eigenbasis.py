@@ -1,7 +1,10 @@
 """Operators Q·diag(λ)·Qᵀ, where Q is a Kronecker product on each layer and else the identity."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from hvp._operators.base import Operator
 from hvp._operators.kronecker.statistics import Bases
@@ -11,6 +14,8 @@ from hvp._params import vectors
 from hvp._params.layout import gathered
 from hvp._params.space import Space, Vector
 from hvp._runtime.caches import jit
+
+_ROUNDINGS = 16
 
 
 class _InEigenbasis(BuiltIn, Operator):
@@ -71,3 +76,33 @@ def _commuting(
 
 
 commuting = jit(_commuting, static_argnums=(0, 1))
+
+
+def _singular(
+    space: Space, views: tuple[View, ...], bases: list[Bases], eigenvalues: Vector, shifts: Vector
+) -> jax.Array:
+    """For each leaf, whether an eigenvalue is zero up to rounding, and no shift lifts it.
+
+    A factor's eigenvalues are known to a few roundings of its largest. A slope that should cancel
+    leaves a few roundings of the others, and an eigenvalue is its square.
+    """
+    eps = float(np.finfo(space.dtype).eps)
+    rounding = _ROUNDINGS * eps
+    shifts = tuple(map(jnp.broadcast_to, shifts, (x.shape for x in eigenvalues)))
+    counts = space.masked(tuple(map(jnp.ones_like, eigenvalues)))
+    values, shifted, counted = (space.to_leaves(x) for x in (eigenvalues, shifts, counts))
+    largest = list(map(gathered, values))
+    for view, pair in zip(views, bases, strict=True):
+        entries = view.of(gathered(values[view.segment]))
+        sides = [entries.max(i, keepdims=True) for i, x in enumerate(pair, 1) if x is not None]
+        part = view.back(functools.reduce(jnp.maximum, sides, entries))
+        largest[view.segment] = jnp.maximum(largest[view.segment], part)
+    floor = rounding * eps * jnp.stack([x.max() for x in eigenvalues]).max()
+    flags = (
+        (count > 0) & (shift <= floor) & (value + shift <= jnp.maximum(rounding * size, floor))
+        for value, shift, count, size in zip(values, shifted, counted, largest, strict=True)
+    )
+    return jnp.stack([x.any() for x in flags])
+
+
+singular = jit(_singular, static_argnums=(0, 1))

@@ -12,7 +12,7 @@ import numpy as np
 from hvp._compiler.options import Curvature, Options
 from hvp._operators.base import Operator
 from hvp._operators.kronecker.building import Builder
-from hvp._operators.kronecker.eigenbasis import _InEigenbasis, commuting
+from hvp._operators.kronecker.eigenbasis import _InEigenbasis, commuting, singular
 from hvp._operators.kronecker.plan import KroneckerPlan
 from hvp._operators.kronecker.statistics import Settings
 from hvp._operators.kronecker.views import View
@@ -44,13 +44,14 @@ class KFAC(_InEigenbasis):
     traced graph. All other entries get the diagonal of the Gauss-Newton matrix; print `.plan`.
 
     Args:
-        forward, criterion, params, *args, wrt, has_aux: As for `GaussNewton`. The outputs must
-            have the examples along their first axis, and the criterion must be convex.
+        forward, criterion, params, *args, wrt, has_aux: As for `GaussNewton`. The criterion must
+            be convex in the outputs.
         corrected: Whether a second pass sets the eigenvalues to the best ones for these
             eigenvectors. That is EKFAC, from George, Laurent, Bouthillier, Ballas and Vincent,
             "Fast approximate natural gradient descent in a Kronecker-factored eigenbasis" (2018).
         samples: The backward passes that sample the criterion's curvature. By default it is taken
-            exactly up to 16 outputs an example, and beyond that from one sample.
+            exactly up to 16 outputs an example, and for more if that is cheap. Otherwise the
+            fewer rows the data have, the more samples they get, and from 2,000 rows on just one.
         largest_factor: A factor with more rows than this is kept as its diagonal.
         precision: "mixed" runs the passes on tensor cores, and "highest" in true float32.
         key: The source of the samples. The default is fixed.
@@ -102,7 +103,10 @@ class KFAC(_InEigenbasis):
         has_aux: bool = False,
         key: Key | None = None,
     ) -> Self:
-        """Of `GaussNewton.from_batches`. It reads the batches twice, or once if not `corrected`."""
+        """Of `GaussNewton.from_batches`. It reads the batches twice, or once if not `corrected`.
+
+        It reads them once more if they turn out to have few rows that are not masked.
+        """
         functions, options = {"forward": forward, "criterion": criterion}, _options(has_aux)
         self = cls.__new__(cls)
         build = self._builder(corrected, samples, largest_factor, precision, key)
@@ -145,7 +149,7 @@ class KFAC(_InEigenbasis):
     def power(self, p: Scalar, *, damping: Scalar | PyTree = 0.0) -> Operator:
         """(K + damping)ᵖ. A diagonal damping, as for `shift`, must be constant on each layer."""
         exponent = scalars.real(p, "p", self.dtype)
-        values = self._damped(damping, must_be_positive=_is_known(exponent) and exponent < 0)
+        values = self._damped(damping, must_be_positive=exponent < 0)
         powers = _power(self._space, values, jax.device_put(exponent))
         return _InEigenbasis(self._space, self._views, self._bases, powers)
 
@@ -161,7 +165,7 @@ class KFAC(_InEigenbasis):
         return self.inverse(damping=damping)
 
     def _damped(self, damping: PyTree, must_be_positive: Any) -> Vector:
-        """The eigenvalues. Under jit, what would be refused is NaN or infinite."""
+        """The eigenvalues. Under jit, what would be refused is NaN."""
         space = self._space
         if is_diagonal(damping):
             shifts = read_diagonal(space, damping, "damping")
@@ -175,12 +179,24 @@ class KFAC(_InEigenbasis):
         else:
             shift = jax.device_put(scalars.real(damping, "damping", self.dtype))
             shifts, commutes = (shift,) * len(self._eigenvalues), None
-        values, least = _shifted(space, self._eigenvalues, shifts, commutes)
-        if _is_known(least) and (
-            (least := processes.to_host(least)) < 0 or (must_be_positive and least == 0)
-        ):
+        zeros = singular(space, self._views, self._bases, self._eigenvalues, shifts)
+        refuses_zeros = jax.device_put(must_be_positive)
+        values, least = _shifted(space, self._eigenvalues, shifts, commutes, zeros, refuses_zeros)
+        if not _is_known(least):
+            return values
+        if (least := processes.to_host(least)) < 0:
             raise ValueError(
                 f"KFAC plus this damping has the eigenvalue {least:.3g}. Raise damping."
+            )
+        if (
+            _is_known(refuses_zeros)
+            and must_be_positive
+            and (flags := processes.to_host(zeros)).any()
+        ):
+            path = space.segments[int(np.argmax(flags))].path
+            raise ValueError(
+                f"KFAC plus this damping is singular: in {show_path(path)} it has an eigenvalue "
+                "that is zero up to rounding. Raise damping."
             )
         return values
 
@@ -247,11 +263,16 @@ def _or_ones(space: Space, values: Vector) -> Vector:
 
 @functools.partial(jit, static_argnums=0)
 def _shifted(
-    space: Space, eigenvalues: Vector, shifts: Vector, commutes: jax.Array | None
+    space: Space,
+    eigenvalues: Vector,
+    shifts: Vector,
+    commutes: jax.Array | None,
+    zeros: jax.Array,
+    refuses_zeros: jax.Array,
 ) -> tuple[Vector, jax.Array]:
     values = _or_ones(space, tuple(map(jnp.add, eigenvalues, shifts)))
     least = jnp.stack([piece.min() for piece in values]).min()
-    is_valid = (least >= 0) & (commutes is None or commutes.all())
+    is_valid = (least >= 0) & (commutes is None or commutes.all()) & ~(refuses_zeros & zeros.any())
     return tuple(piece * jnp.where(is_valid, 1, jnp.nan) for piece in values), least
 
 

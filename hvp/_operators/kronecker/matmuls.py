@@ -24,7 +24,6 @@ class Matmul(NamedTuple):
     rows: tuple[int, ...]
     inputs: Arrange  # from the other operand to (groups, *rows, inputs)
     outputs: Arrange  # from an array like the result to (groups, *rows, outputs)
-    has_examples_first: bool = False  # or else any axis of the rows may be the examples'
 
 
 def dense(equation: Equation, side: int, view: View, part: tuple[int, int, int] | None) -> Matmul:
@@ -85,7 +84,7 @@ def convolution(equation: Equation, view: View) -> Matmul | None:
     view = view.transposed([w_spec[0], *w_spec[2:], w_spec[1]])
     view = view.reshaped([groups, features // groups, math.prod(window) * channels])
     matrices, rows = view.as_matrices([0], [2]), (batch, *places)
-    return Matmul("convolution", matrices, rows, patches, lambda y: grouped(y, y_spec), True)
+    return Matmul("convolution", matrices, rows, patches, lambda y: grouped(y, y_spec))
 
 
 def embedding(equation: Equation, view: View) -> Matmul | None:

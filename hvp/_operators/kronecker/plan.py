@@ -4,10 +4,10 @@ import collections
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from hvp._operators.kronecker.criterion import Method
-from hvp._operators.kronecker.layers import Assignment, Layer, Use
-from hvp._operators.kronecker.statistics import MOST_GROUPS, Settings
+from hvp._operators.kronecker.layers import Layer, Use
+from hvp._operators.kronecker.statistics import Survey, Task
 from hvp._params.space import Space
 
 
@@ -24,30 +24,62 @@ class KroneckerPlan:
         return "\n".join([self.summary, *(f"  {path:{width}}  {text}" for path, text in rows)])
 
 
+class Treatment(NamedTuple):
+    """What was done with a batch in one pass."""
+
+    survey: Survey
+    task: Task
+    groups: int  # of examples, where one backward pass cannot tell them apart
+
+
 def describe(
-    space: Space,
-    assignments: Sequence[Assignment],
-    methods: Sequence[Method],
-    settings: Settings,
-    corrected: bool,
+    space: Space, treatments: Sequence[Treatment], largest_factor: int, corrected: bool
 ) -> KroneckerPlan:
-    first, left = assignments[0], [segment.size for segment in space.segments]
+    # By layer and by segment, the numbers of groups in which examples had to share a pass.
+    layers, diagonals, mixing = dict[int, set[int]](), dict[int, set[int]](), set[int]()
+    for survey, task, groups in treatments:
+        shared = {groups} if groups < task.layout.examples.count else set()
+        mixed, views = task.mixed(survey)
+        for number in mixed:
+            layers.setdefault(number, set()).update(shared)
+        for view in views:
+            diagonals.setdefault(view.segment, set()).update(shared)
+        mixing |= {view.segment for view in views if view not in survey.assignment.rough}
+    first, left = treatments[0].survey.assignment, [segment.size for segment in space.segments]
     texts = [collections.Counter[str]() for _ in space.segments]
-    for layer, uses in zip(first.layers, first.uses, strict=True):
-        texts[layer.view.segment][_of_layer(layer, uses, settings.largest_factor)] += 1
+    for number, (layer, uses) in enumerate(zip(first.layers, first.uses, strict=True)):
+        how = _of_groups(layers[number], is_mixing=True) if number in layers else ""
+        texts[layer.view.segment][_of_layer(layer, uses, largest_factor) + how] += 1
         left[layer.view.segment] -= math.prod(layer.view.shape)
-    rough = {view.segment for assignment in assignments for view in assignment.rough}
     for number, size in enumerate(left):
         if size or not texts[number]:
-            how = f", from up to {MOST_GROUPS} groups of examples a batch" * (number in rough)
+            how = _of_groups(diagonals[number], number in mixing) if number in diagonals else ""
             texts[number][f"diagonal{how}"] += 1
     joined = ("; ".join(x if n == 1 else f"{x} (×{n})" for x, n in t.items()) for t in texts)
-    samples = settings.samples or 1
-    curvature = "taken exactly" if set(methods) == {"blocks"} else f"from {samples} sample"
-    curvature += "s" * (samples > 1)
+    tasks = [treatment.task for treatment in treatments]
+    if samples := {task.passes for task in tasks if task.method != "blocks"}:
+        curvature = f"from {_counted(samples, 'sample')}"
+    elif any([*layers.values(), *diagonals.values()]):
+        curvature = "approximated with random signs where examples share a group"
+    else:
+        curvature = "taken exactly"
     summary = f"{'EKFAC' if corrected else 'KFAC'}, with the criterion's curvature {curvature}"
+    if any(task.layout.is_coupled for task in tasks):
+        summary += ". It couples the examples, so a batch counts as one"
     paths = (segment.path for segment in space.segments)
     return KroneckerPlan(summary, tuple(zip(paths, joined, strict=True)))
+
+
+def _of_groups(shared: set[int], is_mixing: bool) -> str:
+    how = "from groups of one example"
+    if shared:
+        how = f"approximated from {_counted(shared, 'group')} of examples a batch"
+    return f", {how}" + ", as examples mix in its rows" * is_mixing
+
+
+def _counted(numbers: set[int], noun: str) -> str:
+    span = " to ".join(map(str, sorted({min(numbers), max(numbers)})))
+    return f"{span} {noun}" + "s" * (max(numbers) > 1)
 
 
 def _of_layer(layer: Layer, uses: Sequence[Use], largest: int) -> str:

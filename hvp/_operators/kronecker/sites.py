@@ -4,6 +4,7 @@ A run adds a *tap* of zeros to the result of each site, whose cotangent is the s
 records the site's other operand. Together those give the gradient of every single example.
 """
 
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -31,7 +32,7 @@ class Term(NamedTuple):
     origin: View
     place: jax.Array  # in the flattened leaf; it broadcasts to the value's shape
     slope: jax.Array
-    is_spread: bool = False  # whether an entry of the view may reach many of the value
+    is_spread_out: bool = False  # whether `place` itself may repeat an entry of the view
 
 
 class Weights(Value):
@@ -61,7 +62,7 @@ class Site:
     scans: tuple[Scan, ...]
     matmul: Matmul | None
     is_entrywise: bool  # so that it records a place and a slope
-    example_axis: int | None = None  # for those, among the scans' axes and the result's
+    row_axes: tuple[int, ...] = ()  # for those, the result's axes that may run over examples
 
 
 class Record(NamedTuple):
@@ -71,18 +72,12 @@ class Record(NamedTuple):
     slope: Operand = None
 
 
-def example_axis(
-    scans: Sequence[Scan], origin: View, shape: Sequence[int], allowed: Sequence[int], count: int
-) -> int | None:
-    """Among the scans' axes and then a shape's: the first of that length, or of a multiple."""
-    sizes = {len(scans) + axis: shape[axis] for axis in allowed}
-    sizes |= {depth: x.length for depth, x in enumerate(scans) if depth not in origin.scans}
-    fitting = [axis for axis, size in sizes.items() if size % count == 0]
-    return next((axis for axis in fitting if sizes[axis] == count), next(iter(fitting), None))
-
-
 class SiteFinder(Interpreter):
-    """One run. Given the sites of an earlier one, it adds the taps and returns those records."""
+    """One run. Given the sites of an earlier one, it adds the taps and returns those records.
+
+    `examples` is a guess. It decides only how far entries are followed before they get a site,
+    and any site gives the right gradient.
+    """
 
     def __init__(
         self,
@@ -205,14 +200,13 @@ class SiteFinder(Interpreter):
         if len(equation.outvars) > 1:
             return None
         shape, own = equation.outvars[0].aval.shape, np.shape(term.place)
-        allowed = [axis for axis in range(len(shape)) if not own or own[axis] == 1]
-        axis = example_axis(self._scans, term.origin, shape, allowed, self._examples)
-        if axis is None and term.is_spread:
-            axis = example_axis(self._scans, term.origin, shape, range(len(shape)), self._examples)
-        if axis is None and self._examples > 1:
+        axes = tuple(i for i in range(len(shape)) if term.is_spread_out or not own or own[i] == 1)
+        steps = [x.length for depth, x in enumerate(self._scans) if depth not in term.origin.scans]
+        rows = math.prod([*steps, *(shape[axis] for axis in axes)])
+        if rows % self._examples or not math.prod(shape):
             return None
         matmul = matmuls.bias(equation, side, weights.view) if weights.view else None
-        return Site(term.origin, _type_of(equation), tuple(self._scans), matmul, True, axis)
+        return Site(term.origin, _type_of(equation), tuple(self._scans), matmul, True, axes)
 
     def _tapped(self, key: Hashable, site: Site, record: Record, result: Value) -> Value:
         number = self._numbers.setdefault(key, len(self._numbers))
@@ -285,8 +279,7 @@ def _followed(
     name = equation.primitive.name
     slopes = jax.jvp(bind_some(equation, arrays), ({side: arrays[side]},), ({side: term.slope},))[1]
     if name not in _SELECTIONS:
-        is_spread = term.is_spread or size_of(equation.outvars[0]) > np.size(arrays[side])
-        return [term._replace(slope=slope, is_spread=is_spread) for slope in slopes]
+        return [term._replace(slope=slope) for slope in slopes]
     pairs = zip(arrays, equation.invars, strict=True)
     integers = [jnp.zeros(np.shape(x), np.int32) if is_real(atom) else x for x, atom in pairs]
     integers[side] = jnp.broadcast_to(term.place, np.shape(arrays[side]))
@@ -294,8 +287,8 @@ def _followed(
     grows = name in ("broadcast_in_dim", "tile", "gather") and (
         meets_data or size_of(equation.outvars[0]) > np.size(arrays[side])
     )
-    pairs = zip(indices, slopes, strict=True)
-    return [Term(term.origin, index, slope, term.is_spread or grows) for index, slope in pairs]
+    repeats = term.is_spread_out or grows or np.size(term.place) < np.size(arrays[side])
+    return [Term(term.origin, *pair, repeats) for pair in zip(indices, slopes, strict=True)]
 
 
 def _side_by_side(

@@ -4,6 +4,7 @@ import collections
 import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -12,12 +13,15 @@ import numpy as np
 
 from hvp._compiler.ir.graph import trace
 from hvp._compiler.ir.interpreter import Value, arrays_of, mark
+from hvp._compiler.ir.primitives import MATMULS
 from hvp._compiler.rewrites import PATTERN_RULES
 from hvp._compiler.rewrites.substitution import Substituter
 from hvp._compiler.tracing.objective import Objective, as_inputs
-from hvp._operators.kronecker import criterion
-from hvp._operators.kronecker.layers import Layer, assign
-from hvp._operators.kronecker.sites import Record, Site, SiteFinder, Weights, example_axis
+from hvp._operators.kronecker import criterion, examples
+from hvp._operators.kronecker.effort import LEAST_WORK
+from hvp._operators.kronecker.examples import Examples, Layout, Regular, Rows, Shape
+from hvp._operators.kronecker.layers import Assignment, Layer, assign
+from hvp._operators.kronecker.sites import Record, Site, SiteFinder, Weights
 from hvp._operators.kronecker.views import View
 from hvp._params.space import Vector
 from hvp._runtime.types import PyTree
@@ -26,9 +30,9 @@ Arrays = Sequence[jax.Array]
 Bases = tuple[jax.Array | None, jax.Array | None]  # None for the axes themselves
 Slopes = dict[int, jax.Array]  # by site
 
-MOST_GROUPS = 16  # of examples, for a rough diagonal
 _ENTRIES_AT_ONCE = 2**26  # of examples' gradients
 _NARROWEST_IN_FLOAT16 = 64
+_WORK_AN_OUTPUT = 512  # multiplications, for the criterion and its samples
 
 
 class Settings(NamedTuple):
@@ -46,35 +50,114 @@ class Sums(NamedTuple):
     eigenvalues: dict[int, jax.Array]  # by layer
 
 
+@dataclass(frozen=True)
+class Survey:
+    """What is known of a batch before anything runs."""
+
+    outputs: tuple[Shape, ...]
+    candidates: tuple[Examples, ...]
+    assignment: Assignment
+    sites: tuple[Rows, ...]
+    origins: tuple[View, ...]  # by site
+    work: int  # about how many multiplications a backward pass takes
+
+    @property
+    def size(self) -> int:
+        return sum(map(math.prod, self.outputs))
+
+    @property
+    def output_rows(self) -> int:
+        return sum(math.prod(shape[:-1] or shape) for shape in self.outputs)
+
+    def rows_by_factor(self) -> collections.Counter[tuple[int, bool]]:
+        rows = collections.Counter[tuple[int, bool]]()
+        totals = {x.site: x.total for x in self.sites}
+        for number, uses in enumerate(self.assignment.uses):
+            for site, is_transposed in uses:
+                rows[number, is_transposed] += totals[site]
+        return rows
+
+
+class Task(NamedTuple):
+    """What the program for one batch computes."""
+
+    method: criterion.Method
+    passes: int  # for the criterion's curvature
+    layout: Layout  # with only the sites whose sums depend on the rows' owners
+    has_diagonal: bool
+
+    def mixed(self, survey: Survey) -> tuple[list[int], list[View]]:
+        """The layers, and the entries of the diagonal, that need a pass for each group."""
+        assignment = survey.assignment
+        shared = {site for site, owners in self.layout.owners if owners is None}
+        layers = [i for i, uses in enumerate(assignment.uses) if shared & {x.site for x in uses}]
+        views = [survey.origins[site] for site in assignment.entrywise if site in shared]
+        return layers, [*assignment.rough, *views] if self.has_diagonal else []
+
+
+class Given(NamedTuple):
+    """The program's inputs beside the call's arrays."""
+
+    bases: list[Bases] | None  # for the eigenvalues, in place of the factors
+    tables: dict[int, Any]  # by site
+    scales: Any  # for each example, to test the layout
+    groups: Any  # of examples
+
+
+class Checks(NamedTuple):
+    """What the values say of the task. All but the last are about 0 if it fits."""
+
+    misfit: Any
+    concavity: Any
+    coupling: Any
+    mismatches: Any  # for each site of the layout
+    curved: Any  # the share of outputs that have curvature, which masked ones do not
+
+
 class BatchStatistics:
     """For one shape of batch. Its methods are traced, and take the call's arrays."""
 
     def __init__(
         self, objective: Objective, settled: Sequence[Layer] | None, settings: Settings
     ) -> None:
-        self._objective, self._call, self._settings = objective, objective.call, settings
-        shapes = [atom.aval.shape for atom in objective.graphs[0][0].outputs]
-        self.examples = _count_examples(shapes, self._given_shapes())
-        self.methods = criterion.methods(shapes, self.examples, settings.samples)
-        finder = SiteFinder(self.examples)
+        self.objective, self._call, self._settings = objective, objective.call, settings
+        graph, given = objective.graphs[0][0], self._given_shapes()
+        shapes = tuple(atom.aval.shape for atom in graph.outputs)
+        self._likely = examples.likely_count(shapes, given)
+        finder = SiteFinder(self._likely)
         trace(lambda *arrays: self._forward(finder, arrays), self._call.types)
         self._sites = list(finder.sites.values())
         self.assignment = assign(self._call.space.segments, self._sites, finder.escaped, settled)
-        self.rows: collections.Counter[tuple[int, bool]] = collections.Counter()
-        for number, uses in enumerate(self.assignment.uses):
-            for site, is_transposed in uses:
-                self.rows[number, is_transposed] += _count_rows(self._sites[site])
+        used = [use.site for uses in self.assignment.uses for use in uses]
+        self._factored = sorted(used)
+        rows = tuple(map(self._rows_of, sorted([*used, *self.assignment.entrywise])))
+        seen = [*(shape[:1] for shape in shapes), *given, *(x.steps + x.axes for x in rows)]
+        candidates = examples.candidates(shapes, self._likely, {n for x in seen for n in x})
+        work = graph.multiplications(MATMULS) + self._likely * self._call.space.size
+        work += _WORK_AN_OUTPUT * sum(map(math.prod, shapes)) + LEAST_WORK
+        origins = tuple(site.origin for site in self._sites)
+        self.survey = Survey(shapes, tuple(candidates), self.assignment, rows, origins, work)
+
+    def _rows_of(self, number: int) -> Rows:
+        site = self._sites[number]
+        lengths = tuple(scan.length for scan in site.scans)
+        if number in self.assignment.entrywise:
+            return Rows(number, 1, lengths, tuple(site.result.shape[i] for i in site.row_axes))
+        assert site.matmul is not None
+        steps = tuple(x for depth, x in enumerate(lengths) if depth not in site.origin.scans)
+        return Rows(number, site.matmul.view.shape[0], steps, site.matmul.rows)
 
     def _given_shapes(self) -> list[tuple[int, ...]]:
         pairs = zip(self._call.types, self._call.owners, strict=True)
-        closed_over = [x.shape for x in self._objective.graphs[0][1]]
+        closed_over = [x.shape for x in self.objective.graphs[0][1]]
         return [*(kind.shape for kind, owner in pairs if owner), *closed_over]
 
     def _forward(self, finder: SiteFinder, arrays: Arrays) -> Vector:
-        traced = graph, data = self._objective.graphs[0]
+        traced = graph, data = self.objective.graphs[0]
         inputs = as_inputs(traced, arrays)
         is_data = [True] * len(data) + [owner > 0 for owner in self._call.owners]
-        flags = [x and self.examples in y.shape[:2] for x, y in zip(is_data, inputs, strict=True)]
+        # Data without the examples, such as positions, should not give a site yet.
+        flags = [x and self._likely in y.shape[:2] for x, y in zip(is_data, inputs, strict=True)]
         values = mark(inputs, flags if any(flags) else is_data)
         for number, position in enumerate(self._call.counted):
             leaf = inputs[len(data) + position]
@@ -85,7 +168,7 @@ class BatchStatistics:
         return tuple(jnp.asarray(x).astype(dtype) for x in finder.outputs(graph, values))
 
     def _curvature(self, arrays: Arrays, outputs: Vector) -> criterion.Multiply:
-        traced = graph, _ = self._objective.graphs[1]
+        traced = graph, _ = self.objective.graphs[1]
 
         def value(outputs: Vector) -> jax.Array:
             inputs = as_inputs(traced, [*arrays, *outputs])
@@ -97,55 +180,116 @@ class BatchStatistics:
         pull_back = jax.vjp(jax.grad(value), outputs)[1]
         return lambda vector: pull_back(vector)[0]
 
-    def sums(
-        self, method: criterion.Method, arrays: Arrays, key: jax.Array, bases: list[Bases] | None
-    ) -> tuple[jax.Array, Sums]:
-        """The root's misfit and concavity, and the factors, or given `bases` the eigenvalues."""
-        assignment, counted = self.assignment, self._call.counted
-        tapped = [use.site for uses in assignment.uses for use in uses]
-        tapped += assignment.entrywise if bases is None else ()
-        rough = {view.segment for view in assignment.rough} if bases is None else set()
+    def _pulled_back(
+        self, arrays: Arrays, sites: Sequence[int], segments: set[int]
+    ) -> tuple[Vector, Callable[[Vector], tuple[Slopes, Slopes]], dict[int, Record]]:
+        """The outputs, the map to the sites' slopes and segments' gradients, and the records."""
+        counted = self._call.counted
 
         def forward(taps: Slopes, leaves: dict[int, jax.Array]) -> PyTree:
-            finder = SiteFinder(self.examples, self._sites, taps, self._settings.is_rounded)
+            finder = SiteFinder(self._likely, self._sites, taps, self._settings.is_rounded)
             changed = {counted[segment]: leaf for segment, leaf in leaves.items()}
             outputs = self._forward(finder, [changed.get(*pair) for pair in enumerate(arrays)])
             return outputs, finder.records
 
-        taps = {number: _zero_tap(self._sites[number]) for number in tapped}
-        leaves = {segment: arrays[counted[segment]] for segment in rough}
-        outputs, pull_back, records = jax.vjp(forward, taps, leaves, has_aux=True)
-        multiply, samples = self._curvature(arrays, outputs), self._settings.samples or 1
-        root = criterion.root(method, multiply, outputs, self.examples, samples, key)
-        given = {n: records[n] for n in taps if self._is_factored(n)}
-        inputs = {n: self._rows(n, x.operand, x.scale) for n, x in given.items()}
+        taps = {number: _zero_tap(self._sites[number]) for number in sites}
+        leaves = {segment: arrays[counted[segment]] for segment in segments}
+        return jax.vjp(forward, taps, leaves, has_aux=True)
 
-        def of_column(number: jax.Array) -> Sums:
-            cotangent = root.column(number)
-            slopes = pull_back(cotangent)[0]
-            rows = {n: self._rows(n, slopes[n]) for n in inputs}
-            if bases is not None:
-                return Sums({}, {}, {}, self._eigenvalues(rotated, rows, early, late))
-            diagonal = self._diagonal(records, slopes)
-            if rough:
-                diagonal = self._with_rough(diagonal, lambda s: pull_back(s)[1], cotangent)
-            factors = self._factors(rows, {n: _largest(slopes[n]) for n in rows})
-            return Sums({}, factors, diagonal, {})
+    def probed(
+        self, arrays: Arrays, key: jax.Array, factors: list[list[jax.Array]]
+    ) -> tuple[jax.Array, Slopes]:
+        """An `examples.Probe`."""
+        sites = [rows.site for rows in self.survey.sites]
+        outputs, pull_back, records = self._pulled_back(arrays, sites, set())
+        probed = criterion.Probed.of(self._curvature(arrays, outputs), outputs, key)
+        one = jnp.ones((), self._call.space.dtype)
+        scales = [functools.reduce(lambda a, b: jnp.tensordot(a, b, 0), x, one) for x in factors]
+        slopes = pull_back(tuple(map(jnp.multiply, scales, probed.probe)))[0]
+        return probed.coupling(scales), {
+            n: _sketch(self._slope_rows(n, slopes, records)) for n in sites
+        }
 
+    def sums(self, task: Task, arrays: Arrays, key: jax.Array, given: Given) -> tuple[Checks, Sums]:
+        """The factors, or given bases the eigenvalues, and how well the task fits this batch."""
+        held, owners, bases = task.layout.examples, dict(task.layout.owners), given.bases
+        mixed, rough = task.mixed(self.survey)
+        separate = [i for i in range(len(self.assignment.layers)) if i not in mixed]
+        owners |= {use.site: None for layer in mixed for use in self.assignment.uses[layer]}
+        entrywise = [n for n in self.assignment.entrywise if owners.get(n) is not None]
+        checked = [n for n, x in owners.items() if x is not None and held.count > 1]
+        outputs, pull_back, records = self._pulled_back(
+            arrays, [*self._factored, *entrywise], {view.segment for view in rough}
+        )
+        probed = criterion.Probed.of(self._curvature(arrays, outputs), outputs, key)
+        root = criterion.root(task.method, probed, held, outputs, task.passes, key)
+        dtype = self._call.space.dtype
+
+        def parted(site: int, rows: jax.Array) -> jax.Array:
+            return examples.by_example(rows, owners[site], given.tables.get(site), held.count)
+
+        inputs = {n: self._rows(n, records[n].operand, records[n].scale) for n in self._factored}
         if bases is not None:
+            inputs = {n: parted(n, rows) for n, rows in inputs.items()}
             early, late = self._early_and_late(inputs, bases)
-            rotated = self._rotated(inputs, early, side=0)
-        sums = _total(of_column, jnp.arange(root.columns))
-        if bases is None:
-            bounds = {n: _largest(x.operand) * _largest(x.scale) for n, x in given.items()}
-            sums = sums._replace(inputs=self._factors(inputs, bounds))
-        return jnp.stack([root.misfit, root.concavity]), sums
+            inputs = self._rotated(inputs, early, side=0)
 
-    def _is_factored(self, site: int) -> bool:
-        return self._sites[site].matmul is not None and site not in self.assignment.entrywise
+        def of_layers(layers: list[int], slopes: Slopes) -> Sums:
+            sites = [use.site for layer in layers for use in self.assignment.uses[layer]]
+            rows = {n: self._rows(n, slopes[n]) for n in sites}
+            if bases is None:
+                return Sums({}, self._factors(rows, {n: _largest(slopes[n]) for n in rows}), {}, {})
+            rows = {n: parted(n, x) for n, x in rows.items()}
+            return Sums({}, {}, {}, self._eigenvalues(layers, inputs, rows, early, late))
+
+        def of_group(group: jax.Array, cotangent: Vector) -> Sums:
+            chosen = jnp.arange(held.count, dtype=np.int32) % given.groups == group
+            slopes, gradients = pull_back(held.scaled(chosen, cotangent))
+            squares = {i: jnp.square(x.astype(dtype)) for i, x in gradients.items()}
+            return of_layers(mixed, slopes)._replace(diagonal=squares)
+
+        def of_column(number: jax.Array) -> tuple[Sums, Sums | None, PyTree]:
+            cotangent, grouped = root.column(number), None
+            slopes = pull_back(cotangent)[0]
+            rows = {n: self._slope_rows(n, slopes, records) for n in {*entrywise, *checked}}
+            parts = {n: self._entries(n, records[n], rows[n], owners[n], parted) for n in entrywise}
+            sums = of_layers(separate, slopes)._replace(diagonal=self._diagonal(parts))
+            if mixed or rough:
+                grouped = _total(functools.partial(of_group, cotangent=cotangent), given.groups)
+            # Slopes are linear in the cotangent, so one more pass tests a blend of all columns.
+            share = 2 + jnp.sin(number.astype(dtype))
+            blend = cotangent if checked else (), {n: _sketch(rows[n]) for n in checked}
+            return sums, grouped, jax.tree.map(lambda x: share * x, blend)
+
+        sums, grouped, (blend, plain) = _total(of_column, root.columns)
+        if grouped is not None:
+            sums = _with_groups(sums, grouped, rough)
+        if bases is None:
+            bounds = {n: _largest(records[n].operand) * _largest(records[n].scale) for n in inputs}
+            sums = sums._replace(inputs=self._factors(inputs, bounds))
+        coupling = zero = jnp.zeros((), dtype)
+        mismatches = dict.fromkeys(owners, zero)
+        if held.count > 1 and (owners or rough or task.method == "blocks"):
+            coupling = probed.coupling(held.spread(given.scales, self.survey.outputs))
+        slopes = pull_back(held.scaled(given.scales, blend))[0] if checked else {}
+        for n in checked:
+            scaled, table = _sketch(self._slope_rows(n, slopes, records)), given.tables.get(n)
+            mismatches[n] = examples.mismatch(plain[n], scaled, given.scales, owners[n], table)
+        ordered = jnp.array([mismatches[site] for site, _ in task.layout.owners], dtype)
+        curved = sum(jnp.sum(x != 0, dtype=dtype) for x in probed.product)
+        share = curved / float(max(self.survey.size, 1))
+        return Checks(root.misfit, root.concavity, coupling, ordered, share), sums
+
+    def _slope_rows(self, number: int, slopes: Slopes, records: dict[int, Record]) -> jax.Array:
+        """A site's slopes, or for entrywise ones their shares of the gradient, as `_rows`."""
+        if number not in self.assignment.entrywise:
+            return self._rows(number, slopes[number])
+        values = records[number].slope * slopes[number]
+        values = _entrywise_rows(self._sites[number], values).astype(self._call.space.dtype)
+        return values.reshape(1, -1, values.shape[-1])
 
     def _rows(self, number: int, array: Any, scale: Any = None) -> jax.Array:
-        """A site's inputs, or without `scale` its slopes, as (examples, groups, rows, size)."""
+        """A site's inputs, or without `scale` its slopes, as (groups, rows, size)."""
         site, dtype = self._sites[number], self._call.space.dtype
         assert site.matmul is not None
         matmul, depth = site.matmul, len(site.scans)
@@ -157,32 +301,49 @@ class BatchStatistics:
 
         for _ in site.scans:
             arrange = jax.vmap(arrange)
-        # With the groups last but one, the axes are numbered as for `example_axis`.
-        array = jnp.moveaxis(arrange(array, scale), depth, -2)
-        allowed = range(1 if matmul.has_examples_first else len(matmul.rows))
-        axis = example_axis(site.scans, site.origin, matmul.rows, allowed, self.examples)
-        groups = [*site.origin.scans, array.ndim - 2]
-        rows = sorted(set(range(array.ndim - 1)) - set(groups), key=lambda x: (x != axis, x))
-        count = 1 if axis is None else self.examples
-        array = array.transpose(*groups, *rows, array.ndim - 1)
-        return array.reshape(matmul.view.shape[0], count, -1, array.shape[-1]).swapaxes(0, 1)
+        array, groups = arrange(array, scale), [*site.origin.scans, depth]
+        array = jnp.moveaxis(array, groups, range(len(groups)))
+        return array.reshape(matmul.view.shape[0], -1, array.shape[-1])
+
+    def _entries(
+        self,
+        number: int,
+        record: Record,
+        values: jax.Array,
+        owners: examples.Owners,
+        parted: Callable[[int, jax.Array], jax.Array],
+    ) -> Arrays:
+        """Places in the leaf and what to add there, with the examples along the first axis."""
+        site, values = self._sites[number], parted(number, values)
+        whole, count = _zero_tap(site).shape, len(values)
+        stacked = record.place.reshape(record.place.shape + (1,) * (len(whole) - record.place.ndim))
+        rows = math.prod(site.result.shape[axis] for axis in site.row_axes)
+        steps, distinct, size = (place := _entrywise_rows(site, stacked)).shape
+        if distinct == 1 and isinstance(owners, Regular) and not rows % (count * owners.run):
+            # An example's rows in one step go to the same places, and a sum beats a scatter.
+            values = values.reshape(count, steps, -1, size).sum(2, keepdims=True)
+            place = jnp.broadcast_to(place, values.shape)
+        else:
+            place = _entrywise_rows(site, jnp.broadcast_to(stacked, whole))
+            place = parted(number, place.reshape(1, -1, size))
+        return place.reshape(count, -1), values.reshape(count, -1)
 
     def _factors(self, by_site: Slopes, bounds: Slopes) -> dict[tuple[int, bool], jax.Array]:
         factors: dict[tuple[int, bool], Any] = collections.defaultdict(int)
         for layer, uses in enumerate(self.assignment.uses):
-            for site, is_transposed in uses:
+            for site, is_transposed in (use for use in uses if use.site in by_site):
                 factors[layer, is_transposed] += self._outer_products(by_site[site], bounds[site])
         return dict(factors)
 
     def _outer_products(self, rows: jax.Array, bound: jax.Array) -> jax.Array:
         """No entry of the rows is larger than `bound`."""
         if rows.shape[-1] > self._settings.largest_factor:
-            return self._einsum("egri,egri->gi", rows, rows)
+            return self._einsum("gri,gri->gi", rows, rows)
         if not self._settings.is_rounded or rows.shape[-1] < _NARROWEST_IN_FLOAT16:
-            return self._einsum("egri,egrj->gij", rows, rows)
+            return self._einsum("gri,grj->gij", rows, rows)
         unit = jnp.maximum(bound / 2**15, np.finfo(np.float32).tiny)
         half = (rows * (1 / unit)).astype(np.float16)
-        sums = self._einsum("egri,egrj->gij", half, half, preferred_element_type=np.float32)
+        sums = self._einsum("gri,grj->gij", half, half, preferred_element_type=np.float32)
         return sums * unit * unit
 
     def _early_and_late(self, inputs: Slopes, bases: list[Bases]) -> tuple[list[Bases], ...]:
@@ -200,7 +361,7 @@ class BatchStatistics:
     def _rotated(self, by_site: Slopes, bases: list[Bases], side: int) -> Slopes:
         rotated = {}
         for uses, pair in zip(self.assignment.uses, bases, strict=True):
-            for site, is_transposed in uses:
+            for site, is_transposed in (use for use in uses if use.site in by_site):
                 rows, basis = by_site[site], pair[side ^ is_transposed]
                 rotated[site] = (
                     rows if basis is None else self._einsum("egri,gij->egrj", rows, basis)
@@ -208,7 +369,12 @@ class BatchStatistics:
         return rotated
 
     def _eigenvalues(
-        self, inputs: Slopes, slopes: Slopes, early: list[Bases], late: list[Bases]
+        self,
+        layers: list[int],
+        inputs: Slopes,
+        slopes: Slopes,
+        early: list[Bases],
+        late: list[Bases],
     ) -> Slopes:
         """The squares of the examples' gradients, in the factors' eigenvectors."""
         slopes = self._rotated(slopes, early, side=1)
@@ -226,51 +392,32 @@ class BatchStatistics:
             size = pairs[0][0].shape[1] * math.prod(x.shape[-1] for x in pairs[0])
             return _sum_of_squares(functools.partial(gradient, bases), pairs, size)
 
-        found: dict[int, Any] = {}
-        for layer, uses in enumerate(self.assignment.uses):
-            by_count = collections.defaultdict(list)
-            for site, is_transposed in uses:
-                pair = inputs[site], slopes[site]
-                by_count[len(pair[0])].append(pair[::-1] if is_transposed else pair)
-            if by_count:
-                found[layer] = sum(squares(late[layer], pairs) for pairs in by_count.values())
+        found = {}
+        for layer in layers:
+            pairs = [
+                (slopes[site], inputs[site]) if is_transposed else (inputs[site], slopes[site])
+                for site, is_transposed in self.assignment.uses[layer]
+            ]
+            if pairs:
+                found[layer] = squares(late[layer], pairs)
         return found
 
-    def _diagonal(self, records: dict[int, Record], slopes: Slopes) -> dict[int, jax.Array]:
+    def _diagonal(self, parts: dict[int, Arrays]) -> dict[int, jax.Array]:
         by_segment = collections.defaultdict(list)
-        for number in self.assignment.entrywise:
-            site = self._sites[number]
-            part = _by_example(site, records[number], slopes[number], self.examples)
-            by_segment[site.origin.segment].append(part)
+        for number, part in parts.items():
+            by_segment[self._sites[number].origin.segment].append(part)
 
         def squares(shape: tuple[int, ...], parts: Sequence[Arrays]) -> jax.Array:
             def gradient(parts: Sequence[Arrays]) -> jax.Array:
                 flat = jnp.zeros(math.prod(shape), self._call.space.dtype)
                 for index, values in parts:
-                    flat = flat.at[index].add(values.astype(flat.dtype))
+                    flat = flat.at[index].add(values)
                 return flat.reshape(shape)
 
             return _sum_of_squares(gradient, parts, math.prod(shape))
 
         segments = self._call.space.segments
         return {i: squares(segments[i].shape, parts) for i, parts in by_segment.items()}
-
-    def _with_rough(
-        self, diagonal: Slopes, gradient: Callable[[Vector], Slopes], cotangent: Vector
-    ) -> Slopes:
-        count, dtype = min(self.examples, MOST_GROUPS), self._call.space.dtype
-
-        def of_group(group: jax.Array) -> Slopes:
-            chosen = (jnp.arange(self.examples) % count == group)[:, None]
-            parts = (jnp.where(chosen, x.reshape(self.examples, -1), 0) for x in cotangent)
-            shaped = tuple(x.reshape(y.shape) for x, y in zip(parts, cotangent, strict=True))
-            return jax.tree.map(lambda x: jnp.square(x.astype(dtype)), gradient(shaped))
-
-        rough, diagonal = _total(of_group, jnp.arange(count)), dict(diagonal)
-        for view in self.assignment.rough:
-            found = rough[view.segment], diagonal.get(view.segment, 0)
-            diagonal[view.segment] = jnp.where(view.covered(), *found)
-        return diagonal
 
     def _einsum(self, formula: str, *operands: jax.Array, **options: Any) -> jax.Array:
         precision = "default" if self._settings.is_rounded else "highest"
@@ -284,39 +431,30 @@ def _largest(array: Any) -> jax.Array:
     return jnp.max(jnp.abs(array), initial=0).astype(np.float32)
 
 
-def _count_examples(outputs: list[tuple[int, ...]], given: list[tuple[int, ...]]) -> int:
-    """The outputs' first axis, unless that joins the examples and their tokens."""
-    lengths = {shape[0] if shape else 1 for shape in outputs}
-    length = math.gcd(*lengths)
-    if any(shape[:1] == (length,) for shape in given):
-        return length
-    dividing = (
-        shape[0] for shape in given if len(shape) > 1 and shape[0] and not length % shape[0]
-    )
-    return next(dividing, length)
-
-
-def _count_rows(site: Site) -> int:
-    assert site.matmul is not None
-    steps = [scan.length for depth, scan in enumerate(site.scans) if depth not in site.origin.scans]
-    return math.prod([*steps, *site.matmul.rows])
-
-
 def _zero_tap(site: Site) -> jax.Array:
     return jnp.zeros((*(scan.length for scan in site.scans), *site.result.shape), site.result.dtype)
 
 
-def _by_example(
-    site: Site, record: Record, slope: jax.Array, examples: int
-) -> tuple[jax.Array, jax.Array]:
-    """Places in the leaf and what to add there, with the examples along the first axis."""
-    values, axis = record.slope * slope, site.example_axis
-    index = record.place.reshape(record.place.shape + (1,) * (values.ndim - record.place.ndim))
-    summed = [i for i, size in enumerate(index.shape) if size == 1 and i != axis]
-    values = values.sum(summed, keepdims=True)
-    pair = jnp.broadcast_to(index, values.shape), values
-    first, second = (x if axis is None else jnp.moveaxis(x, axis, 0) for x in pair)
-    return first.reshape(examples, -1), second.reshape(examples, -1)
+def _entrywise_rows(site: Site, array: jax.Array) -> jax.Array:
+    """From the shape of a site's tap to (steps, rows, size)."""
+    depth = len(site.scans)
+    axes = [depth + axis for axis in site.row_axes]
+    steps, rows = math.prod(array.shape[:depth]), math.prod(array.shape[axis] for axis in axes)
+    return jnp.moveaxis(array, axes, range(depth, depth + len(axes))).reshape(steps, rows, -1)
+
+
+def _sketch(rows: jax.Array) -> jax.Array:
+    """One number for each row. The weights are irregular, so that a row's entries do not cancel."""
+    weights = np.random.default_rng(0).standard_normal(rows.shape[-1]).astype(rows.dtype)
+    return jnp.einsum("gri,i->gr", rows, weights, precision="highest")
+
+
+def _with_groups(sums: Sums, grouped: Sums, rough: Sequence[View]) -> Sums:
+    diagonal = dict(sums.diagonal)
+    for view in rough:
+        found = grouped.diagonal[view.segment], diagonal.get(view.segment, 0)
+        diagonal[view.segment] = jnp.where(view.covered(), *found)
+    return Sums({}, sums.slopes | grouped.slopes, diagonal, sums.eigenvalues | grouped.eigenvalues)
 
 
 def _sum_of_squares(gradient: Callable[[Any], Any], by_example: PyTree, size: int) -> Any:
@@ -325,16 +463,22 @@ def _sum_of_squares(gradient: Callable[[Any], Any], by_example: PyTree, size: in
     most = max(1, min(count, _ENTRIES_AT_ONCE // size))
     width = max(x for x in range(1, most + 1) if count % x == 0)
     chunks = jax.tree.map(lambda x: x.reshape(count // width, width, *x.shape[1:]), by_example)
-    return _total(lambda chunk: jnp.square(jax.vmap(gradient)(chunk)).sum(0), chunks)
+
+    def of_chunk(number: jax.Array) -> jax.Array:
+        return jnp.square(jax.vmap(gradient)(jax.tree.map(lambda x: x[number], chunks))).sum(0)
+
+    return _total(of_chunk, count // width)
 
 
-def _total(function: Callable[[Any], PyTree], stacked: PyTree) -> Any:
-    """The sum of a function over the first axis, which is traced once."""
-    first = jax.tree.map(lambda x: x[0], stacked)
-    if len(jax.tree.leaves(stacked)[0]) == 1:
+def _total(function: Callable[[jax.Array], PyTree], count: int | jax.Array) -> Any:
+    """The sum of a function over the numbers below `count`. It is traced once."""
+    first: Any = np.zeros((), np.int32)
+    if isinstance(count, int) and count == 1:
         return function(first)
     traced = jax.jit(function)
     zeros = jax.tree.map(jnp.zeros_like, traced.eval_shape(first))
-    return jax.lax.scan(
-        lambda sums, x: (jax.tree.map(jnp.add, sums, traced(x)), None), zeros, stacked
-    )[0]
+
+    def add(number: jax.Array, sums: PyTree) -> PyTree:
+        return jax.tree.map(jnp.add, sums, traced(number))
+
+    return jax.lax.fori_loop(first, jnp.asarray(count, np.int32), add, zeros)
