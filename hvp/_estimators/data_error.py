@@ -44,7 +44,10 @@ def data_stderr(
 ) -> jax.Array:
     if A.traceable and checkpoint is None:
         return _on_device(interface.for_compiling(A), seed, blocks, width)
-    phase = checkpoint and checkpoint.next_phase({"batches": A.batch_count, "width": width})
+    phase = None
+    if checkpoint is not None:
+        order = [part["order"] for part in checkpoint.identity["contents"]["A"] if "order" in part]
+        phase = checkpoint.next_phase({"batches": A.batch_count, "width": width, "order": order})
     with phase.claimed() if phase else contextlib.nullcontext():
         return _from_host(A, seed, blocks, width, phase)
 
@@ -54,16 +57,21 @@ def _from_host(
 ) -> jax.Array:
     found: list[tuple[jax.Array, jax.Array]] = []
     if checkpoint and (saved := checkpoint.read_identity()):
-        if saved != checkpoint.identity:
+        now = checkpoint.identity
+        if (saved["batches"], saved["width"]) != (now["batches"], now["width"]):
             raise checkpoint.refusal("the data was cut into other batches")
         found = checkpoint.restore(_types(A, checkpoint.saved_at // width, width, seed))
+        order = saved.get("order", now["order"])
+        # None says that a row is not the same batch in all blocks.
+        now["order"] = order if len(found) >= blocks or order == now["order"] else None
     while len(found) < blocks:
         number = arguments.on_device(np.int32(len(found)), space_of(A))
         probes = _probes(space_of(A), seed, number, width)
         found.append(_quadratics(A, probes) if A.traceable else A.batch_quadratics(probes))
         if checkpoint and (len(found) == blocks or checkpoint.is_due((len(found) + 1) * width)):
             checkpoint.save(len(found) * width, _beside(seed, found))
-    return _from_blocks(found, A.keeps_order)
+    is_mixed = checkpoint is not None and checkpoint.identity["order"] is None
+    return _from_blocks(found, A.keeps_order and not is_mixed)
 
 
 def _types(A: Any, blocks: int, width: int, seed: jax.Array) -> Any:

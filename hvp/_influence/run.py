@@ -13,12 +13,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from hvp._influence.order import Ordered
 from hvp._influence.scoring import Scorer, Scores, Tally
 from hvp._influence.solving import Solved, System, joined, only_row
+from hvp._influence.stored_format import migrated
 from hvp._operators.interface import space_of
 from hvp._params import vectors
 from hvp._params.space import jit_on_mesh
-from hvp._problems.batches.examples import Dataset, Stretch
+from hvp._problems.batches.examples import Stretch
 from hvp._results.checkpoints import Checkpoint, Identity
 from hvp._runtime.xla import is_top_level
 from hvp._solvers.core import arguments, identity
@@ -44,7 +46,7 @@ class Run:
         self,
         system: System,
         scorer: Scorer,
-        test: Dataset | None,
+        test: Ordered | None,
         block_size: int | None,
         keeps_solutions: bool,
         watch: Watch,
@@ -149,9 +151,11 @@ class Run:
         saved, checkpoint.identity = checkpoint.read_identity(), self._identity()
         if saved is None:
             return
+        saved = migrated(saved, self._scorer.train, None if self._is_self else self._test)
         if difference := identity.difference(saved, checkpoint.identity, self._system.A):
             raise checkpoint.refusal(difference)
-        checkpoint.identity, standing = saved, saved["standing"]
+        checkpoint.identity = identity.resumed(saved, checkpoint.identity)
+        standing = saved["standing"]
         state = checkpoint.restore(self._types(standing["arrays"]))
         tally = Tally(self._scorer.space, self._scorer.top, state["tally"], standing["scored"])
         finished, waiting = ([state[x]] if state[x] else [] for x in ("finished", "waiting"))
@@ -160,7 +164,7 @@ class Run:
 
     def _identity(self) -> Identity:
         system, scorer = self._system, self._scorer
-        first = next(iter(self._test)).first(1)
+        first = self._test.first.first(1)
         gradient = tuple(scorer.gradients.gradients(first, 1)(*first.arrays))
         plain = {
             "top": scorer.top,
@@ -168,15 +172,17 @@ class Run:
             # Under their own names these two might be raised, which finished solves would ignore.
             "each solve's max_products": system.max_products,
             "each solve's tol": float(arguments.fetch(system.tol)[0]),
-            "the checksum of train": scorer.train.checksum(),
-            "the checksum of test": "self" if self._is_self else self._test.checksum(),
+            "test": "self" if self._is_self else None,
         }
         inputs = {
             "damping": system.shift,
             "preconditioner": system.preconditioner,
             "the gradient of losses": space_of(system.A).convert(only_row(gradient), scorer.space),
         }
-        return identity.of_run("influence", system.damped, plain, inputs)
+        contents = {"losses on train": [scorer.train.contents()]}
+        if not self._is_self:
+            contents["losses on test"] = [self._test.contents()]
+        return identity.of_run("influence", system.damped, plain, inputs, contents)
 
     def _types(self, arrays: dict[str, list[Any]]) -> dict[str, Any]:
         """Of a saved state. Solutions are sharded as a block is, and the rest like a scalar."""

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from hvp._compiler.options import Curvature, Options
+from hvp._influence.order import Ordered
 from hvp._params.space import Space, Vector
-from hvp._problems.batches.examples import Dataset
 from hvp._problems.frameworks import problem_of
 from hvp._results.progress import Bar, wants_bar
 from hvp._results.status import warn
@@ -111,14 +111,12 @@ class Scorer:
         self.gradients = problem.example_gradients(read_space)
         self.space = self.gradients.space
         self.train = self.dataset(train, "train")
-        self._first_losses: np.ndarray | None = None
         self._shown = 0
-        examples = next(iter(self.train))
         with self.train.batches.explaining():
-            self.gradients.check(examples, self._batch_size)
+            self.gradients.check(self.train.first, self._batch_size)
 
-    def dataset(self, given: PyTree, name: str) -> Dataset:
-        return Dataset(given, name, self.gradients.losses, self.space.is_global)
+    def dataset(self, given: PyTree, name: str) -> Ordered:
+        return Ordered(given, name, self.gradients)
 
     def score(
         self,
@@ -128,18 +126,14 @@ class Scorer:
         every: int | None = None,
     ) -> Scores:
         """Go on from where the tally stands. `after` is told of each stretch of examples."""
-        losses, is_whole = [], tally.seen == 0
         chunks = _CHUNKS_A_STRETCH if every is None else every // self._batch_size
         chunks = int(np.clip(chunks, 1, _CHUNKS_A_STRETCH))
         for stretch in self.train.stretches(self._batch_size, chunks, tally.seen):
             program = self.gradients.overlaps(stretch.examples, stretch.size, solutions)
-            values, overlaps = stretch.map(functools.partial(_call, program, solutions))
-            losses += [values] if self.train.batches.is_loader else []
+            _, overlaps = stretch.map(functools.partial(_call, program, solutions))
             tally.add(overlaps)
             self.show(len(stretch), overlaps)
             after(len(stretch))
-        if is_whole and losses and (known := arguments.fetch(*losses)) is not None:
-            self._require_same_order(np.concatenate(known).astype(np.float64))
         scores = tally.settled()
         assert scores is not None
         return scores
@@ -153,16 +147,6 @@ class Scorer:
     def close(self) -> None:
         if self.bar is not None:
             self.bar.close()
-
-    def _require_same_order(self, losses: np.ndarray) -> None:
-        if self._first_losses is None:
-            self._first_losses = losses
-        first = self._first_losses
-        if first.shape != losses.shape or not np.allclose(first, losses, 1e-2, equal_nan=True):
-            raise ValueError(
-                "train gave other examples, or another order, on a later pass, so a column of "
-                "scores would mix examples. Turn shuffling and augmentation off."
-            )
 
 
 def _call(program: Function, solutions: Vector, arrays: list[jax.Array]) -> PyTree:

@@ -9,6 +9,7 @@ from hvp._operators.planned import Planned
 from hvp._operators.symmetry import measure_asymmetry
 from hvp._params.space import Vector
 from hvp._problems.protocol import Host
+from hvp._results.checkpoints import Contents
 from hvp._runtime.xla import is_top_level
 
 _LEAST_ASYMMETRY = 1e-3
@@ -41,6 +42,9 @@ class Hosted(Planned):
                 "used under jit, vmap or grad. Its .plan says why."
             )
         return self._host
+
+    def _own_contents(self) -> Contents:
+        return self._host.contents()
 
     def _apply(self, vector: Vector) -> Vector:
         return self.host.multiply([vector])[0]

@@ -11,9 +11,11 @@ import jax
 
 from hvp._compiler.planning.memory import show_bytes
 from hvp._compiler.planning.plan import Plan
+from hvp._operators.contents import contents_of
 from hvp._operators.products import Products
 from hvp._params.forms import ArrayForm, Form
 from hvp._params.space import Space, Vector, rebuild
+from hvp._results.checkpoints import Contents
 from hvp._runtime import processes, residency
 from hvp._runtime.caches import jit
 from hvp._runtime.tensors import in_the_form_of, tensors_in, to_arrays
@@ -129,6 +131,11 @@ def non_finite_hint(A: Products) -> str:
 def scalars(A: Products) -> list[jax.Array]:
     """The shifts and factors that the operator was made with."""
     return A._scalars()
+
+
+def contents(A: Products) -> list[Contents]:
+    """Checksums of the arrays and functions that the operator was made from."""
+    return contents_of(A)
 
 
 # Memory

@@ -1,12 +1,17 @@
 """A curvature matrix on one batch: the residuals of a linearization, and the program on them."""
 
+from typing import Self
+
 import jax
 
 from hvp._compiler.options import Options
 from hvp._compiler.planning.planner import linearize
 from hvp._compiler.tracing.call import Call
+from hvp._operators.origin import Origin
 from hvp._operators.planned import Compiled
 from hvp._params.space import Vector
+from hvp._problems.contents import of_one_call
+from hvp._results.checkpoints import Contents
 from hvp._runtime.xla import is_top_level
 
 
@@ -18,6 +23,15 @@ class OneBatch(Compiled):
         super().__init__(call.space, value, call.like_params(gradient), [linearization], [error])
         self._residuals = [inputs[position] for position in linearization.shared] + computed
         self._linear_part = linearization.each
+        self._origin: Origin | None = Origin.of(linearization, inputs)
+
+    def _for_compiling(self) -> Self:
+        return super()._for_compiling()._replace(_origin=None)
+
+    def _own_contents(self) -> Contents:
+        if self._origin is None:
+            return super()._own_contents()
+        return of_one_call(self._origin.written, self._origin.inputs(self._residuals))
 
     def _is_compiled(self) -> bool:
         return self._space.layout.mesh is None

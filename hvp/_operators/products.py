@@ -17,7 +17,9 @@ from hvp._operators import blocks
 from hvp._operators.fields import Fields, default
 from hvp._params.forms import ArrayForm
 from hvp._params.space import Space, Vector
+from hvp._results.checkpoints import Contents
 from hvp._runtime import residency
+from hvp._runtime.checksums import checksum, digest
 from hvp._runtime.noise import rounding_noise
 from hvp._runtime.types import PyTree, Scalar
 
@@ -125,6 +127,10 @@ class Products(Fields, abc.ABC):
         """Its shifts and factors at any depth, with a number that stands for each diagonal."""
         return [scalar for operand in self._operands() for scalar in operand._scalars()]
 
+    def _own_contents(self) -> Contents:
+        """What it consists of, apart from its operands. Code under "hidden" is read as it is."""
+        return {"hidden": [self]}
+
     def _non_finite_hint(self) -> str:
         """A sentence on where NaN or infinity comes from, for warnings. Never called under jit."""
         return next(filter(None, (x._non_finite_hint() for x in self._operands())), "")
@@ -186,6 +192,21 @@ class BuiltIn(Products):
 
     def _for_compiling(self) -> Self:
         return self._with_operands(lambda operand: operand._for_compiling())
+
+    def _own_contents(self) -> Contents:
+        """The arrays of a matrix without operands were computed, and rounding may change those."""
+        if not self._operands():
+            return {"is_computed": True}
+        nodes = jax.tree.leaves(list(self._split()[0].values()), lambda x: isinstance(x, Fields))
+        if all(map(_is_matrix, nodes)):
+            return {}
+        # Checkpoints hold this, and so the names of an expression's operations must stay.
+        names = [type(x).__name__ if isinstance(x, Fields) else "" for x in nodes]
+        found = [
+            None if _is_matrix(node) else (name, list(map(checksum, jax.tree.leaves(node))))
+            for name, node in zip(names, nodes, strict=True)
+        ]
+        return {"arrays": digest(found)}
 
 
 def _is_matrix(node: Any) -> bool:

@@ -2,7 +2,8 @@
 
 import numbers
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +11,10 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from hvp._compiler.ir.program import Program
+from hvp._compiler.tracing.written import Written
 from hvp._operators import interface
 from hvp._operators.base import Combination, LinearMap, Operator
+from hvp._operators.contents import reaches_a_matrix
 from hvp._operators.fields import Fields
 from hvp._operators.products import BuiltIn
 from hvp._operators.symmetry import measure_asymmetry
@@ -19,7 +22,10 @@ from hvp._params.forms import ArrayForm, Form, require_real
 from hvp._params.selection import space_of
 from hvp._params.space import Space, Vector
 from hvp._params.trees import take_apart
+from hvp._problems.contents import of_one_call
+from hvp._results.checkpoints import Contents
 from hvp._runtime.caches import jit
+from hvp._runtime.checksums import checksum
 from hvp._runtime.noise import rounding_noise
 from hvp._runtime.types import Array, PyTree
 from hvp._runtime.xla import is_top_level
@@ -87,8 +93,12 @@ def as_operator(
         )
     space = _space(n, like, dtype)
     form = ArrayForm.FLAT if like is None else space.template
-    wrap = TracedFunction if traceable else _HostFunction
-    return _probed(wrap(a, space, form, float(eps or rounding_noise(space.dtype))), "function")
+    noise = float(eps or rounding_noise(space.dtype))
+    if not traceable:
+        return _probed(_HostFunction(a, space, form, noise), "function")
+    A = TracedFunction(a, space, form, noise)
+    A._caller = _Caller(a) if is_top_level() and reaches_a_matrix(a) else None
+    return _probed(A, "function")
 
 
 def _probed(A: Operator, what: str) -> Operator:
@@ -146,6 +156,9 @@ class _Dense(BuiltIn, Operator):
         product = jnp.matmul(self._matrix, self._space.to_flat(vector), precision="highest")
         return self._space.from_flat(product)
 
+    def _own_contents(self) -> Contents:
+        return {"arrays": checksum(self._matrix)}
+
 
 _asymmetry = jit(lambda a: jnp.max(jnp.abs(a - a.T)) / jnp.max(jnp.abs(a)))
 
@@ -169,6 +182,16 @@ class _HostFunction(BuiltIn, Operator):
     def _apply(self, vector: Vector) -> Vector:
         return _call(self._function, self._space, self._form, vector)
 
+    def _own_contents(self) -> Contents:
+        return {"hidden": [self._function]}
+
+
+@dataclass(frozen=True)
+class _Caller:
+    """A function that calls other operators, as a field that `jit` does not tell apart."""
+
+    function: Callable[..., PyTree] = field(compare=False)
+
 
 class TracedFunction(BuiltIn, Operator):
     def __init__(
@@ -191,9 +214,20 @@ class TracedFunction(BuiltIn, Operator):
                 "with jax.numpy, or pass traceable=False to have it called from the host."
             ) from error
         self._space, self.eps = space, eps
+        self._caller: _Caller | None = None
 
     def _apply(self, vector: Vector) -> Vector:
         return tuple(self._program(*self._data, *vector))
+
+    def _for_compiling(self) -> Self:
+        return self if self._caller is None else self._replace(_caller=None)
+
+    def _own_contents(self) -> Contents:
+        if self._caller is not None:  # Its graph has the others' plans in it, which may change.
+            return {"hidden": [self._caller.function]}
+        vector = range(len(self._data), len(self._program.graph.inputs))
+        written = Written(None, "", [self._program.graph], [range(vector.stop)], vector)
+        return of_one_call(written, [*self._data, *(None for _ in vector)])
 
     def _own_callbacks(self) -> tuple[str, ...]:
         return self._program.callbacks

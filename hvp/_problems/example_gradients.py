@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,19 +11,21 @@ import numpy as np
 from hvp._compiler.ir.graph import trace
 from hvp._compiler.ir.interpreter import Value, arrays_of, mark
 from hvp._compiler.ir.primitives import MATMULS
-from hvp._compiler.ir.program import Program
+from hvp._compiler.ir.program import Program, flatten
 from hvp._compiler.rewrites import PATTERN_RULES
 from hvp._compiler.rewrites.selections import with_fixed_rounding
 from hvp._compiler.rewrites.substitution import Substituter
 from hvp._compiler.tracing import returns
 from hvp._compiler.tracing.fresh import trace_afresh
 from hvp._compiler.tracing.obstacles import has_unlowerable_tangent
+from hvp._compiler.tracing.written import Reading, Written
 from hvp._params import vectors
 from hvp._params.layout import gathered
 from hvp._params.space import Space, Vector
 from hvp._params.trees import show_path, take_apart
 from hvp._problems.batches.batch import with_leaves
 from hvp._problems.batches.examples import SAMPLE_SIZE, BatchStructure, Examples
+from hvp._problems.contents import Ledger
 from hvp._runtime import processes
 from hvp._runtime.devices import to_device
 from hvp._runtime.types import Function, PyTree
@@ -46,6 +49,7 @@ class ExampleGradients:
         self._point = [to_device(self._leaves[position]) for position in self._positions]
         self._traced: dict[Hashable, Compiled] = {}
         self._costs: dict[Hashable, float] = {}
+        self._readings: dict[Hashable, Reading] = {}
 
     def losses(self, batch: PyTree) -> jax.Array:
         return self._losses_at(self._point, batch)
@@ -65,6 +69,23 @@ class ExampleGradients:
 
         compiled = _trace(both_ways, examples.chunk_types(len(examples)))[0]
         require_same_losses(*np.array(processes.to_host(compiled(*examples.arrays)), np.float64))
+
+    def reading(self, examples: Examples, ledger: Ledger) -> Reading:
+        layout, count = examples.layout, len(self._point)
+        key = layout, examples.chunk_types(len(examples))
+        if key not in self._readings:
+
+            def losses(*arrays: jax.Array) -> list[jax.Array]:
+                return [self._losses_at(arrays[:count], layout.build(arrays[count:]))]
+
+            types: list[Any] = [*map(jax.typeof, self._point), *key[1]]
+            graph, data = flatten(*trace_afresh(losses, types, self._losses)[:2])
+            batch = range(len(data) + count, len(graph.inputs))
+            counted = range(len(data), batch.start)
+            written = Written(None, "", [graph], [range(batch.stop)], counted)
+            found = ledger.read(written, [*data, *self._point], batch)
+            self._readings[key] = found._replace(batch=tuple(map(batch.index, found.batch)))
+        return self._readings[key]
 
     def gradients(self, examples: Examples, size: int) -> Compiled:
         """From the arrays of a chunk to the block of its examples' gradients."""

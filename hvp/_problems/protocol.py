@@ -8,9 +8,12 @@ import jax
 from hvp._compiler.options import Options
 from hvp._compiler.planning.plan import Plan
 from hvp._compiler.tracing.call import Call
+from hvp._compiler.tracing.written import Reading
 from hvp._params.space import Space, Vector
 from hvp._problems.batches.examples import Examples
 from hvp._problems.batches.problem import BatchProblem, Data
+from hvp._problems.contents import Ledger
+from hvp._results.checkpoints import Contents
 from hvp._runtime.types import Function, PyTree, Wrt
 
 
@@ -49,6 +52,9 @@ class Host(Protocol):
 
     def pull_back(self, flat: jax.Array) -> Vector:
         """The product with the transpose of a Jacobian."""
+
+    def contents(self) -> Contents:
+        """What it consists of, for a checkpoint. Over batches, this takes a pass."""
 
 
 class NotCompiled(Exception):
@@ -99,6 +105,9 @@ class Gradients(Protocol):
 
     def check(self, examples: Examples, most: int) -> None:
         """Raise now what would otherwise be raised only after the first solves."""
+
+    def reading(self, examples: Examples, ledger: Ledger) -> Reading:
+        """What the losses of this batch are, for a checkpoint."""
 
     def gradients(self, examples: Examples, size: int) -> Function:
         """From the arrays of a chunk to the block of its examples' gradients."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -20,10 +21,14 @@ VERSION = 2
 _PREFIX = "products"
 _NEXT_PHASE = "sequel"  # the folder's name in the format
 _LOCK = ".lock"
+# A separator, the ending of TensorStore's locks, a bucket's prefix, and bytes that are no UTF-8.
+_SPECIAL = re.compile(r"\\|\.__lock(?=/)|gs:(?=/)|[\ud800-\udfff]")
 _SECONDS_BETWEEN_WRITES = 300
 _MOST_TIME_IN_WRITES = 0.1
 
 Identity = dict[str, Any]
+Contents = dict[str, Any]
+"""Checksums of what one matrix or one set of examples consists of."""
 
 
 class Checkpoint:
@@ -44,6 +49,7 @@ class Checkpoint:
         self.is_of_a_part = False  # whose outcome the whole run saves
         self._folder = _absolute(os.fspath(folder))
         self._next_write = time.monotonic() + _SECONDS_BETWEEN_WRITES
+        _require_plain_path(os.fspath(self._folder))
         _require_own_folder(self._folder)
 
     def next_phase(self, identity: Identity) -> "Checkpoint":
@@ -209,6 +215,16 @@ def _absolute(folder: str) -> Any:
     from etils import epath  # as Orbax does, for buckets
 
     return epath.Path(folder if "://" in folder else os.path.abspath(os.path.expanduser(folder)))  # noqa: PTH100, PTH111
+
+
+def _require_plain_path(folder: str) -> None:
+    """TensorStore would put the arrays in another folder, or fail only at the first save."""
+    path = folder.partition("://")[2] or folder.replace(os.sep, "/")
+    if found := _SPECIAL.search(f"{path}/"):
+        raise ValueError(
+            f"The path of the checkpoint, {folder!r}, has {found[0]!r} in it, under which Orbax "
+            "cannot store arrays. Name another folder."
+        )
 
 
 def _require_own_folder(folder: Any) -> None:

@@ -123,7 +123,7 @@ def test_small_batches_of_test_examples_share_one_pass(K):
 
     train, test = Counting(), [tuple(x[i : i + 1] for x in TEST) for i in range(5)]
     assert error(influence(K, train=train, test=test).scores, influence(K).scores) < 1e-5
-    assert train.passes == 2  # the first reads one batch, to check the losses
+    assert train.passes == 2  # the first only begins, to check the losses and the order
 
 
 @pytest.mark.parametrize(("tokens", "is_reverse"), [(1, False), (64, True)])

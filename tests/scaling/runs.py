@@ -72,3 +72,42 @@ CHEAP_RUNS = {
     "trace": lambda **options: hvp.trace(in_float16(), **options),
     "shifted": lambda **options: hvp.trace(shifted_over_batches(), **options),
 }
+
+
+ROWS = (np.arange(12 * N).reshape(12, N) * 7 % 11 - 5).astype(np.float32) / 16
+
+
+def row_losses(w, batch):
+    return batch[1] * (batch[0] @ w - 1) ** 2 / 2
+
+
+def row_batches():
+    return [(ROWS[i : i + 4], 1 + i // 4) for i in (0, 4, 8)]
+
+
+def over_rows(decay=0.75):
+    def loss(w, batch):
+        return row_losses(w, batch).mean() + decay * w @ w / 2
+
+    return hvp.Hessian.from_batches(loss, np.zeros(N, np.float32), row_batches())
+
+
+def sum_of_parts(decay=0.75):
+    return (over_rows(decay) + 0.5 * hvp.as_operator(MATRIX)).shift(ENTRIES)
+
+
+def row_influence(**options):
+    start, test = np.zeros(N, np.float32), (ROWS[:4], 1)
+    return hvp.influence(
+        MATRIX, row_losses, start, row_batches(), test, damping=0.5, block_size=2, **options
+    )
+
+
+# Each is stored as it was when a release of format 2 was cut off.
+STORED_RUNS = {
+    "eigsh": lambda **options: hvp.eigsh(sum_of_parts(), 2, **options),
+    "minres": lambda **options: hvp.minres(over_rows(), B, **options),
+    "logdet": lambda **options: hvp.logdet(MATRIX, rtol=0.01, **options),
+    "trace": lambda **options: hvp.trace(over_rows(), rtol=0.02, **options),
+    "influence": row_influence,
+}

@@ -19,7 +19,19 @@ from hvp._results import checkpoints
 from tests.compiler.cases import quick_and_system
 from tests.oracles import error, flat
 from tests.scaling import networks as net
-from tests.scaling.runs import CHEAP_RUNS, MATRIX, RUNS, B, N, quadratic, run_to_file, tallied
+from tests.scaling.runs import (
+    CHEAP_RUNS,
+    MATRIX,
+    RUNS,
+    STORED_RUNS,
+    B,
+    N,
+    over_rows,
+    quadratic,
+    run_to_file,
+    sum_of_parts,
+    tallied,
+)
 
 pytestmark = pytest.mark.filterwarnings("error::hvp.ConvergenceWarning")
 
@@ -100,6 +112,13 @@ def test_a_finished_solve_does_not_vouch_for_a_slightly_different_system(tmp_pat
     options = {"damping": -0.55, "tol": 1e-5, "checkpoint": tmp_path}
     hvp.cg(hvp.as_operator(MATRIX, eps=1e-6), B, **options)
     nearby = MATRIX + np.float32(3e-5) * np.eye(N, dtype=np.float32)
+    with pytest.raises(ValueError, match="the operator differs"):
+        hvp.cg(nearby, B, **options)
+    (file,) = tmp_path.glob("*/run/metadata")
+    header = json.loads(file.read_text())
+    # Earlier releases stored only these, by which so small a change goes unnoticed.
+    header["identity"] = {x: header["identity"][x] for x in ("options", "sketches", "apart")}
+    file.write_text(json.dumps(header))
     x = hvp.cg(nearby, B, **options).x
     assert error((nearby.astype(float) - 0.55 * np.eye(N)) @ np.asarray(x), B) < 1.1e-5
 
@@ -219,6 +238,29 @@ def test_format_1_goes_on_to_true_float32(name, tmp_path):
     assert_same(CHEAP_RUNS[method](checkpoint=tmp_path), result)  # now from format 2
 
 
+@pytest.mark.parametrize("name", quick_and_system(["minres"], sorted({*STORED_RUNS} - {"minres"})))
+def test_unfinished_checkpoints_of_format_2_resume(name, tmp_path, saves):
+    """These have only sketches, and no checksums."""
+    shutil.unpack_archive(SAVED / f"format-2-{name}.zip", tmp_path)
+    (saved_at,) = steps_in(tmp_path)
+    resumed = STORED_RUNS[name](checkpoint=tmp_path)
+    assert resumed.ok
+    if name == "trace":  # It had come to the probes of its sequel.
+        assert steps_in(tmp_path) == [saved_at]
+        assert abs(resumed.value - np.trace(over_rows().to_dense())) < 3 * resumed.stderr
+    else:
+        assert min(saves) > saved_at or name == "influence"  # whose solves count from zero
+        assert error(essence(resumed), essence(STORED_RUNS[name]())) < 1e-4
+
+
+def test_stored_checksums_still_tell_their_problem_from_another(tmp_path):
+    shutil.unpack_archive(SAVED / "checksums-eigsh.zip", tmp_path)
+    with pytest.raises(ValueError, match=r"the operator differs \(the function"):
+        hvp.eigsh(sum_of_parts(decay=0.750001), 2, checkpoint=tmp_path)
+    expected = np.linalg.eigvalsh(np.asarray(sum_of_parts().to_dense(), float))[:-3:-1]
+    assert error(STORED_RUNS["eigsh"](checkpoint=tmp_path).values, expected) < 1e-4
+
+
 @pytest.mark.parametrize("name", ["cg", pytest.param("eigsh", marks=pytest.mark.system)])
 def test_a_run_goes_on_to_a_tighter_tol(name, tmp_path):
     loose = RUNS[name](MATRIX, tol=1e-2, checkpoint=tmp_path)
@@ -273,7 +315,8 @@ def test_a_finished_run_is_read_without_compiling_its_loop(tmp_path, compilation
 def essence(result):
     if hasattr(result, "nodes"):  # which rounding moves much more than it does their moments
         return np.sum(result.weights * result.nodes**3, axis=1)
-    return next(getattr(result, f) for f in ("values", "x", "alpha", "value") if hasattr(result, f))
+    names = "values", "x", "alpha", "value", "scores"
+    return next(getattr(result, name) for name in names if hasattr(result, name))
 
 
 def test_what_cannot_be_a_checkpoint_is_refused_at_once(tmp_path):

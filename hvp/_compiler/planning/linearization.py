@@ -12,6 +12,7 @@ from hvp._compiler.ir.program import Program
 from hvp._compiler.planning.linear_part import LinearPart, undifferentiable
 from hvp._compiler.planning.narrowing import Narrowing
 from hvp._compiler.planning.plan import Plan
+from hvp._compiler.tracing.written import Written
 from hvp._params.space import Vector
 from hvp._runtime.caches import jit
 from hvp._runtime.devices import tied_sharding
@@ -33,6 +34,7 @@ class Linearization:
     each: LinearPart  # whose residuals are the shared inputs, and then the computed ones
     varying: tuple[bool, ...]  # for each computed residual, whether it depends on the batch
     plan: Plan = field(compare=False)  # another memory limit need not mean another program
+    written: Written = field(compare=False)
     _compiled_for: set[object] = field(default_factory=set, compare=False, init=False)
 
     @functools.cached_property

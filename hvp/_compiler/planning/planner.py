@@ -112,7 +112,8 @@ class _Planner:
         if split.narrowed is not None:
             narrowing = Narrowing(trial[0], trial[1], split.last.shared, split.narrowed.scaling)
         linear, read = LinearPart(each, split.is_half, twin), split.stages.shared
-        linearization = Linearization(once, read, narrowing, linear, candidate.varying, plan)
+        written, varying = self._variants.written(once, split.variant.data), candidate.varying
+        linearization = Linearization(once, read, narrowing, linear, varying, plan, written)
         return linearization, [to_device(item) for item in split.variant.data]
 
     def _leaves_room(self, candidate: _Candidate, vectors: int) -> bool:

@@ -73,6 +73,7 @@ class Variants:
         self._is_streamed = options.batching.is_streamed
         self._vector_count = len(call.space.piece_shapes)
         self._objective = Objective(call, options)
+        self.written = self._objective.written
         self._traced, self._kept = functools.cache(self._trace), functools.cache(self._keep)
         self.get = functools.cache(self._split)
 

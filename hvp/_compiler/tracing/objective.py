@@ -30,6 +30,7 @@ from hvp._compiler.tracing.obstacles import (
     has_unlowerable_tangent,
     second_order_obstacle,
 )
+from hvp._compiler.tracing.written import Written
 from hvp._params.layout import gathered
 from hvp._params.trees import TreeDef
 from hvp._runtime.types import Function
@@ -106,6 +107,12 @@ class Objective:
         """The forward pass and the criterion, which take their data and then the call's arrays."""
         assert self._criterion is not None
         return with_fixed_rounding(*self._forward), with_fixed_rounding(*self._criterion)
+
+    def written(self, key: Hashable, data: Sequence[Any]) -> Written:
+        """For programs that take `data`, and then the call's arrays."""
+        traced = [x for x in (self._forward, self._criterion) if x is not None]
+        count = len(self.call.arrays)
+        return Written.of(key, self.curvature.value, traced, data, count, self.call.counted)
 
     def _prepare(
         self,

@@ -15,6 +15,8 @@ from hvp._problems.batches.batch import Batch
 from hvp._problems.batches.feeding import send
 from hvp._problems.batches.problem import MOST_SIGNATURES, BatchProblem, Prepared, no_batches_error
 from hvp._problems.batches.tally import Tally
+from hvp._problems.contents import Ledger, leaf_of
+from hvp._results.checkpoints import Contents
 from hvp._runtime.caches import jit
 from hvp._runtime.devices import to_device
 
@@ -133,6 +135,16 @@ class Passes:
             errors.append(tried.error)
         self._scales = scales
         return errors
+
+    def contents(self) -> Contents:
+        """From a pass that computes nothing else."""
+        ledger = Ledger(self.problem.is_mean)
+        for batch in self.problem.read():
+            sent = self._send(batch, None)
+            reading = ledger.read(sent.linearization.written, sent.inputs, sent.places)
+            leaves = [leaf_of(sent.inputs[place]) for place in reading.batch]
+            ledger.add(reading, leaves, float(batch.weight))
+        return ledger.contents()
 
     def _send(self, batch: Batch, scales: list[jax.Array] | None) -> Sent:
         key, batch = (batch.signature, scales is not None), send(batch)

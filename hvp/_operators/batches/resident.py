@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +12,17 @@ from hvp._compiler.options import Batching, Options
 from hvp._compiler.planning.linear_part import LinearPart
 from hvp._compiler.planning.linearization import Linearization
 from hvp._operators.blocks import Multiply, in_blocks, quadratics
+from hvp._operators.origin import Origin
 from hvp._operators.planned import Compiled
 from hvp._params.space import Vector
 from hvp._problems.batches.batch import Batch
 from hvp._problems.batches.feeding import bytes_on_a_device, send, stack
 from hvp._problems.batches.problem import BatchProblem, Prepared
+from hvp._problems.contents import Ledger
+from hvp._results.checkpoints import Contents
+from hvp._runtime import processes
 from hvp._runtime.caches import jit
+from hvp._runtime.checksums import Condensed, checksums
 from hvp._runtime.types import PyTree
 
 
@@ -43,6 +49,41 @@ class _Group:
         return jax.lax.scan(advance, start, (stacked, self.weights))
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _Origins:
+    """What a checkpoint needs to know of a group."""
+
+    origin: Origin
+    weights: jax.Array  # as they were given
+    shapes: tuple[tuple[int, tuple[int, ...]], ...] = field(metadata={"static": True})  # by place
+    derived: tuple[int, ...] = field(metadata={"static": True})  # places
+
+    @staticmethod
+    def of(
+        linearization: Linearization,
+        inputs: list[jax.Array],
+        weights: jax.Array,
+        span: range,
+        first: Batch,
+    ) -> "_Origins":
+        """`span` has the places of the stacks."""
+        derived = tuple(x for x, i in zip(span, first.positions, strict=True) if i in first.derived)
+        shapes = tuple((place, inputs[place].shape[1:]) for place in span if place not in derived)
+        axes = dict.fromkeys(derived, 1) | {place: 1 + len(x[:1]) for place, x in shapes}
+        return _Origins(Origin.of(linearization, inputs, axes), weights, shapes, derived)
+
+    def enter(self, ledger: Ledger, residuals: list[jax.Array]) -> None:
+        inputs, shapes = self.origin.inputs(residuals), dict(self.shapes)
+        rows = {place: checksums(inputs[place], 1 + len(x[:1])) for place, x in self.shapes}
+        derived = {place: checksums(inputs[place], 1) for place in self.derived}
+        for turn, weight in enumerate(processes.to_host(self.weights)):
+            for place, sums in derived.items():
+                inputs[place] = Condensed(sums[turn])
+            reading = ledger.read(self.origin.written, inputs, shapes)
+            ledger.add(reading, [(shapes[x], rows[x][turn]) for x in reading.batch], weight)
+
+
 class Resident(Compiled):
     keeps_order = True
     __slots__ = ("_values",)  # outside the pytree: each group's losses, and the batches' numbers
@@ -51,14 +92,13 @@ class Resident(Compiled):
         """Raises MemoryError, before it allocates, if the batches do not fit."""
         groups, numbers = _group(problem, batches, options)
         space = problem.space
-        weights = _normalize(
-            [stack([batch.weight for batch in members]) for _, members in groups],
-            problem.is_mean,
-            space.dtype,
-        )
+        given = [stack([batch.weight for batch in members]) for _, members in groups]
+        weights = _normalize(given, problem.is_mean, space.dtype)
         self._groups, summaries, errors = [], [], []
+        self._origins: list[_Origins] = []
+        self._is_mean = problem.is_mean
         self._values: tuple[list[jax.Array], list[int]] = [], numbers
-        for (prepared, members), shares in zip(groups, weights, strict=True):
+        for (prepared, members), shares, own in zip(groups, weights, given, strict=True):
             linearization = prepared.linearization
             columns = zip(*(batch.arrays for batch in members), strict=True)
             stacked = [stack(leaves, members[0].sharding) for leaves in columns]
@@ -77,6 +117,7 @@ class Resident(Compiled):
             residuals = [inputs[position] for position in linearization.shared] + computed
             is_stacked = (*(i in span for i in linearization.shared), *linearization.varying)
             self._groups.append(_Group(residuals, shares, is_stacked, linearization.each))
+            self._origins.append(_Origins.of(linearization, inputs, own, span, members[0]))
             summaries.append(summary)
         value, gradient = _total(summaries)
         note = f"{len(batches)} batches stay on the device; loops over them: {len(groups)}"
@@ -86,6 +127,17 @@ class Resident(Compiled):
     def _batch_values(self) -> list[float]:
         values, numbers = self._values
         return list(np.concatenate(jax.device_get(values))[np.argsort(numbers)])
+
+    def _for_compiling(self) -> Self:
+        return super()._for_compiling()._replace(_origins=[], _is_mean=None)
+
+    def _own_contents(self) -> Contents:
+        if not self._origins:
+            return super()._own_contents()
+        ledger = Ledger(self._is_mean)
+        for origins, group in zip(self._origins, self._groups, strict=True):
+            origins.enter(ledger, group.residuals)
+        return ledger.contents()
 
     def _apply(self, vector: Vector) -> Vector:
         def add(total: Vector, multiply: Multiply, weight: jax.Array) -> tuple[Vector, None]:

@@ -13,6 +13,7 @@ from hvp._operators.blocks import in_blocks, quadratics
 from hvp._operators.planned import Compiled
 from hvp._params.space import Space, Vector, jit_on_mesh
 from hvp._problems.batches.problem import BatchProblem
+from hvp._results.checkpoints import Contents
 from hvp._runtime import processes
 from hvp._runtime.caches import jit
 from hvp._runtime.devices import to_device
@@ -43,6 +44,9 @@ class Streamed(Compiled):
 
     def _batch_values(self) -> list[float]:
         return self._passes.first_values
+
+    def _own_contents(self) -> Contents:
+        return self._passes.contents()
 
     def _apply(self, vector: Vector) -> Vector:
         return self._multiply(vector, None)

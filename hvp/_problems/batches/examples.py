@@ -176,9 +176,6 @@ class Dataset:
                 yield Stretch(examples, size, start, min(start + length, count))
             skip = max(0, skip - count)
 
-    def checksum(self) -> int:
-        return processes.checksum(array for examples in self for array in examples.arrays)
-
 
 def _require_one_size(shapes: list[tuple[int, ...]], name: str) -> None:
     sizes = {shape[:1] for shape in shapes}

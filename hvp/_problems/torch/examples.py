@@ -14,10 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
+from hvp._compiler.tracing.written import Reading
 from hvp._params import vectors as arithmetic
 from hvp._params.space import Space, Vector
 from hvp._problems.batches.batch import Batch
 from hvp._problems.batches.examples import SAMPLE_SIZE, BatchStructure, Examples
+from hvp._problems.contents import Ledger
 from hvp._problems.example_gradients import (
     ExampleGradients,
     as_gradient,
@@ -31,6 +33,7 @@ from hvp._problems.torch.double_backward import Inputs, derivative
 from hvp._problems.torch.loss import Loss, Run
 from hvp._problems.torch.reference import Reference
 from hvp._problems.torch.sums import Weighted
+from hvp._problems.torch.transcript import Transcript
 from hvp._problems.torch.translation import Untranslatable
 from hvp._runtime.caches import jit
 from hvp._runtime.devices import to_device
@@ -58,6 +61,11 @@ class TorchGradients:
         together = self._run(layout, tensors).result.tolist()
         alone = [self._run(layout, example).result.item() for example in _each(tensors)]
         require_same_losses(np.array(together), np.array(alone))
+
+    def reading(self, examples: Examples, ledger: Ledger) -> Reading:
+        tensors = self._tensors(list(map(to_device, examples.arrays)))
+        run = self._loss.record([examples.layout.build(tensors)])
+        return ledger.with_terms(Transcript(run, tensors).read)
 
     def gradients(self, examples: Examples, size: int) -> Function:
         translated = self._translated(examples, lambda own, x: own.gradients(x, size))

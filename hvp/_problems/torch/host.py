@@ -14,12 +14,15 @@ from hvp._compiler.tracing.differentiation import Mode
 from hvp._params.space import Vector
 from hvp._problems.batches.problem import Data, no_batches_error
 from hvp._problems.batches.tally import Tally
+from hvp._problems.contents import Ledger, leaf_of
 from hvp._problems.torch import vectors
 from hvp._problems.torch.containers import Tensor, is_plain, tensors_of
 from hvp._problems.torch.double_backward import Derivatives, own_rules_in
 from hvp._problems.torch.loss import Loss, backward_steps
 from hvp._problems.torch.own_rules import require_differentiable
 from hvp._problems.torch.sums import Passes, Sums
+from hvp._problems.torch.transcript import Transcript
+from hvp._results.checkpoints import Contents
 from hvp._runtime.capacity import default_memory_limit
 from hvp._runtime.devices import to_device
 from hvp._runtime.noise import BFLOAT16_NOISE, rounding_noise
@@ -47,6 +50,7 @@ class TorchHost:
         self._kept: tuple[list[int], Derivatives] | None = None  # with its tensors' versions
         self._first: Tally | None = None
         self._order: list[int] = []
+        self._transcript: Transcript | None = None
         self._tested: set[object] = set()  # the kinds of step in autograd's graphs
         self._is_narrow, self.keeps_order, self.has_hooks = False, True, False
 
@@ -95,6 +99,16 @@ class TorchHost:
         self._pass(self._later_run, lambda found, _: leaves.extend(found.pull_back(u)))
         return vectors.to_vector(self.space, leaves)
 
+    def contents(self) -> Contents:
+        ledger = Ledger(self._is_mean)
+        if self._transcript is not None:
+            ledger.add(ledger.with_terms(self._transcript.read))
+        for batch, weight in self._passes() if self._is_over_batches else ():
+            tensors = tensors_of(batch)
+            reading = ledger.with_terms(Transcript(self._loss.record(batch), tensors).read)
+            ledger.add(reading, [leaf_of(tensors[place]) for place in reading.batch], weight)
+        return ledger.contents()
+
     def _pass(
         self,
         differentiate: Callable[[Sequence[Any]], Derivatives],
@@ -133,7 +147,10 @@ class TorchHost:
         self._is_narrow |= any(recording.is_narrow for recording in run.watchers)
         self.has_hooks |= run.has_hooks
         outer = [x.tensor for recording in run.watchers for x in recording.closed_over]
-        if not self._tested and loss.remember(outer) and self._keeps_graph:
+        has_more = not self._tested and loss.remember(outer)
+        if not self._is_over_batches:  # Its graph is kept, whatever the loss may read later.
+            self._transcript = Transcript(run)
+        if has_more and self._keeps_graph:
             del run  # whose graph reads those tensors themselves
             run = loss.run(batch)
         if self._by_differences:

@@ -201,8 +201,7 @@ class _HostRun:
         )
         if difference := identity.difference(saved, checkpoint.identity, self.A):
             raise checkpoint.refusal(difference)
-        # The first sketches stay, or small changes could add up over many resumptions.
-        checkpoint.identity["sketches"] = saved["sketches"]
+        checkpoint.identity = identity.resumed(saved, checkpoint.identity)
         return checkpoint
 
     def _state_types(self, *, is_placed: bool) -> PyTree:

@@ -1,10 +1,11 @@
 """Telling whether a checkpoint is of this very run.
 
-An operator is known by what it does to a fixed vector, and then to that product, in which its large
-eigenvalues stand out. Unlike a hash of its arrays, this survives another choice of kernels, other
-devices, and a loader that shuffles.
+An operator is known by checksums of the arrays and the functions that it was made from, and by a
+coarse sketch of two products, which is all that the checkpoints of earlier releases have. What was
+itself computed may differ by rounding, so it has a profile in place of a checksum.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -16,12 +17,14 @@ from hvp._operators.base import Operator
 from hvp._operators.interface import space_of
 from hvp._params import draws, vectors
 from hvp._params.space import Space, Vector
-from hvp._results.checkpoints import Identity
+from hvp._results.checkpoints import Contents, Identity
 from hvp._runtime import processes
 from hvp._runtime.caches import jit
+from hvp._runtime.checksums import checksum
 from hvp._runtime.noise import rounding_noise
 from hvp._runtime.types import PyTree
-from hvp._solvers.core import arguments
+from hvp._solvers.core import arguments, comparison
+from hvp._solvers.core.profiles import Profile, are_alike, profile_of
 from hvp._solvers.core.stored_format import FORMATS, pick
 
 _SEED = np.array([0x69646E74, 0x9E3779B9], np.uint32)
@@ -59,20 +62,41 @@ def identify(solver: Any, A: Operator, inputs: PyTree, start: Vector | None) -> 
     return of_run(solver.name, A, options, pick(names.inputs, inputs) | {"start": start})
 
 
-def of_run(method: str, A: Operator, plain: dict[str, Any], inputs: dict[str, Any]) -> Identity:
+def of_run(
+    method: str,
+    A: Operator,
+    plain: dict[str, Any],
+    inputs: dict[str, Any],
+    contents: dict[str, list[Contents]] | None = None,
+) -> Identity:
     """`plain` holds JSON values, and `inputs` holds operators, vectors and small arrays."""
     space = space_of(A)
     options = {"the method": method, "n": space.size, "the dtype": space.dtype.name} | plain
     options["scalars"] = [float(scalar) for scalar in jax.device_get(interface.scalars(A))]
-    sketches = {}
+    contents = {"A": interface.contents(A)} | (contents or {})
+    sketches, profiles, products = {}, dict[str, Profile](), {}
     for name, value in ({"A": A} | inputs).items():
         if isinstance(value, Operator):
-            sketches[name] = _of_operator(value)
+            sketches[name], profiles[name], products[name] = _of_operator(value)
         elif isinstance(value, tuple):
-            sketches[name] = _of_vectors(space, value)
+            sketches[name], profiles[name] = _of_vectors(space, value), profile_of(space, value)
         else:
             options[name] = None if value is None else processes.to_host(value).tolist()
-    return {"options": options, "sketches": sketches, "apart": list(space.layout.apart)}
+    return {
+        "options": options,
+        "sketches": sketches,
+        "apart": list(space.layout.apart),
+        "profiles": profiles,
+        "contents": contents,
+        "products": products,
+        "setting": comparison.setting_of(space),
+    }
+
+
+def resumed(saved: Identity, now: Identity) -> Identity:
+    """The first sketches and profiles stay, or small changes could add up over many resumptions."""
+    profiles = now["profiles"] | saved.get("profiles", {})
+    return now | {"sketches": saved["sketches"], "profiles": profiles}
 
 
 def difference(saved: Identity, now: Identity, A: Operator) -> str | None:
@@ -86,11 +110,30 @@ def difference(saved: Identity, now: Identity, A: Operator) -> str | None:
             return f"{shown(name)} {'differs' if name == 'seed' else values}"
     if saved["apart"] != now["apart"]:
         return "other leaves of the parameters were sharded"
+    changes = dict(_changes(saved, now))
     noise = max(4 * A.eps, 30 * rounding_noise(A.dtype))
-    for name in {**saved["sketches"], **now["sketches"]}:
-        if not _are_close(saved["sketches"].get(name), now["sketches"].get(name), noise):
+    for name in {**saved["sketches"], **now["sketches"], **changes}:
+        sketches = saved["sketches"].get(name), now["sketches"].get(name)
+        profiles = saved.get("profiles", {}).get(name), now["profiles"].get(name)
+        if name in changes:
+            return f"{shown(name)} differs ({changes[name]})"
+        contents = saved.get("contents", {}).get(name), now["contents"].get(name)
+        is_settled = all(contents) and comparison.are_identical(*contents)
+        is_alike = is_settled or not all(profiles) or are_alike(*profiles, noise)
+        if not (is_alike and _are_close(*sketches, noise)):
             return f"{shown(name)} differs"
     return None
+
+
+def _changes(saved: Identity, now: Identity) -> Iterator[tuple[str, str]]:
+    """Earlier releases stored no contents."""
+    setting = saved.get("setting", {})
+    is_same_setting = all(setting.get(name, x) == x for name, x in now["setting"].items())
+    for name, was in saved.get("contents", {}).items():
+        is_same_product = saved["products"].get(name, 0) == now["products"].get(name)
+        present = now["contents"].get(name, [])
+        if change := comparison.change_in(was, present, is_same_setting, is_same_product):
+            yield name, change
 
 
 def _asks_for_more(name: str, was: Any, present: Any) -> bool:
@@ -112,13 +155,13 @@ def _are_close(saved: Any, now: Any, noise: float) -> bool:
     return bool(((np.abs(saved - now) <= bound) | ~(np.isfinite(saved) | np.isfinite(now))).all())
 
 
-def _of_operator(A: Operator) -> list[list[float]]:
-    space, rows = space_of(A), []
-    vector = _first_probe(space, arguments.on_device(_SEED, space))
-    for _ in range(2):
-        vector = interface.apply(A, _unit(vector))
-        rows += _of_vectors(space, vector)
-    return rows
+def _of_operator(A: Operator) -> tuple[list[list[float]], Profile, list[int]]:
+    """The sketch, and the profile and checksums of the first product."""
+    space = space_of(A)
+    first = interface.apply(A, _unit(_first_probe(space, arguments.on_device(_SEED, space))))
+    rows, sums = _of_vectors(space, first), list(map(checksum, first))
+    profile = profile_of(space, first) if A.eps <= rounding_noise(A.dtype) else []
+    return rows + _of_vectors(space, interface.apply(A, _unit(first))), profile, sums
 
 
 def _of_vectors(space: Space, given: Vector) -> list[list[float]]:
