@@ -9,7 +9,7 @@ from jax import lax
 import hvp
 from tests.oracles import dense_hessian, error, normal, standard_promotion
 
-W, V = normal(0, 3), normal(1, 3)
+W, V, AREA = normal(0, 3), normal(1, 3), np.arange(1, 5, dtype=np.float32)
 
 
 @pytest.fixture(autouse=True)
@@ -67,12 +67,21 @@ MASKED = {
     "two terms": lambda t, m: jnp.sum(t * m) / m.sum() + 0.1 * jnp.mean(t**2, where=m > 0),
     "jit": jax.jit(jax.checkpoint(lambda t, m: jnp.sum(t * m) / m.sum())),
     "scan": scanned,
+    "four heads": lambda t, m: sum(jnp.sum(t**k * m) / m.sum() for k in range(1, 5)) / 4,
+    "chunks": lambda t, m: sum(t[i] @ m[i] for i in range(len(t))) / m.sum(),
+    "indexed": lambda t, m: jnp.stack([jnp.sum(t * m) / m.sum(), t.max()])[0],
+    "einsum": lambda t, m: jnp.einsum("bt,bt->b", t, m / jnp.clip(m.sum(), 1, 1e9)).sum(),
     "active": lambda t, m: jnp.sum(jnp.maximum(t, 0) * m) / jnp.maximum(jnp.sum((t > 0) * m), 1),
 }
 BY_EXAMPLE = {
     "mean": lambda t, m: jnp.mean(t * m),
     "mean of means": lambda t, m: jnp.mean(jnp.sum(t * m, 1) / jnp.maximum(m.sum(1), 1)),
     "columns last": lambda t, m: jnp.mean(t * m, 0).mean(),
+    "area": lambda t, m: jnp.sum(t * m * AREA) / jnp.asarray(AREA).sum() / len(t),
+    "count undone": lambda t, m: jnp.sum(t * m) / jnp.maximum(m.sum(), 1) * m.mean(),
+    "chunk means": lambda t, m: (
+        sum(x.mean() * len(x) for x in jnp.array_split(jnp.sum(t * m, 1), 1 + len(t) // 3)) / len(t)
+    ),
     "by length": lambda t, m: jnp.sum(t * m) / 2 / len(t),
     "loop": lambda t, m: (
         sum(jnp.sum(a * b) / jnp.maximum(b.sum(), 1) for a, b in zip(t, m, strict=True)) / len(t)
@@ -88,9 +97,9 @@ def loss_of(spelling):
 def drawn(seed):
     """Rows with masks of all densities, split unevenly. Some batches may have no real token."""
     random = np.random.default_rng(seed)
-    sizes = [4, *random.choice([1, 2, 4], 3)]
+    sizes = random.permutation([4, 1, *random.choice([1, 2, 4], 2)])
     mask = random.random((sum(sizes), 4)) < random.choice([0, 0.3, 1], (sum(sizes), 1))
-    mask[-1, 0] = True
+    mask[-1] = True, False, False, False
     data = {"x": normal(seed, *mask.shape, 3), "mask": mask.astype(np.float32)}
     return data, [rows_of(data, x) for x in np.split(np.arange(len(mask)), np.cumsum(sizes)[:-1])]
 

@@ -24,6 +24,13 @@ def in_place(logits, labels):
     return loss
 
 
+def in_a_buffer(logits, labels):
+    terms = logits.new_zeros(2)
+    terms[0] = F.cross_entropy(logits.mT, labels)
+    terms[1] = F.cross_entropy(2 * logits.mT, labels)
+    return terms.sum()
+
+
 SPELLINGS = {
     "ignore_index": lambda z, y: F.cross_entropy(z.flatten(0, 1), y.flatten()),
     "classes second": lambda z, y: F.cross_entropy(z.mT, y),
@@ -33,9 +40,14 @@ SPELLINGS = {
     "reciprocal": lambda z, y: each(z, y).sum() * (1 / (y >= 0).float().sum()),
     "two means": lambda z, y: each(z, y).mean() / (y >= 0).float().mean(),
     "in place": in_place,
+    "buffer": in_a_buffer,
     "selected": lambda z, y: each(z, y)[y >= 0].mean(),
     "selected squares": lambda z, y: F.mse_loss(z[y >= 0], 0 * z[y >= 0].detach()),
+    "batchmean": lambda z, y: F.kl_div(
+        z[y >= 0], z.new_ones(3).expand(z[y >= 0].shape), reduction="batchmean"
+    ),
     "item": lambda z, y: each(z, y).sum() / (y >= 0).sum().item(),
+    "count undone": lambda z, y: F.cross_entropy(z.mT, y) * (y >= 0).sum().item() / len(y),
     "by example": lambda z, y: (each(z, y).sum(1) / (y >= 0).sum(1).clamp(min=1)).mean(),
     "loop": lambda z, y: torch.stack(
         [each(a[None], b[None]).sum() for a, b in zip(z, y, strict=True)]
@@ -65,14 +77,15 @@ def check_a_split(name, seed, method, shuffles):
     def loss(model, batch):
         return SPELLINGS[name](model(batch[0]), batch[1])
 
-    model, x, y, v = drawn(seed, has_empty=name in ("ignore_index", "clamp"))
-    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, y), 4, shuffles)
+    model, x, y, v = drawn(seed, has_empty=name in ("ignore_index", "clamp", "selected"))
+    size = 4 + seed % 2  # which leaves a last batch of three examples, or of one
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, y), size, shuffles)
     batches = loader if shuffles else list(loader)
     H = hvp.Hessian.from_batches(loss, model, batches, method=method, precision="highest")
     assert ("PyTorch's" in H.plan.mode) == (method == "pytorch")
     for _ in range(2):
         torch.testing.assert_close(H @ v, exact(loss, model, x, y, v), rtol=1e-4, atol=1e-5)
-    assert ("leading size" in str(H.plan)) == (name in ("by example", "loop"))
+    assert ("leading size" in str(H.plan)) == (name in ("by example", "loop", "count undone"))
 
 
 @pytest.mark.parametrize("shuffles", [False, True])

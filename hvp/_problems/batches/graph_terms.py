@@ -1,6 +1,7 @@
 """The terms of a JAX loss, and a program for the counts that they divide by."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -21,7 +22,7 @@ _NAMES: dict[Kind, str] = {
     "same": f"{' '.join(VIEWS)} broadcast_in_dim convert_element_type name neg reshard "
     "sharding_constraint stop_gradient",
     "add": "add add_any concatenate stack sub",
-    "bound": "max",
+    "bound": "max min",
     "mul": "mul",
     "div": "div",
     "loop": "scan shard_map while",
@@ -96,8 +97,11 @@ class _GraphTail:
     def is_of_batch(self, node: Atom) -> bool:
         return among([node], self._of_batch)[0]
 
-    def size(self, node: Atom) -> int:
-        return size_of(node)
+    def has_axes(self, node: Atom) -> bool:
+        return not isinstance(node, float) and bool(getattr(node.aval, "shape", True))
+
+    def scalars(self) -> Iterator[Atom]:
+        return (var for var in self._producers if not self.has_axes(var))
 
     def number(self, node: Atom) -> float | None:
         if isinstance(node, float):
@@ -113,8 +117,13 @@ class _GraphTail:
         name, operands = equation.primitive.name, equation.invars
         if name == "reduce_sum":
             return Step("sum", operands, size_of(operands[0]) / max(size_of(node), 1))
-        if name == "dot_general" and size_of(node) == 1:
-            return Step("sum", operands, size_of(operands[0]))
+        if name == "dot_general":
+            summed = equation.params["dimension_numbers"][0][0]
+            return Step("sum", operands, math.prod(operands[0].aval.shape[i] for i in summed))
+        if (name == "squeeze" and 0 in equation.params["dimensions"]) or (
+            name == "unstack" and not equation.params["axis"]
+        ):
+            return Step("row", operands)
         if name == "select_n":
             return Step("choose", operands[1:])
         if name == "integer_pow" and equation.params["y"] == -1 and not self.moves(node):

@@ -41,7 +41,7 @@ class UnreadLeaves:
         """`evaluate` is the loss of a batch, and `sample` gives the device arrays to try it on."""
         self._evaluate, self._sample = evaluate, sample
         self._histories: dict[Hashable, _History] = {}
-        self._comparisons = collections.Counter[Hashable]()  # by signature
+        self._comparisons = collections.Counter[Hashable]()  # by signature and types
 
     def drop(self, batch: Batch) -> Batch:
         """The batch with `Unread` in the place of each such leaf."""
@@ -62,9 +62,10 @@ class UnreadLeaves:
             bare = replace(
                 batch, leaves=with_leaves(batch.leaves, positions, [Unread] * len(positions))
             )
-            is_settled = self._comparisons[bare.signature] >= _COMPARISONS
+            key = bare.signature, *(type(batch.leaves[position]) for position in positions)
+            is_settled = self._comparisons[key] >= _COMPARISONS
             if is_settled or not (read := self._read_among(batch, positions)):
-                self._comparisons[bare.signature] += 1
+                self._comparisons[key] += 1
                 return bare
             history.unread -= read
             history.read |= {position: set() for position in read}

@@ -5,7 +5,7 @@ With that weight, the mean over batches is the loss of all the data, however the
 
 import math
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -41,12 +41,12 @@ class Reading(NamedTuple):
 class _Numbers(NamedTuple):
     """The divisors of one term that are written into the computation."""
 
-    values: tuple[float, ...]
-    of_means: frozenset[int]  # those that equal the length of the sum which they divide
-    outermost: frozenset[int]  # those that follow the last sum
-    size: float
-    is_from_values: bool
-    is_obscure: bool
+    values: tuple[float, ...] = ()
+    of_means: frozenset[int] = frozenset()  # those that turn a sum into a mean
+    outermost: frozenset[int] = frozenset()  # those that follow the last sum
+    size: float = 0
+    is_from_values: bool = False
+    is_obscure: bool = False
 
 
 @dataclass
@@ -63,7 +63,7 @@ class Weigher:
 
     def __init__(self) -> None:
         self._histories: dict[Hashable, _History] = {}
-        self._is_counted = self._has_warned = self._loops_over_examples = False
+        self._is_counted = self._has_warned = False
 
     @property
     def note(self) -> str:
@@ -74,16 +74,18 @@ class Weigher:
     def weight(self, reading: Reading, values: Sequence[Any], number: int) -> Any:
         """`values` are those of `reading.nodes`. Under jit they are tracers, as the result is."""
         size, found = reading.size, iter(values)
-        pairs = [_split(term, reading, lambda: next(found)) for term in reading.terms]
-        # A term that divides by nothing, such as a penalty, follows the others.
-        pairs = [(x, y) for x, y in pairs if x.of_means or x.outermost or y is not None] or pairs[
-            :1
+        terms = [
+            (term, [next(found) for x in term if x.node is not None]) for term in reading.terms
         ]
-        if len(pairs) == size and all(size in numbers.values for numbers, _ in pairs):
-            # Two terms may just as well be the mean of two tasks.
-            self._loops_over_examples |= size > 2 and not self._histories
-            if self._loops_over_examples:
-                return size
+        # A term that divides by nothing, such as a penalty, follows the others.
+        every = [_split(term, own, reading) for term, own in terms]
+        pairs = [(x, y) for x, y in every if x.of_means or x.outermost or y is not None]
+        if len(pairs) == size and _is_a_loop(reading.terms, size):
+            pairs = [(_Numbers(size=size), None)]
+        pairs = _distinct(pairs or every[:1])
+        if all(any(x[:2] == ("sum", 0) for x in term) for term in reading.terms):
+            self._is_counted = True
+            return 0.0  # The loss selects nothing from this batch.
         form = tuple((len(numbers.values), count is None) for numbers, count in pairs)
         history = self._histories.setdefault(form, _History(totals=[0.0] * len(pairs)))
         fixed = self._fixed_counts(history, tuple(numbers for numbers, _ in pairs), form)
@@ -100,7 +102,7 @@ class Weigher:
             weight = weight if self._is_counted else size
         else:
             self._is_counted = True
-        if self._is_counted and len(self._histories) + self._loops_over_examples > 1:
+        if self._is_counted and len(self._histories) > 1:
             raise ValueError(
                 "The loss is put together in another way on some batches than on others, so the "
                 f"counts that it divides by cannot be compared. {_FIX}"
@@ -115,8 +117,11 @@ class Weigher:
             return history.rows[row]
         counts = []
         for place, (_, has_no_other) in enumerate(form):
+            if not has_no_other:
+                counts.append(1.0)
+                continue
             column = [x[place] for x in (*history.rows, row)]
-            *earlier, new = self._column(column, has_no_other)
+            *earlier, new = self._column(column)
             used = [x[place] for x in history.rows.values()]
             if not all(_is_close(x * used[0], y * earlier[0]) for x, y in zip(earlier, used)):  # noqa: B905
                 raise ValueError(
@@ -128,16 +133,14 @@ class Weigher:
             history.rows[row] = counts
         return counts
 
-    def _column(self, rows: list[_Numbers], has_no_other: bool) -> list[float]:
+    def _column(self, rows: list[_Numbers]) -> list[float]:
         """One term's counts in all of these batches, since in one its sizes may just coincide."""
         of_means = frozenset.intersection(*(row.of_means for row in rows))
-        outermost = rows[0].outermost if has_no_other else frozenset()
+        outermost = rows[0].outermost
         is_mean = not outermost.isdisjoint(of_means) or not outermost
         kept = of_means if is_mean else of_means | outermost
         counts = [math.prod(row.values[place] for place in kept) for row in rows]
         sizes = [row.size for row in rows]
-        if not has_no_other:
-            return counts
         if any(all(row.values[i] == row.size for row in rows) for i in of_means & outermost):
             return sizes  # This is a mean over examples, whatever each of them is a mean of.
         if not is_mean and any(row.is_obscure for row in rows):
@@ -172,19 +175,40 @@ def no_size_error(sizes: frozenset[int], number: int) -> ValueError:
     )
 
 
-def _split(term: Term, reading: Reading, value: Callable[[], Any]) -> tuple[_Numbers, Any]:
-    """A term's written divisors, and the product of its counts, or None if it has none."""
-    places = [i for i, event in enumerate(term) if event.kind in ("divisor", "factor")]
-    counted = {i: event.value * value() for i, event in enumerate(term) if event.node is not None}
+def _is_a_loop(terms: Sequence[Term], size: float) -> bool:
+    """Whether there is a term for each example, and not for each of as many heads or tasks."""
+    counts = [x for term in terms for x in term if x.kind == "count"]
+    divided = sum(any(x[:2] == ("divisor", size) for x in term) for term in terms)
+    is_plain_mean = size == 1 and not counts
+    return divided >= size and all(x.is_of_a_row for x in counts) and not is_plain_mean
+
+
+def _distinct(pairs: list[tuple[_Numbers, Any]]) -> list[tuple[_Numbers, Any]]:
+    """Chunks of one sum are one term, since their number may vary."""
+    return list({(x, id(y) if isinstance(y, jax.Array) else y): (x, y) for x, y in pairs}.values())
+
+
+def _split(term: Term, values: Sequence[Any], reading: Reading) -> tuple[_Numbers, Any]:
+    """A term's written divisors, or else the product of the counts that it divides by."""
+    given, remaining = reading.given_numbers, iter(values)
+    term = _without_undone_means(term)
+    counted = {i: x.value * next(remaining) for i, x in enumerate(term) if x.node is not None}
     counts = [x for i, x in counted.items() if term[i].kind == "count"]
+    read = {x.value for x in term if x.kind == "factor"} & given
+    if any(x.kind == "undo" for x in term) or any(type(x) is float and x in read for x in counts):
+        return _Numbers(size=reading.size), None
     sums = [i for i, event in enumerate(term) if event.kind == "sum"]
-    of_means = {i for start in sums for i in _of_mean(term, start, reading.size, bool(counts))}
+    of_means = {i for start in sums for i in _of_mean(term, start, reading.size)}
     last = max(sums, default=-1)
     # A scalar in the batch is a count only in the place of one. After a mean it is a scale.
     if not counts and all(i < last for i in of_means):
-        counts = [x for i, x in counted.items() if i > last][:1]
-    outermost = [i for i in places if i > last and term[i].kind == "divisor"]
-    is_given = any(term[i].value in reading.given_numbers for i in outermost)
+        counts = [x for i, x in counted.items() if i > last and term[i].kind == "given"][:1]
+    if counts:
+        return _Numbers(), math.prod(counts)
+    places = [i for i, event in enumerate(term) if event.kind in ("divisor", "factor")]
+    taken = {i for i in places if _as_divisor(term, i) in given and term[i].value != 1}
+    outermost = [i for i in places if i > last and (term[i].kind == "divisor" or i in taken)]
+    is_given = any(round(_as_divisor(term, i), 2) in given for i in outermost)
     numbers = _Numbers(
         tuple(_as_divisor(term, i) for i in places),
         frozenset(map(places.index, of_means)),
@@ -193,26 +217,36 @@ def _split(term: Term, reading: Reading, value: Callable[[], Any]) -> tuple[_Num
         is_from_values=is_given or reading.has_hidden_numbers,
         is_obscure=reading.has_hidden_numbers and not is_given,
     )
-    return numbers, math.prod(counts) if counts else None
+    return numbers, None
+
+
+def _without_undone_means(term: Term) -> Term:
+    """A mean times its own length is a sum again."""
+    for i in range(len(term) - 2):
+        length = term[i].value
+        if [x[:2] for x in term[i : i + 3]] == [
+            (kind, length) for kind in ("sum", "divisor", "factor")
+        ]:
+            return term[: i + 1] + term[i + 3 :]
+    return term
 
 
 def _as_divisor(term: Term, place: int) -> float:
-    kind, value, _ = term[place]
+    kind, value = term[place][:2]
     if kind == "divisor" or not value:
         return value
     return round(1 / value) if _is_close(1 / value, round(1 / value)) else 1 / value
 
 
-def _of_mean(term: Term, start: int, size: float, has_count: bool) -> range:
+def _of_mean(term: Term, start: int, size: float) -> range:
     """The places of the numbers that turn a sum into a mean over its entries or over examples."""
     length, product, stop = term[start].value, 1.0, start + 1
-    if has_count and any(x.kind == "factor" and x.value == length != 1 for x in term[start:]):
-        return range(0)  # The mean is undone, to divide by the count instead.
     while stop < len(term) and term[stop].kind in ("divisor", "factor"):
         product, stop = product * _as_divisor(term, stop), stop + 1
         if product == length:
             return range(start + 1, stop)
-    is_by_size = stop > start + 1 and term[start + 1][:2] == ("divisor", size)
+    by_sizes = ("divisor", size), ("divisor", term[start].rows)
+    is_by_size = stop > start + 1 and term[start + 1][:2] in by_sizes
     return range(start + 1, start + 1 + is_by_size)
 
 

@@ -39,12 +39,12 @@ _STOP = torch.ops.hvp.stop_gradient.default
 class Slot:
     """A tensor's value at one point of a recording."""
 
-    __slots__ = ("is_detached", "number", "origin", "size", "storage")
+    __slots__ = ("is_detached", "number", "origin", "shape", "storage")
 
     def __init__(self, number: int, storage: int = 0, is_detached: bool = False) -> None:
         """`is_detached` marks a view that autograd may not follow."""
         self.number, self.storage, self.is_detached = number, storage, is_detached
-        self.size, self.origin = 0, 0  # which is known once it has been read
+        self.shape, self.origin = torch.Size(), 0  # which is known once it has been read
 
     @property
     def moves(self) -> bool:
@@ -213,6 +213,10 @@ class Recording(Watcher):
         slot = self._known_slot(tensor)
         self._let_out(self._given.get(tensor, 0) if slot is None else self._origins[slot.storage])
 
+    def has_made(self, tensor: Tensor) -> bool:
+        slot = self._known_slot(tensor)
+        return slot is not None and all(slot is not x.slot for x in self.inputs)
+
     def has_gradient(self, tensor: Tensor) -> bool:
         """Whether the function made it, from the tensors that move."""
         slot = None if tensor in self.moving else self._known_slot(tensor)
@@ -320,14 +324,14 @@ class Recording(Watcher):
                 self._written.discard(storage)  # which may be a freed one's address
                 self.is_narrow |= dtype in (torch.float16, torch.bfloat16)
             made.append(Slot(next(self._numbers), storage, bool(viewed and viewed.is_detached)))
-            made[-1].size = tensor.numel()
+            made[-1].shape = tensor.shape
             self._slots[id(tensor)] = weakref.ref(tensor), made[-1]
         return made
 
     def _add(self, function: Any, *operands: Slot) -> Slot:
         """An operation that the function itself did not make."""
         slot = Slot(next(self._numbers))
-        slot.size = operands[0].size
+        slot.shape = operands[0].shape
         self.operations.append(Operation(function, operands, {}, [slot]))
         return slot
 

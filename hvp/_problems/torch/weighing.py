@@ -21,7 +21,7 @@ from hvp._runtime.types import PyTree
 _NAMES: dict[Kind, str] = {
     "same": "_to_copy _unsafe_view alias clone detach expand nan_to_num neg permute squeeze "
     "stop_gradient t transpose unsqueeze view masked_fill",
-    "add": "add cat rsub stack sub",
+    "add": "add cat lerp rsub stack sub",
     "bound": "clamp clamp_min maximum",
     "mul": "mul",
     "div": "div",
@@ -83,7 +83,7 @@ class _Counter:
 
     def __init__(self, run: Run, batch: Sequence[Any], sizes: frozenset[int]) -> None:
         recording, own = run.watchers[-1], {x: i for i, x in enumerate(tensors_of(batch))}
-        tail = _RecordedTail(recording, own, is_criterion=len(run.watchers) > 1)
+        tail = _RecordedTail(recording, own, run.watchers[:-1])
         terms = mean_of(len(run.result)) if run.result.ndim else terms_of(tail, *recording.outputs)
         reads_data = any(x.reads_data for x in run.watchers)
         numbers = {x for x in leaves_and_containers(batch)[0] if isinstance(x, int | np.integer)}
@@ -111,14 +111,21 @@ class _Counter:
 
 
 class _RecordedTail:
-    def __init__(self, recording: Recording, batch: dict[Tensor, int], is_criterion: bool) -> None:
-        self._operations, self._is_criterion = list(recording.operations), is_criterion
+    def __init__(
+        self, recording: Recording, batch: dict[Tensor, int], earlier: list[Recording]
+    ) -> None:
+        self._operations, self._loss = list(recording.operations), recording.outputs
+        # What a criterion gets from the forward pass is of the batch, though it is not marked so.
+        self._is_criterion = bool(earlier)
+        self._reads_results = any(
+            x.has_made(y.tensor) for x in earlier for y in recording.closed_over
+        )
         self._producers = {slot: x for x in self._operations for slot in x.results}
         self._given = {x.slot for x in recording.inputs if x.tensor in batch}
         self._constants = {
             slot: copy
             for slot, x, copy in recording.inputs
-            if copy is not None and slot.size == 1 and not slot.origin
+            if copy is not None and not slot.shape and not slot.origin
         }
         self._steps: dict[Slot, Step] = {}  # of the parts of fused losses
 
@@ -126,10 +133,15 @@ class _RecordedTail:
         return isinstance(node, Slot) and node.moves
 
     def is_of_batch(self, node: object) -> bool:
-        return isinstance(node, Slot) and (node.is_of_data or self._is_criterion)
+        return isinstance(node, Slot) and (
+            node.is_of_data or self._reads_results or (self._is_criterion and node.moves)
+        )
 
-    def size(self, node: object) -> int:
-        return node.size if isinstance(node, Slot) else 1
+    def has_axes(self, node: object) -> bool:
+        return isinstance(node, Slot) and bool(node.shape)
+
+    def scalars(self) -> Iterator[Slot]:
+        return (x for step in self.behind(self._loss)[0] for x in step.results if not x.shape)
 
     def number(self, node: Any) -> float | None:
         found = self._constants[node].item() if node in self._constants else node
@@ -144,8 +156,19 @@ class _RecordedTail:
         named |= dict(zip(named, args, strict=False)) | kwargs
         if name in ("nll_loss_forward", "nll_loss2d_forward") and named["reduction"] == _MEAN:
             return self._of_classes(node, named)
-        if named.get("reduction") in (_MEAN, _MEAN + 1) and self.size(node) == 1:
-            return Step("mean" if named["reduction"] == _MEAN else "sum", (), args[0].size)
+        if named.get("reduction") in (_MEAN, _MEAN + 1) and not node.shape:
+            return Step(
+                "mean" if named["reduction"] == _MEAN else "sum",
+                (),
+                args[0].shape.numel(),
+                *args[0].shape[:1],
+            )
+        if name in ("select", "unbind") and not named["dim"]:
+            return Step("row", args[:1])
+        if name == "linalg_vector_norm" and named["ord"] == 1 and not node.moves:
+            name = "sum"
+        if name in ("sum", "mean") and not args[0].shape:
+            name = "alias"
         if name == "reciprocal":
             return Step("div", [1.0, args[0]])
         if name in ("scalar_tensor", "full", "where"):
@@ -154,18 +177,22 @@ class _RecordedTail:
         if name in ("cat", "stack"):
             return Step(kind, args[0])
         if kind in ("sum", "mean"):
-            ratio = args[0].size / max(node.size, 1)
-            return Step(kind, args[: 1 + (name == "dot")], ratio)
+            ratio = args[0].shape.numel() / max(node.shape.numel(), 1)
+            return Step(kind, args[: 1 + (name == "dot")], ratio, *args[0].shape[:1])
         return Step(kind, args[:1] if kind == "same" else [x for x in args[:2] if x is not None])
 
     def _of_classes(self, node: Slot, named: dict[str, Any]) -> Step:
         """The mean of a cross-entropy, as its sum over a count that needs no logits."""
         total, count = Slot(-1), Slot(-1)
-        total.origin, total.size, count.size = node.origin, 1, 1
+        total.origin, count.origin = node.origin, named["target"].origin
         labels = named["target"], named["weight"], named["ignore_index"]
         place = next(i for i, x in enumerate(self._operations) if x is self._producers[node])
         self._operations.insert(place, Operation(_count_of_labels, labels, {}, [count]))
-        self._steps |= {node: Step("div", [total, count]), total: Step("sum"), count: Step("sum")}
+        self._steps |= {
+            node: Step("div", [total, count]),
+            total: Step("sum"),
+            count: Step("sum", labels[:1]),
+        }
         return self._steps[node]
 
     def behind(self, nodes: Sequence[Slot]) -> tuple[list[Operation], set[Slot]]:
