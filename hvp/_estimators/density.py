@@ -226,7 +226,7 @@ def density(
         >>> [round(node, 3) for node in density(A, probes=1).nodes[0].tolist()]
         [1.0, 2.0, 4.0]
     """
-    A = arguments.operator(A)
+    A = arguments.symmetric_operator(A)
     space = space_of(A)
     steps = min(80, space.size) if steps is None else arguments.count(steps, "steps")
     probes, keep_basis = arguments.count(probes, "probes"), arguments.flag(keep_basis, "keep_basis")

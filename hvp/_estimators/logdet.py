@@ -242,7 +242,7 @@ def logdet(
         >>> round(float(logdet(jnp.diag(jnp.array([1.0, 3.0])), damping=1.0).value), 3)  # log 8
         2.079
     """
-    A, shift = arguments.damped(arguments.operator(A), damping)
+    A, shift = arguments.damped(arguments.symmetric_operator(A), damping)
     # The noise of cheap products could be larger than the damping.
     A = interface.exact(A) or A
     space = interface.space_of(A)

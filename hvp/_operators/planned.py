@@ -12,6 +12,7 @@ import numpy as np
 from hvp._compiler.planning.linearization import Linearization
 from hvp._compiler.planning.plan import Plan
 from hvp._compiler.precision.trial import MOST_TRIAL_ERROR
+from hvp._compiler.tracing.fresh import has_own_rules
 from hvp._operators import interface
 from hvp._operators.base import Operator
 from hvp._operators.blocks import in_blocks
@@ -113,6 +114,9 @@ class Compiled(Planned):
             space, value, gradient, _joint_plan([x.plan for x in linearizations], note)
         )
         self._exact_block_size = _exact_block_size(linearizations)
+        self._has_own_rules = any(
+            has_own_rules(g) for x in linearizations for g in x.written.graphs
+        )
         found = [error for error in errors if error is not None]
         # Under jit the error is not known yet. Where it is too large, the products are NaN.
         is_traced = any(isinstance(error, jax.core.Tracer) for error in found)

@@ -12,9 +12,24 @@ from hvp._params import draws, vectors
 from hvp._params.space import Space, Vector, jit_on_mesh
 from hvp._runtime import processes
 from hvp._runtime.caches import jit
+from hvp._runtime.xla import is_top_level
 
 _SEED = (0x73796D6D, 0x9E3779B9)
 _PRODUCTS = 3
+GROSS_ASYMMETRY = 0.05  # above the noise of 16-bit arithmetic
+
+
+def require_symmetric(A: Products) -> None:
+    """A derivative rule that is not its function's own can cost a Hessian its symmetry."""
+    has_own_rules = any(getattr(part, "_has_own_rules", False) for part in A._walk())
+    if not (has_own_rules and is_top_level()):
+        return
+    if (asymmetry := measure_asymmetry(A)) > max(GROSS_ASYMMETRY, 10 * A.eps):
+        raise ValueError(
+            f"A must be symmetric, but is {asymmetry:.0%} from it. A custom_vjp or custom_jvp in "
+            "the loss, such as a reversed gradient, makes the gradient no function's. Write the "
+            "loss without that rule."
+        )
 
 
 def measure_asymmetry(A: Products) -> float:

@@ -17,7 +17,7 @@ from hvp._operators.base import Combination, LinearMap, Operator
 from hvp._operators.contents import reaches_a_matrix
 from hvp._operators.fields import Fields
 from hvp._operators.products import BuiltIn
-from hvp._operators.symmetry import measure_asymmetry
+from hvp._operators.symmetry import GROSS_ASYMMETRY, measure_asymmetry
 from hvp._params.forms import ArrayForm, Form, require_real
 from hvp._params.selection import space_of
 from hvp._params.space import Space, Vector
@@ -29,8 +29,6 @@ from hvp._runtime.checksums import checksum
 from hvp._runtime.noise import rounding_noise
 from hvp._runtime.types import Array, PyTree
 from hvp._runtime.xla import is_top_level
-
-_GROSS_ASYMMETRY = 0.05  # above the noise of 16-bit arithmetic
 
 
 def as_operator(
@@ -102,7 +100,7 @@ def as_operator(
 
 
 def _probed(A: Operator, what: str) -> Operator:
-    if is_top_level() and (asymmetry := measure_asymmetry(A)) > max(_GROSS_ASYMMETRY, 10 * A.eps):
+    if is_top_level() and (asymmetry := measure_asymmetry(A)) > max(GROSS_ASYMMETRY, 10 * A.eps):
         raise ValueError(
             f"a must be symmetric, but for this {what} uᵀ(Av) and vᵀ(Au) differ by {asymmetry:.0%} "
             "of the products' size. Use (A + Aᵀ)/2 or AᵀA. If its products are that noisy, say so "

@@ -296,7 +296,7 @@ def funm(
         >>> [round(entry, 3) for entry in funm(A, jnp.sqrt, jnp.ones(3)).x.tolist()]
         [1.0, 2.0, 3.0]
     """
-    A, shift = arguments.damped(arguments.operator(A), damping)
+    A, shift = arguments.damped(arguments.symmetric_operator(A), damping)
     A = interface.exact(A) or A
     space = interface.space_of(A)
     arguments.seed(key)

@@ -140,7 +140,7 @@ def lanczos(
         >>> round(float(lanczos(A, 3).alpha.sum()), 3)  # the trace
         7.0
     """
-    A = arguments.operator(A)
+    A = arguments.symmetric_operator(A)
     space = space_of(A)
     steps = arguments.count(steps, "steps")
     if steps > space.size:

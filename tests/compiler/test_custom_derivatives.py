@@ -163,3 +163,13 @@ def test_mutable_references_and_prints_in_the_loss(capsys):
     assert error(hvp.hvp(loss, W, V), 6 * W * V) < 1e-6
     jax.effects_barrier()
     assert "evaluated" in capsys.readouterr().out
+
+
+def test_methods_without_a_residual_refuse_an_asymmetric_hessian():
+    reversed_gradient = jax.custom_vjp(lambda x: x)
+    reversed_gradient.defvjp(lambda x: (x, None), lambda _, slope: (-slope,))
+    w = np.ones(4, np.float32)
+    H = hvp.Hessian(lambda w: jnp.sum((reversed_gradient(w[:2]) * w[2:]) ** 2), w)
+    for call in (hvp.density, hvp.logdet, lambda A: hvp.funm(A, jnp.exp, w)):
+        with pytest.raises(ValueError, match="must be symmetric"):
+            call(H.shift(1.0))

@@ -69,7 +69,7 @@ def trace_afresh(
         # A stale body may even raise. An error of the user's own comes again below.
         with contextlib.suppress(Exception), _context(own.token):
             graph, data = trace(function, inputs)
-            if own.remember(graph) and not _has_own_rules(graph):
+            if own.remember(graph) and not has_own_rules(graph):
                 return FreshTrace(graph, data, None)
         own.token, own.tracebacks = None, {}
     try:
@@ -78,7 +78,7 @@ def trace_afresh(
         token = object()
     with _context(token):
         graph, data = trace(function, inputs)
-    if _has_own_rules(graph):  # these run later, and may have bodies that do not show here
+    if has_own_rules(graph):  # these run later, and may have bodies that do not show here
         return FreshTrace(graph, data, token)
     if not any(_cacheable(graph)):
         _clean_tokens.append(token)
@@ -101,6 +101,6 @@ def _cacheable(graph: Graph) -> Iterator[Graph]:
             yield from bodies(equation)
 
 
-def _has_own_rules(graph: Graph) -> bool:
+def has_own_rules(graph: Graph) -> bool:
     calls = (equation for equation in graph.walk() if equation.primitive.name in CUSTOM_CALLS)
     return not all(library_function(call) or is_in_jax(callee_file(call) or "") for call in calls)

@@ -8,6 +8,7 @@ import numpy as np
 from hvp._operators import interface
 from hvp._operators.base import LinearMap, Operator, diagonally_shifted
 from hvp._operators.interface import space_of
+from hvp._operators.symmetry import require_symmetric
 from hvp._operators.wrapped import as_operator
 from hvp._params.diagonals import is_diagonal, read_diagonal
 from hvp._params.space import Space
@@ -36,6 +37,12 @@ def operator(a: Operator | Array, name: str = "A") -> Operator:
         f"{name} must be an Operator or a square array, but is a {type(a).__name__}. Build one "
         "with Hessian(loss, params, *args) or as_operator(function, n)."
     )
+
+
+def symmetric_operator(a: Operator | Array) -> Operator:
+    """For a method that has no residual, and so would not notice an asymmetric Hessian."""
+    require_symmetric(A := operator(a))
+    return A
 
 
 def budget(value: int | None, default: int, least: int = 1) -> int:
