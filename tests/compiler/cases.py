@@ -3,11 +3,22 @@
 import contextlib
 from unittest import mock
 
+import jax
 import pytest
 
 import hvp
 from hvp._compiler.planning.planner import _Planner
 from hvp._compiler.tracing import objective
+
+ROUNDED_BOUND = 8 * 2.0**-11
+"""Eight roundings to the 11 bits of float16 or TF32."""
+
+
+def bound(precision, in_float32):
+    """The error that a precision may have, whatever the operator says of itself."""
+    # On a CPU the TF32 that the compiler is made to believe in is still float32.
+    has_tf32 = precision != "highest" and jax.default_backend() == "gpu"
+    return ROUNDED_BOUND if precision == "fast" or has_tf32 else in_float32
 
 
 def quick_and_system(quick, others):

@@ -8,7 +8,7 @@ from jax import lax
 import hvp
 from hvp._compiler.planning import stacks, variants
 from hvp._operators import interface
-from tests.compiler.cases import only_plan, quick_and_system
+from tests.compiler.cases import bound, only_plan, quick_and_system
 from tests.oracles import error, exact_product, normal, random_like, weights
 
 STEPS, BATCH, WIDTH = 5, 3, 4
@@ -118,7 +118,8 @@ V = random_like(PARAMS)
 
 def checked(loss, **options):
     H = hvp.Hessian(loss, PARAMS, X, **options)
-    assert error(H @ V, exact_product(loss, PARAMS, V, X)) < max(1e-5, 2 * H.eps), H.plan
+    most = bound(options.get("precision", "mixed"), 1e-5)
+    assert error(H @ V, exact_product(loss, PARAMS, V, X)) < most, H.plan
     return H
 
 

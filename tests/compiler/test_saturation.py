@@ -16,7 +16,7 @@ from jax.nn import log_softmax, logsumexp, one_hot, softmax
 import hvp
 from hvp._compiler import rewrites
 from hvp._compiler.precision import sites
-from tests.compiler.cases import only_plan, quick_and_system
+from tests.compiler.cases import ROUNDED_BOUND, only_plan, quick_and_system
 from tests.oracles import error, exact_product, flat, in_float64, normal, weights
 
 CLASSES, EXAMPLES = 6, 8
@@ -212,7 +212,7 @@ def test_every_memory_plan_and_precision_and_batches(name, monkeypatch):
         assert error(H @ v, expected) < TOLERANCE
     H = hvp.Hessian(loss, params, x, precision="fast")
     assert H.plan.arithmetic == "scaled float16"
-    assert error(H @ v, expected) < 3 * H.eps
+    assert error(H @ v, expected) < ROUNDED_BOUND
     H = hvp.Hessian.from_batches(loss, params, [x, x], precision="highest")
     assert error(H @ v, expected) < TOLERANCE
 

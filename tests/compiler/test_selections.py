@@ -8,7 +8,7 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 
 import hvp
-from tests.compiler.cases import only_plan, quick_and_system
+from tests.compiler.cases import bound, only_plan, quick_and_system
 from tests.oracles import (
     error,
     float64_on_cpu,
@@ -118,7 +118,7 @@ def check(loss, memory, precision="highest"):
     v = random_like(PARAMS)
     with only_plan(memory):
         H = hvp.Hessian(loss, PARAMS, X, precision=precision)
-    assert error(H @ v, product_step_by_step(loss, v)) < max(2e-5, 2 * H.eps)
+    assert error(H @ v, product_step_by_step(loss, v)) < bound(precision, 2e-5)
     return H
 
 
