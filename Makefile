@@ -16,7 +16,7 @@ comma := ,
 EXTRAS := dev$(if $(CUDA),$(comma)$(CUDA))
 INSTALLED := $(VENV)/installed-$(or $(CUDA),cpu)
 
-.PHONY: demo test test-system lint benchmark setup
+.PHONY: demo test test-system test-optimized lint benchmark setup
 
 demo: setup
 	$(BIN)/hvp spectrum models/demo.py --out out/demo $(ARGS)
@@ -29,6 +29,10 @@ test: setup
 
 test-system: setup
 	$(PYTEST) -m system $(ARGS)
+
+# The other targets turn XLA's optimizations off to save time, unless XLA_FLAGS is set.
+test-optimized: setup
+	XLA_FLAGS="$(XLA_FLAGS)" $(PYTEST) -m optimized $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

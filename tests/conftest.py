@@ -12,6 +12,7 @@ import pytest
 from hvp._compiler.target import Target
 
 # The tests' programs are tiny, and most of their time would go into optimizing them.
+# `make test-optimized` sets XLA_FLAGS, and so has the optimizations as users do.
 if os.environ.get("JAX_PLATFORMS") == "cpu" or not shutil.which("nvidia-smi"):
     flags = ["--xla_backend_optimization_level=0"]
     if jax.__version_info__ < (0, 11):  # later releases stop at this flag, which they dropped

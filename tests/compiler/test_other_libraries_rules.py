@@ -119,6 +119,7 @@ def test_diffrax(adjoint, is_refused):
         assert error(hvp.hvp(loss, ONE, ONE, method="finite_difference"), exact) < tolerance
 
 
+@pytest.mark.newest
 @pytest.mark.system
 def test_optimistix():
     optx = pytest.importorskip("optimistix")
@@ -131,4 +132,4 @@ def test_optimistix():
         assert error(hvp.Hessian(logarithm, 2 * ONE) @ ONE, -ONE / 4) < 1e-4
         report = hvp.check(logarithm, 2 * ONE)
     assert report.ok
-    assert "finite differences" in report.passed
+    assert {"determinism", "finite differences"} <= set(report.passed)

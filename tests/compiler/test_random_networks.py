@@ -12,11 +12,11 @@ import pytest
 import hvp
 from hvp._compiler.precision import sites
 from hvp._compiler.rewrites import alignment
-from tests.compiler.cases import only_plan, quick_and_system
+from tests.compiler.cases import bound, only_plan, quick_and_system
 from tests.compiler.random_networks import RandomNetwork
 from tests.oracles import error, flat, in_float64, random_like
 
-pytestmark = pytest.mark.usefixtures("gpu_rewrites")
+pytestmark = [pytest.mark.usefixtures("gpu_rewrites"), pytest.mark.optimized]
 
 PRECISIONS, PLANS = ("highest", "mixed", "fast"), ("keep", "lean", "recompute")
 FLOAT32_TOLERANCE = 5e-5  # saturated units multiply the rounding of their arguments by their size
@@ -33,12 +33,6 @@ def seeds():
 def combinations(seed):
     """Each precision and each plan once. Three seeds in a row cover all nine pairs."""
     return zip(PRECISIONS, np.roll(PLANS, seed + 2).tolist(), strict=True)
-
-
-def tolerance(H):
-    # On a CPU the TF32 that the compiler is made to believe in is still float32.
-    is_rounded = H.plan.arithmetic != "TF32" or jax.default_backend() == "gpu"
-    return max(FLOAT32_TOLERANCE, 5 * H.eps if is_rounded else 0)
 
 
 @pytest.mark.parametrize("seed", seeds())
@@ -63,4 +57,4 @@ def test_a_random_network(seed, monkeypatch):
         assert H.plan.memory == memory
         assert not any("left to JAX" in text for text in H.plan.rewrites), case
         assert error(flat(H.gradient), gradient) < FLOAT32_TOLERANCE, case
-        assert error(H @ v, product) < tolerance(H), case
+        assert error(H @ v, product) < bound(precision, FLOAT32_TOLERANCE), case

@@ -89,6 +89,7 @@ def loss(model, batch):
     return model(**batch).loss
 
 
+@pytest.mark.newest
 @pytest.mark.parametrize("name", MODELS)
 def test_tiny_models(name):
     torch.manual_seed(0)
