@@ -115,6 +115,17 @@ def test_a_criterion_that_pairs_two_views():
     assert "couples" not in K.plan.summary
 
 
+def test_a_criterion_that_couples_many_examples_has_no_bias():
+    def criterion(out, x):
+        return squared(out - 0.9 * out.mean(0))
+
+    # The columns of the outputs are not coupled, but they are no examples either.
+    x, b = normal(0, 2000, 4), np.zeros(4, np.float32)
+    K = hvp.KFAC(lambda b, x: x + b, criterion, b, x)
+    assert "couples the examples" in K.plan.summary
+    assert np.trace(K.to_dense()) == pytest.approx(2 * 0.1**2, rel=0.1)
+
+
 def normalized(p, x):
     h = layer(p["before"], x)
     return layer(p["after"], (h - h.mean(0)) / h.std(0))
@@ -171,6 +182,17 @@ def test_a_batch_whose_zeros_hide_the_layout_does_not_settle_it():
     K = hvp.KFAC.from_batches(forward, squared, params, batches, precision="highest")
     G = np.mean([dense_gauss_newton(forward, squared, params, x) for x in batches], 0)
     np.testing.assert_allclose(traces(K.to_dense(), params), traces(G, params), rtol=2e-4)
+
+
+def test_sizes_that_coincide_only_in_the_first_batch():
+    def forward(p, x):
+        return jnp.tanh(x + p["places"][positions]).mean(1)
+
+    positions, params = jnp.array([2, 0, 1]), weights(0, places=(4, 2))
+    x = alike_tokens(0, 5, 3, 2)
+    K = hvp.KFAC.from_batches(forward, squared, params, [x[:3], x[3:]], precision="highest")
+    G = dense_gauss_newton(forward, squared, params, x)
+    assert np.trace(K.to_dense()) == pytest.approx(np.trace(G), rel=2e-4)
 
 
 def test_a_rough_diagonal_of_few_rows_is_exact():

@@ -247,6 +247,11 @@ def test_sharded_parameters_and_batches(K):
         ({"samples": 0}, ValueError, "samples must be at least 1"),
         ({"corrected": "yes"}, TypeError, "corrected must be True or False"),
         ({"precision": "fast"}, ValueError, "precision must be one of"),
+        (
+            {"forward": lambda p, x: predict(p, x[:0]), "criterion": lambda out, x: out.sum()},
+            ValueError,
+            "without examples",
+        ),
         ({"batches": []}, ValueError, "batches is empty"),
     ],
 )

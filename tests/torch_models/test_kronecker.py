@@ -113,7 +113,7 @@ def test_distilgpt2():
     def next_token(logits, tokens):
         return F.cross_entropy(logits[:, :-1].flatten(0, 1), tokens[:, 1:].flatten())
 
-    K = hvp.KFAC(logits, next_token, model, tokens, largest_factor=1024)
+    K = hvp.KFAC(logits, next_token, model, tokens, largest_factor=1024, samples=1)
     treatments = dict(K.plan.leaves)
     assert treatments["transformer.h.5.attn.c_proj.weight"] == "dense 768 ⊗ 768"
     assert treatments["transformer.wte.weight"].endswith("50257 diagonal ⊗ 768, used 2 times")
@@ -121,7 +121,7 @@ def test_distilgpt2():
     with torch.no_grad():
         p, table = logits(model, tokens)[:, :-1].softmax(-1), model.lm_head.weight
         expected = (p @ table.square().sum(1) - (p @ table).square().sum(-1)).mean().item()
-    last = K.block("ln_f.bias").to_dense()
+    last = hvp.KFAC(logits, next_token, model, tokens, wrt="ln_f.bias").to_dense()
     assert np.trace(last) == pytest.approx(expected, rel=0.05)
 
 

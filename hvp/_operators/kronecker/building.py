@@ -95,8 +95,8 @@ class Builder:
             survey = self._survey(call)
             self._extent = self._extent.plus(survey.output_rows, survey.work)
             size += sum(x.nbytes for x, i in zip(call.arrays, call.owners, strict=True) if i == 1)
-            is_full = len(held) > 1 and size * _HELD_IN_MEMORY > call.target.memory
-            if is_full or not self._extent.is_few:
+            is_enough = size * _HELD_IN_MEMORY > call.target.memory or not self._extent.is_few
+            if is_enough and len(held) > 1:  # a pass holds two anyway
                 break
         else:
             self._extent = self._extent._replace(is_whole=True)

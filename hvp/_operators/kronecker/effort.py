@@ -36,7 +36,7 @@ class Extent(NamedTuple):
 
     def samples(self, is_coupled: bool) -> int:
         """A criterion that couples the examples gets one draw from a whole batch."""
-        least = _MOST_COSTLY_GROUPS if is_coupled else 1
+        least = max(self._draws(1), _MOST_COSTLY_GROUPS) if is_coupled else 1
         if not self.is_few:
             return least
         rows = max(self.rows, 1)
@@ -55,8 +55,11 @@ class Extent(NamedTuple):
 
     def groups(self, examples: int, passes: int, has_rough: bool) -> int:
         """Of examples, each with that many passes, where one pass cannot tell them apart."""
-        cheap = self._cheap_passes // passes
-        needed = math.ceil(_WHOLE_BATCH_DRAWS / (passes * self.batches))
-        found = max(min(needed, max(cheap, _MOST_COSTLY_GROUPS)), cheap if self.is_few else 1)
+        found = max(self._draws(passes), self._cheap_passes // passes if self.is_few else 1)
         is_costly = passes > _ALWAYS_EXACT_OUTPUTS
         return min(examples, max(found, _MOST_COSTLY_GROUPS if has_rough and not is_costly else 1))
+
+    def _draws(self, passes: int) -> int:
+        """How often to repeat a batch's passes, if each gives one draw of the whole batch."""
+        needed = math.ceil(_WHOLE_BATCH_DRAWS / (passes * self.batches))
+        return min(needed, max(self._cheap_passes // passes, _MOST_COSTLY_GROUPS))

@@ -189,16 +189,18 @@ class Measurement:
 
         Owners only get more general than those measured `before`, so that compiling ends.
         """
-        best: tuple[int, Examples, dict[int, np.ndarray]] | None = None
+        best, to_beat = None, -1
         for examples in options:
             labels = self._labels(examples)
-            if labels is not None and (best is None or len(labels) > best[0]):
-                best = len(labels), examples, labels
-                if len(labels) == len(sites):
-                    break
+            if labels is not None and len(labels) > to_beat:
+                best, to_beat = (examples, labels), len(labels)
+            elif best is None:  # a criterion may keep things apart that are no examples
+                to_beat = len(sites) // 2
+            if to_beat == len(sites):
+                break
         if best is None:
             return as_one(self._outputs, sites), {}
-        _, examples, labels = best
+        examples, labels = best
         earlier = dict(before.owners) if before and before.examples == examples else {}
         owners, tables = dict(guessed(examples, sites).owners), dict[int, np.ndarray]()
         for site, plain in self._plain.items():

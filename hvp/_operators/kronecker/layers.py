@@ -19,6 +19,10 @@ class Layer:
     kind: str
 
 
+class ChangedLayerError(ValueError):
+    """A batch does not have a layer that the first one had."""
+
+
 class Use(NamedTuple):
     site: int
     is_transposed: bool  # as for an embedding that is also the last layer
@@ -56,7 +60,7 @@ def assign(
     ]
     if settled is not None:
         for layer in set(settled) - set(layers):
-            raise ValueError(
+            raise ChangedLayerError(
                 f"forward uses {show_path(segments[layer.view.segment].path)} in another way on "
                 "one batch than on the first, so its factors cannot be summed. Give all batches "
                 "the same shapes, or leave it out with wrt."

@@ -49,6 +49,8 @@ def describe(
     texts = [collections.Counter[str]() for _ in space.segments]
     for number, (layer, uses) in enumerate(zip(first.layers, first.uses, strict=True)):
         how = _of_groups(layers[number], is_mixing=True) if number in layers else ""
+        if number in layers and not corrected:
+            how += ", which plain KFAC approximates as independent"
         texts[layer.view.segment][_of_layer(layer, uses, largest_factor) + how] += 1
         left[layer.view.segment] -= math.prod(layer.view.shape)
     for number, size in enumerate(left):

@@ -20,7 +20,7 @@ from hvp._compiler.tracing.objective import Objective, as_inputs
 from hvp._operators.kronecker import criterion, examples
 from hvp._operators.kronecker.effort import LEAST_WORK
 from hvp._operators.kronecker.examples import Examples, Layout, Regular, Rows, Shape
-from hvp._operators.kronecker.layers import Assignment, Layer, assign
+from hvp._operators.kronecker.layers import Assignment, ChangedLayerError, Layer, assign
 from hvp._operators.kronecker.sites import Record, Site, SiteFinder, Weights
 from hvp._operators.kronecker.views import View
 from hvp._params.space import Vector
@@ -123,20 +123,34 @@ class BatchStatistics:
         self.objective, self._call, self._settings = objective, objective.call, settings
         graph, given = objective.graphs[0][0], self._given_shapes()
         shapes = tuple(atom.aval.shape for atom in graph.outputs)
-        self._likely = examples.likely_count(shapes, given)
-        finder = SiteFinder(self._likely)
-        trace(lambda *arrays: self._forward(finder, arrays), self._call.types)
-        self._sites = list(finder.sites.values())
-        self.assignment = assign(self._call.space.segments, self._sites, finder.escaped, settled)
+        if not any(map(math.prod, shapes)):
+            raise ValueError(
+                f"KFAC got a batch without examples: forward returns the shapes {list(shapes)}. "
+                "Leave that batch out."
+            )
+        likely = examples.likely_count(shapes, given)
+        try:
+            self.assignment = self._assigned(settled, likely)
+        except (
+            ChangedLayerError
+        ):  # a size that matched only in the first batch may have made the layer
+            self.assignment = self._assigned(settled, None)
         used = [use.site for uses in self.assignment.uses for use in uses]
         self._factored = sorted(used)
         rows = tuple(map(self._rows_of, sorted([*used, *self.assignment.entrywise])))
         seen = [*(shape[:1] for shape in shapes), *given, *(x.steps + x.axes for x in rows)]
-        candidates = examples.candidates(shapes, self._likely, {n for x in seen for n in x})
-        work = graph.multiplications(MATMULS) + self._likely * self._call.space.size
+        candidates = examples.candidates(shapes, likely, {n for x in seen for n in x})
+        work = graph.multiplications(MATMULS) + likely * self._call.space.size
         work += _WORK_AN_OUTPUT * sum(map(math.prod, shapes)) + LEAST_WORK
         origins = tuple(site.origin for site in self._sites)
         self.survey = Survey(shapes, tuple(candidates), self.assignment, rows, origins, work)
+
+    def _assigned(self, settled: Sequence[Layer] | None, likely: int | None) -> Assignment:
+        """Without a `likely` number of examples, entries get a site wherever they meet data."""
+        self._likely, finder = likely, SiteFinder(likely or 1)
+        trace(lambda *arrays: self._forward(finder, arrays), self._call.types)
+        self._sites = list(finder.sites.values())
+        return assign(self._call.space.segments, self._sites, finder.escaped, settled)
 
     def _rows_of(self, number: int) -> Rows:
         site = self._sites[number]
@@ -157,7 +171,8 @@ class BatchStatistics:
         inputs = as_inputs(traced, arrays)
         is_data = [True] * len(data) + [owner > 0 for owner in self._call.owners]
         # Data without the examples, such as positions, should not give a site yet.
-        flags = [x and self._likely in y.shape[:2] for x, y in zip(is_data, inputs, strict=True)]
+        fits = (self._likely in x.shape[:2] if self._likely else x.ndim > 0 for x in inputs)
+        flags = [x and y for x, y in zip(is_data, fits, strict=True)]
         values = mark(inputs, flags if any(flags) else is_data)
         for number, position in enumerate(self._call.counted):
             leaf = inputs[len(data) + position]
@@ -187,7 +202,7 @@ class BatchStatistics:
         counted = self._call.counted
 
         def forward(taps: Slopes, leaves: dict[int, jax.Array]) -> PyTree:
-            finder = SiteFinder(self._likely, self._sites, taps, self._settings.is_rounded)
+            finder = SiteFinder(self._likely or 1, self._sites, taps, self._settings.is_rounded)
             changed = {counted[segment]: leaf for segment, leaf in leaves.items()}
             outputs = self._forward(finder, [changed.get(*pair) for pair in enumerate(arrays)])
             return outputs, finder.records
@@ -277,7 +292,7 @@ class BatchStatistics:
             mismatches[n] = examples.mismatch(plain[n], scaled, given.scales, owners[n], table)
         ordered = jnp.array([mismatches[site] for site, _ in task.layout.owners], dtype)
         curved = sum(jnp.sum(x != 0, dtype=dtype) for x in probed.product)
-        share = curved / float(max(self.survey.size, 1))
+        share = curved / float(self.survey.size)
         return Checks(root.misfit, root.concavity, coupling, ordered, share), sums
 
     def _slope_rows(self, number: int, slopes: Slopes, records: dict[int, Record]) -> jax.Array:
