@@ -13,6 +13,7 @@ from hvp._problems.protocol import Gradients
 from hvp._results.checkpoints import Contents
 from hvp._runtime.checksums import checksums
 from hvp._runtime.types import PyTree
+from hvp._runtime.xla import is_top_level
 
 # A loader that shuffles seldom begins twice with the same two batches, or eight examples.
 _FIRST_EXAMPLES = 8
@@ -70,7 +71,9 @@ class Ordered(Dataset):
             known.extend(sums[len(known) - start :])
             if known[start : start + len(sums)].tolist() != sums:
                 moved.add(place)
-        if moved and moved.intersection(self._gradients.reading(examples, self._ledger).batch):
+        if moved and is_top_level():  # Under jit the parameters have no checksums to read.
+            moved &= set(self._gradients.reading(examples, self._ledger).batch)
+        if moved:
             raise self._refusal("gave other examples, or another order, on a later pass")
 
     def _refusal(self, fault: str) -> ValueError:

@@ -40,7 +40,7 @@ def contents_of(A: Products) -> list[Contents]:
 def read_hidden(contents: Contents) -> list[Products]:
     """Replaces the code under "hidden" by a digest of what it reads, and returns its matrices.
 
-    Integers and text are left out, since they are mostly counters, names and paths.
+    Text is left out, since it is mostly names and paths.
     """
     if not (roots := contents.pop("hidden", None)):
         return []
@@ -52,7 +52,7 @@ def read_hidden(contents: Contents) -> list[Products]:
             reads += _code(item)
         elif _is_numeric(item):
             reads.append(checksum(item))
-        reads += [value for value in values if type(value) is float]
+        reads += [value for value in values if type(value) in (float, int, bool)]
     contents["reads"] = digest(reads)
     return matrices
 
@@ -94,7 +94,7 @@ def _code(code: types.CodeType) -> Iterator[object]:
 
 
 def _is_numeric(item: Any) -> bool:
-    if isinstance(item, np.ndarray | np.floating):
+    if isinstance(item, np.ndarray | np.number):
         return item.dtype.kind in "biufc" or jax.dtypes.issubdtype(item.dtype, np.floating)
     if isinstance(item, jax.Array):
         return not isinstance(item, jax.core.Tracer) and not item.is_deleted()

@@ -2,6 +2,7 @@
 
 import itertools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -68,6 +69,18 @@ def test_a_loader_that_keeps_its_order_costs_two_more_batches():
     train = Loader(sizes=(4, 6))
     assert error(influence(train).scores, -GRADIENTS @ GRADIENTS.T) < 1e-5
     assert train.read == 2 + 4
+
+
+def test_the_order_is_checked_under_jit_too():
+    class Repeating:
+        def __iter__(self):
+            return iter(batches)
+
+    batches = [WHOLE | {"x": jnp.array(X[i : i + 12]), "y": Y[i : i + 12]} for i in (0, 12)]
+    scores = jax.jit(lambda w: influence(Repeating(), w=w).scores)(W)
+    assert error(scores, -GRADIENTS @ GRADIENTS.T) < 1e-5
+    with pytest.raises(ValueError, match="another order"):
+        jax.eval_shape(lambda w: influence(Loader(fixed=0), w=w).scores, W)
 
 
 def test_the_checkpoint_of_another_problem_is_refused(tmp_path):

@@ -108,6 +108,12 @@ def test_a_finished_run_is_not_repeated(finished, tmp_path):
     assert (tmp_path / "tally").stat().st_size == IDENTIFYING + 1  # for the residual
 
 
+def test_a_finished_funm_is_judged_again_without_another_product(tmp_path):
+    first, again = (hvp.funm(MATRIX, jax.numpy.log, B, checkpoint=tmp_path) for _ in range(2))
+    assert again.products == first.products
+    assert error(again.x, first.x) < 1e-6
+
+
 def test_a_finished_solve_does_not_vouch_for_a_slightly_different_system(tmp_path):
     options = {"damping": -0.55, "tol": 1e-5, "checkpoint": tmp_path}
     hvp.cg(hvp.as_operator(MATRIX, eps=1e-6), B, **options)

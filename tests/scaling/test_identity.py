@@ -201,6 +201,10 @@ def on_the_host(decay):
     )
 
 
+def counting_thousandths(count):
+    return hvp.as_operator(lambda v: matrix(count / 1000) @ np.asarray(v), N, traceable=False)
+
+
 def with_a_callback(decay):
     def multiply(v):
         own = jax.pure_callback(lambda x: np.float32(decay) * x, v, v, vmap_method="sequential")
@@ -213,6 +217,7 @@ KINDS = {
     "matrix": lambda decay: hvp.as_operator(matrix(decay)),
     "function": lambda decay: hvp.as_operator(lambda v: matrix(0) @ v + decay * v, N),
     "on the host": on_the_host,
+    "with an integer": lambda decay: counting_thousandths(round(1000 * decay)),
     "callback": with_a_callback,
     "subclass": lambda decay: Decayed(one(), decay),
     "within a subclass": lambda decay: Decayed(one(loss_with(decay)), 0.0),

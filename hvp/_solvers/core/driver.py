@@ -162,7 +162,9 @@ class _HostRun:
                         and checkpoint.is_due(products + width)
                         and products > checkpoint.saved_at
                     )
-                    if is_due or (is_good_end and not checkpoint.is_of_a_part):
+                    # A finished run that was opened again can end without another product.
+                    is_new = self._saved is None or products > checkpoint.saved_at
+                    if is_due or (is_good_end and is_new and not checkpoint.is_of_a_part):
                         checkpoint.save(products, stored_format.to_stored(solver.name, state))
                 if bar is not None:
                     bar.show(products)
