@@ -48,6 +48,7 @@ SPELLINGS = {
     ),
     "item": lambda z, y: each(z, y).sum() / (y >= 0).sum().item(),
     "count undone": lambda z, y: F.cross_entropy(z.mT, y) * (y >= 0).sum().item() / len(y),
+    "selected by example": lambda z, y: each(z, y)[y >= 0].sum() / len(y),
     "by example": lambda z, y: (each(z, y).sum(1) / (y >= 0).sum(1).clamp(min=1)).mean(),
     "loop": lambda z, y: torch.stack(
         [each(a[None], b[None]).sum() for a, b in zip(z, y, strict=True)]
@@ -77,7 +78,7 @@ def check_a_split(name, seed, method, shuffles):
     def loss(model, batch):
         return SPELLINGS[name](model(batch[0]), batch[1])
 
-    model, x, y, v = drawn(seed, has_empty=name in ("ignore_index", "clamp", "selected"))
+    model, x, y, v = drawn(seed, has_empty=name.startswith(("ignore", "clamp", "selected")))
     size = 4 + seed % 2  # which leaves a last batch of three examples, or of one
     loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, y), size, shuffles)
     batches = loader if shuffles else list(loader)
@@ -85,7 +86,9 @@ def check_a_split(name, seed, method, shuffles):
     assert ("PyTorch's" in H.plan.mode) == (method == "pytorch")
     for _ in range(2):
         torch.testing.assert_close(H @ v, exact(loss, model, x, y, v), rtol=1e-4, atol=1e-5)
-    assert ("leading size" in str(H.plan)) == (name in ("by example", "loop", "count undone"))
+    assert ("leading size" in str(H.plan)) == (
+        name in ("by example", "selected by example", "loop", "count undone")
+    )
 
 
 @pytest.mark.parametrize("shuffles", [False, True])

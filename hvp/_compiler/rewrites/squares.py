@@ -31,10 +31,15 @@ def _find(matcher: Matcher, equation: Equation) -> Substitute | None:
 
     def compute(values: Values) -> jax.Array:
         x = values[inner]
-        square = jnp.where(x < 0, jnp.nan, x) if is_real(inner) else x.real**2 + x.imag**2
+        square = _unless_negative(x) if is_real(inner) else x.real**2 + x.imag**2
         return root.arrange(square).astype(out.aval.dtype)
 
     return Substitute("square of a norm kept smooth at zero", compute)
+
+
+def _unless_negative(x: jax.Array) -> jax.Array:
+    """Where there is no root, the value and its derivatives stay NaN."""
+    return x * jnp.where(x < 0, jnp.nan, 1).astype(x.dtype)
 
 
 RULES = (PatternRule(("square", "integer_pow", "pow", "mul"), _find),)

@@ -83,9 +83,9 @@ class Weigher:
         if len(pairs) == size and _is_a_loop(reading.terms, size):
             pairs = [(_Numbers(size=size), None)]
         pairs = _distinct(pairs or every[:1])
-        if all(any(x[:2] == ("sum", 0) for x in term) for term in reading.terms):
+        if all(any(x[:2] == ("divisor", 0) for x in term) for term in reading.terms):
             self._is_counted = True
-            return 0.0  # The loss selects nothing from this batch.
+            return 0.0  # The loss is a mean over nothing.
         form = tuple((len(numbers.values), count is None) for numbers, count in pairs)
         history = self._histories.setdefault(form, _History(totals=[0.0] * len(pairs)))
         fixed = self._fixed_counts(history, tuple(numbers for numbers, _ in pairs), form)
