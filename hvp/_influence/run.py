@@ -21,12 +21,14 @@ from hvp._operators.interface import space_of
 from hvp._params import vectors
 from hvp._params.space import jit_on_mesh
 from hvp._problems.batches.examples import Stretch
-from hvp._results.checkpoints import Checkpoint, Identity
+from hvp._results.checkpoints import Checkpoint, Contents, Identity
 from hvp._runtime.xla import is_top_level
 from hvp._solvers.core import arguments, identity
 from hvp._solvers.core.watch import Watch
 
 Rows = tuple[Solved, Scores | None]  # there are no scores to gather for self-influence
+
+_MOST_STORED_LOSSES = 1024  # More are added up in so many sums.
 
 
 @dataclass(frozen=True)
@@ -179,10 +181,16 @@ class Run:
             "preconditioner": system.preconditioner,
             "the gradient of losses": space_of(system.A).convert(only_row(gradient), scorer.space),
         }
-        contents = {"losses on train": [scorer.train.contents()]}
+        contents = {"losses on train": [self._contents(scorer.train)]}
         if not self._is_self:
-            contents["losses on test"] = [self._test.contents()]
+            contents["losses on test"] = [self._contents(self._test)]
         return identity.of_run("influence", system.damped, plain, inputs, contents)
+
+    def _contents(self, examples: Ordered) -> Contents:
+        """With the losses, which show a change where the traces cannot be compared."""
+        losses = self._scorer.losses_of(examples, _block_of_zeros(self._scorer.space, 1))
+        sums = np.bincount(np.arange(len(losses)) % _MOST_STORED_LOSSES, losses)
+        return examples.contents() | {"losses": sums.tolist()}
 
     def _types(self, arrays: dict[str, list[Any]]) -> dict[str, Any]:
         """Of a saved state. Solutions are sharded as a block is, and the rest like a scalar."""

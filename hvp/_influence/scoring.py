@@ -138,6 +138,14 @@ class Scorer:
         assert scores is not None
         return scores
 
+    def losses_of(self, examples: Ordered, block: Vector) -> np.ndarray:
+        """From the program that also gives the overlaps with a block."""
+        found = []
+        for stretch in examples.stretches(self._batch_size, _CHUNKS_A_STRETCH, 0):
+            program = self.gradients.overlaps(stretch.examples, stretch.size, block)
+            found.append(stretch.map(lambda x, run=program: _as_column(run(*block, *x)[0])))  # type: ignore[misc]
+        return np.concatenate(processes.to_host(found))[:, 0].astype(np.float64)
+
     def show(self, count: int, outcome: jax.Array) -> None:
         if self.bar is not None:
             jax.block_until_ready(outcome)
@@ -147,6 +155,9 @@ class Scorer:
     def close(self) -> None:
         if self.bar is not None:
             self.bar.close()
+
+
+_as_column = jit(lambda values: values[:, None])
 
 
 def _call(program: Function, solutions: Vector, arrays: list[jax.Array]) -> PyTree:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -11,12 +11,14 @@ from hvp._compiler.tracing.written import Reading, Written
 from hvp._results.checkpoints import Contents
 from hvp._runtime.checksums import checksums, digest, mixed
 
+Weighting = Literal["sum", "given", "default"]
+
 
 class Ledger:
     """Takes in a pass, batch by batch. `examples` is the same however it was cut."""
 
-    def __init__(self, is_mean: bool = False) -> None:
-        self._is_mean, self._examples = is_mean, 0
+    def __init__(self, weighting: Weighting = "sum") -> None:
+        self._weighting, self._examples = weighting, 0
         self._batches: list[tuple[str, float, str]] = []  # each one's data, weight and function
         self._readings: dict[tuple[str, str], tuple[Reading, int]] = {}  # by shapes and digest
         self._terms: dict[int, tuple[Any, Term]] = {}  # of the last batch's other inputs, by id
@@ -47,6 +49,8 @@ class Ledger:
                     joined = mixed(joined * np.uint32(0x9E3779B1) + sums + np.uint32(1))
             self._examples += int(joined.sum(dtype=np.uint64))
         data = digest([(shape, sums.tolist()) for shape, sums in leaves])
+        # Default weights follow from the loss, but their unit from whichever batch came first.
+        weight = 1 if self._weighting == "default" else weight
         self._batches.append((data, float(np.float32(weight)), reading.digest))
         shapes = [shape for shape, _ in leaves]
         rows = next((shape[0] for shape in shapes if shape), 1)
@@ -59,10 +63,11 @@ class Ledger:
         texts = [{text for choices in own for text in choices} for own in spellings]
         traces = dict(self._readings.keys())
         split = digest([data for data, _, _ in batches])
+        total = math.fsum(weight for _, weight, _ in batches) if self._weighting == "given" else 1
         return {
             "parameters": readings[0].parameters,
             "examples": split if is_ordered else self._examples,
-            "weight": math.fsum(weight for _, weight, _ in batches) if self._is_mean else None,
+            "weight": None if self._weighting == "sum" else total,
             "order": digest([data for data, _, _ in self._batches]),
             "split": split,
             "whole": digest(batches),

@@ -157,6 +157,14 @@ def test_a_factor_may_go_with_the_size_of_the_batch():
     assert change(many(cut(4), loss), many(cut(6), loss)) is None
 
 
+def test_counts_as_weights_allow_another_order_and_size():
+    def loss(w, batch):
+        return jnp.mean(jnp.sin(batch[0] @ w), where=batch[1] > -1)
+
+    for batches in (cut(4)[::-1], cut(6)):
+        assert change(many(cut(4), loss), many(batches, loss)) is None
+
+
 def test_other_batches_are_refused(listed):
     assert "data" in change(listed, many(Shuffling(x=nudged(X))))
     assert "data" in change(listed, many(cut(4, y=np.roll(Y, 1))))

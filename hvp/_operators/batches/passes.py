@@ -138,7 +138,7 @@ class Passes:
 
     def contents(self) -> Contents:
         """From a pass that computes nothing else."""
-        ledger = Ledger(self.problem.is_mean)
+        ledger = Ledger(self.problem.weighting)
         for batch in self.problem.read():
             sent = self._send(batch, None)
             reading = ledger.read(sent.linearization.written, sent.inputs, sent.places)

@@ -96,7 +96,7 @@ class Resident(Compiled):
         weights = _normalize(given, problem.is_mean, space.dtype)
         self._groups, summaries, errors = [], [], []
         self._origins: list[_Origins] = []
-        self._is_mean = problem.is_mean
+        self._weighting = problem.weighting
         self._values: tuple[list[jax.Array], list[int]] = [], numbers
         for (prepared, members), shares, own in zip(groups, weights, given, strict=True):
             linearization = prepared.linearization
@@ -129,12 +129,12 @@ class Resident(Compiled):
         return list(np.concatenate(jax.device_get(values))[np.argsort(numbers)])
 
     def _for_compiling(self) -> Self:
-        return super()._for_compiling()._replace(_origins=[], _is_mean=None)
+        return super()._for_compiling()._replace(_origins=[], _weighting=None)
 
     def _own_contents(self) -> Contents:
         if not self._origins:
             return super()._own_contents()
-        ledger = Ledger(self._is_mean)
+        ledger = Ledger(self._weighting)
         for origins, group in zip(self._origins, self._groups, strict=True):
             origins.enter(ledger, group.residuals)
         return ledger.contents()

@@ -20,6 +20,7 @@ from hvp._problems.batches.graph_terms import counter_of
 from hvp._problems.batches.reading import Batches
 from hvp._problems.batches.unread import UnreadLeaves
 from hvp._problems.batches.weighing import Reading, Weigher, no_size_error
+from hvp._problems.contents import Weighting
 from hvp._problems.options import require_choice
 from hvp._runtime import processes
 from hvp._runtime.caches import jit
@@ -59,7 +60,8 @@ class Data:
         self.args, self.reduction, self.weight = args, reduction, weight
         self.is_mean, self.sharding = reduction == "mean", feeding.read_sharding(sharding)
         self.must_compile = must_compile
-        self.weigher = Weigher() if self.is_mean and weight is None else None
+        self.weighting: Weighting = "given" if weight else "default" if self.is_mean else "sum"
+        self.weigher = Weigher() if self.weighting == "default" else None
 
 
 class BatchProblem:
@@ -69,6 +71,7 @@ class BatchProblem:
         self.batches, self.is_mean, self._has_aux = data.batches, data.is_mean, has_aux
         self._functions, self._wrt, self._weight = functions, wrt, data.weight
         self._sharding, self._weigher = data.sharding, data.weigher
+        self.weighting = data.weighting
         self._counters: dict[Hashable, _Counter] = {}  # by signature
         # Copies on the device, which later changes to the caller's containers cannot reach.
         call = Call(functions, params, data.args, wrt, self._sharding)

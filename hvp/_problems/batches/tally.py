@@ -28,8 +28,9 @@ class Tally:
         Shuffling moves examples in and out of those, and so changes the checksum.
         """
         fix = (
-            "Every product must see the same data, in any order: turn off augmentation, sampling "
-            "and drop_last with shuffling, or pass list(batches)."
+            "Every product must see the same data, in any order: turn off augmentation and "
+            "sampling, and shuffling if there is drop_last or padding to each batch's own length. "
+            "Or pass list(batches)."
         )
         if not now.weight:
             raise ValueError(

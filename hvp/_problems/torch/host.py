@@ -41,6 +41,7 @@ class TorchHost:
         data: Data | None,
     ) -> None:
         is_mean, is_over_batches = data is not None and data.is_mean, data is not None
+        self._weighting = data.weighting if data else "sum"
         self._left_out = data.batches.left_out if data else set()
         self._loss, self._passes, self._is_mean = loss, passes, is_mean
         self.space, self._chosen = loss.parameters.space, loss.parameters.chosen
@@ -100,7 +101,7 @@ class TorchHost:
         return vectors.to_vector(self.space, leaves)
 
     def contents(self) -> Contents:
-        ledger = Ledger(self._is_mean)
+        ledger = Ledger(self._weighting)
         if self._transcript is not None:
             ledger.add(ledger.with_terms(self._transcript.read))
         for batch, weight in self._passes() if self._is_over_batches else ():

@@ -73,7 +73,7 @@ class TorchProblem:
 
         def on_bound(binder: Binder, params: PyTree, bounds: Iterable[Bound]) -> Result:
             own = Data(bounds, (list(binder.fixed.values()),), data.reduction)
-            own.batches.left_out = data.batches.left_out
+            own.batches.left_out, own.weighting = data.batches.left_out, data.weighting
             problem = _BoundBatches(binder.functions, params, own, self._parameters.wrt, False)
             return build(problem, self._options_for(params))
 

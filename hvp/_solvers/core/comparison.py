@@ -12,11 +12,13 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from hvp._params.space import Space
 from hvp._results.checkpoints import Contents
 
 _LIBRARIES = "jax flax optax equinox haiku torch transformers".split()
+_LOSS_RTOL = 1e-4
 _EXACT = {
     "entries": "other entries of the parameters count",
     "parameters": "the parameters have changed",
@@ -80,7 +82,13 @@ def _is_same_function(was: Contents, now: Contents, is_same_setting: bool) -> bo
         return False
     if is_same_setting and (shapes := was["traces"].keys() & now["traces"].keys()):
         return all(was["traces"][shape] == now["traces"][shape] for shape in shapes)
-    return _has_constants_of(was, now) and _has_constants_of(now, was)
+    return _has_losses_of(was, now) and _has_constants_of(was, now) and _has_constants_of(now, was)
+
+
+def _has_losses_of(was: Contents, now: Contents) -> bool:
+    """`influence` stores those of its examples, since it has no products to show a change."""
+    before, after = (np.nan_to_num(x.get("losses", [0.0])) for x in (was, now))
+    return bool(np.allclose(before, after, _LOSS_RTOL, _LOSS_RTOL * np.abs(before).mean()))
 
 
 def _has_constants_of(one: Contents, other: Contents) -> bool:
