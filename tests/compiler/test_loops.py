@@ -221,7 +221,9 @@ def test_float16_does_not_hide_steps_of_very_different_sizes():
 
         return jnp.mean(lax.scan(step, x[0], x)[0] ** 2)
 
-    checked(loss, precision="fast")
+    # One scale serves all steps, so float16 loses digits here, and `.eps` has to say so.
+    H = hvp.Hessian(loss, PARAMS, X, precision="fast")
+    assert error(H @ V, exact_product(loss, PARAMS, V, X)) < H.eps <= 1e-2
 
 
 def test_a_loop_that_only_a_derivative_rule_has_is_linearized_once():

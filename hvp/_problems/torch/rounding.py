@@ -113,7 +113,15 @@ class _Shaking(Watcher):
             if x.is_floating_point() and is_plain(x) and not x._is_zerotensor():
                 # A logarithm of a probability has the probability's error, however small it is.
                 x.copy_(self.shake(x, name in _SUMS, least=1 if name == "_log_softmax" else 0))
+                if name == "_log_softmax" and x.numel():
+                    x.add_(self._of_normalizers(x, args[1]))
         return result
+
+    def _of_normalizers(self, x: Tensor, axis: int) -> Tensor:
+        """The error of a row's sum is common to the row, so it does not average out later."""
+        noise = torch.empty_like(x.detach().sum(axis, keepdim=True))
+        size = torch.finfo(widened(x.dtype)).eps * (x.numel() / noise.numel()) ** 0.5
+        return self._sign * size * noise.normal_(generator=self._generator(x.device))
 
     def shake(self, x: Tensor, is_sum: bool = True, least: float = 0) -> Tensor:
         """Zeros and infinities stay, and nothing grows past 1, which may be a bound.
