@@ -9,7 +9,7 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")  # virtual ones, for the tests
 import jax
 import pytest
 
-from hvp._compiler.target import Target
+from hvp._compiler.config import Target
 
 # The tests' programs are tiny, and most of their time would go into optimizing them.
 # `make test-optimized` sets XLA_FLAGS, and so has the optimizations as users do.

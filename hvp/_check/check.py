@@ -11,9 +11,9 @@ from hvp._check.outer_state import OuterState
 from hvp._check.probes import Probes, path_of
 from hvp._check.survey import Survey
 from hvp._check.trial import Trial
+from hvp._compiler.frontend.call import Call
+from hvp._compiler.frontend.objective import Objective
 from hvp._compiler.options import Curvature, Options
-from hvp._compiler.tracing.call import Call
-from hvp._compiler.tracing.objective import Objective
 from hvp._operators import interface
 from hvp._operators.hosted import Hosted
 from hvp._problems.frameworks import problem_of

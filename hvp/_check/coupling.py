@@ -13,7 +13,7 @@ import numpy as np
 from hvp._check.findings import Finding
 from hvp._check.probes import Probes, norm
 from hvp._check.trial import Evaluation, Leaves
-from hvp._compiler.tracing.call import Call
+from hvp._compiler.frontend.call import Call
 from hvp._params.trees import take_apart
 from hvp._runtime import processes
 from hvp._runtime.types import PyTree

@@ -3,7 +3,7 @@
 from hvp._compiler.ir.graph import Equation
 from hvp._compiler.ir.interpreter import Interpreter, Value
 from hvp._compiler.ir.primitives import CUSTOM_CALLS
-from hvp._compiler.precision.widening import Widener
+from hvp._compiler.passes.loss.widening import Widener
 
 
 class Evaluator(Interpreter):

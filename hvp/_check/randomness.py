@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from hvp._check.findings import Finding
 from hvp._check.outer_state import OuterState
 from hvp._check.survey import Survey
-from hvp._compiler.tracing.call import Call
+from hvp._compiler.frontend.call import Call
 
 TOPIC = "determinism"
 

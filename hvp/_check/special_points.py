@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from hvp._check.promotion import Evaluator
+from hvp._compiler.frontend.sources import LineTracker
 from hvp._compiler.ir.graph import Equation, bodies
 from hvp._compiler.ir.interpreter import Value, arrays_of
 from hvp._compiler.ir.primitives import COMPARISONS, CUSTOM_CALLS, PLAIN_CALLS
-from hvp._compiler.tracing.sources import LineTracker
 
 # Where an operation, or one of its first two derivatives, is not finite.
 _SINGULAR: dict[str, tuple[str, Callable[..., jax.Array]]] = {

@@ -8,17 +8,17 @@ import numpy as np
 from hvp._check.promotion import Evaluator
 from hvp._check.special_points import Counter, Site
 from hvp._check.trial import Leaves, place_like
+from hvp._compiler.backend import Program, flatten
+from hvp._compiler.frontend.call import Call
+from hvp._compiler.frontend.fresh import trace_afresh
+from hvp._compiler.frontend.sources import calls_a_library, is_called_directly, line_of
 from hvp._compiler.ir.dependence import dependents
 from hvp._compiler.ir.graph import Equation, Graph, bodies, variables
 from hvp._compiler.ir.interpreter import Value
 from hvp._compiler.ir.primitives import CUSTOM_CALLS, is_callback
-from hvp._compiler.ir.program import Program, flatten
 from hvp._compiler.ir.structure import content_of, structure_of
-from hvp._compiler.planning.stages import has_mutable_state
-from hvp._compiler.precision.widening import has_float16
-from hvp._compiler.tracing.call import Call
-from hvp._compiler.tracing.fresh import trace_afresh
-from hvp._compiler.tracing.sources import calls_a_library, is_called_directly, line_of
+from hvp._compiler.passes.loss.widening import has_float16
+from hvp._compiler.plan.stages import has_mutable_state
 from hvp._runtime import processes
 from hvp._runtime.types import Array
 

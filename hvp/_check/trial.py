@@ -8,15 +8,15 @@ import numpy as np
 
 from hvp._check.freezing import Freezer, Pair
 from hvp._check.promotion import Evaluator, Promoter
+from hvp._compiler.backend import Program
+from hvp._compiler.frontend.objective import Objective
 from hvp._compiler.ir.dependence import dependents
 from hvp._compiler.ir.graph import Graph, trace, types_of, variables
 from hvp._compiler.ir.interpreter import Value, arrays_of
 from hvp._compiler.ir.primitives import callbacks_in
-from hvp._compiler.ir.program import Program
-from hvp._compiler.planning.stages import has_mutable_state
-from hvp._compiler.precision.matmuls import set_precision
-from hvp._compiler.precision.widening import has_narrower
-from hvp._compiler.tracing.objective import Objective
+from hvp._compiler.passes.loss.widening import has_narrower
+from hvp._compiler.passes.product.precision import set_precision
+from hvp._compiler.plan.stages import has_mutable_state
 from hvp._runtime import processes
 from hvp._runtime.devices import to_device
 

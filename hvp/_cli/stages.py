@@ -12,7 +12,7 @@ from hvp._cli import layers
 from hvp._cli.errors import InputError, blaming_input
 from hvp._cli.report import Report
 from hvp._cli.stopwatch import Duration, timed
-from hvp._compiler.planning.plan import Plan
+from hvp._compiler.plan.report import Plan
 from hvp._operators import interface
 from hvp._params.space import zero_vector
 from hvp._runtime import processes

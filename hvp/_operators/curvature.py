@@ -7,9 +7,9 @@ from typing import Any, ClassVar, Literal, Self, TypeVar
 
 import jax
 
+from hvp._compiler.frontend.emptiness import refuse_by_value
 from hvp._compiler.options import Curvature, Method, Options, Precision
-from hvp._compiler.planning.plan import Plan
-from hvp._compiler.tracing.emptiness import refuse_by_value
+from hvp._compiler.plan.report import Plan
 from hvp._operators import interface
 from hvp._operators.base import Combination, Operator
 from hvp._operators.batches.resident import Resident

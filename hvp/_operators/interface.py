@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import jax
 
-from hvp._compiler.planning.memory import show_bytes
-from hvp._compiler.planning.plan import Plan
+from hvp._compiler.plan.memory import show_bytes
+from hvp._compiler.plan.report import Plan
 from hvp._operators.contents import contents_of
 from hvp._operators.products import Products
 from hvp._params.forms import ArrayForm, Form

@@ -11,10 +11,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from hvp._compiler.frontend import returns
+from hvp._compiler.frontend.call import Call
 from hvp._compiler.options import Curvature, Method, Options, Precision
-from hvp._compiler.planning.plan import Plan
-from hvp._compiler.tracing import returns
-from hvp._compiler.tracing.call import Call
+from hvp._compiler.plan.report import Plan
 from hvp._operators import blocks, interface
 from hvp._operators.base import LinearMap
 from hvp._operators.hosted import Hosted

@@ -4,9 +4,9 @@ from typing import Self
 
 import jax
 
+from hvp._compiler.frontend.call import Call
 from hvp._compiler.options import Options
-from hvp._compiler.planning.planner import linearize
-from hvp._compiler.tracing.call import Call
+from hvp._compiler.plan.planner import linearize
 from hvp._operators.origin import Origin
 from hvp._operators.planned import Compiled
 from hvp._params.space import Vector

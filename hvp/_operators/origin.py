@@ -6,8 +6,8 @@ from typing import Any
 
 import jax
 
-from hvp._compiler.planning.linearization import Linearization
-from hvp._compiler.tracing.written import Written
+from hvp._compiler.frontend.written import Written
+from hvp._compiler.plan.linearization import Linearization
 from hvp._runtime.checksums import for_later
 
 

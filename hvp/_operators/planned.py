@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hvp._compiler.planning.linearization import Linearization
-from hvp._compiler.planning.plan import Plan
-from hvp._compiler.precision.trial import MOST_TRIAL_ERROR
-from hvp._compiler.tracing.fresh import has_own_rules
+from hvp._compiler.frontend.fresh import has_own_rules
+from hvp._compiler.plan.linearization import Linearization
+from hvp._compiler.plan.report import Plan
+from hvp._compiler.plan.trial import MOST_TRIAL_ERROR
 from hvp._operators import interface
 from hvp._operators.base import Operator
 from hvp._operators.blocks import in_blocks

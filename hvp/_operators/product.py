@@ -3,8 +3,8 @@
 import functools
 from typing import Any
 
+from hvp._compiler.frontend.emptiness import refuse_by_value
 from hvp._compiler.options import Curvature, Method, Precision
-from hvp._compiler.tracing.emptiness import refuse_by_value
 from hvp._operators import interface
 from hvp._operators.curvature import Hessian
 from hvp._operators.hosted import Hosted

@@ -11,8 +11,8 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from hvp._compiler.planning.plan import Plan
-from hvp._compiler.tracing.guard import summarize
+from hvp._compiler.frontend.guard import summarize
+from hvp._compiler.plan.report import Plan
 from hvp._operators import blocks
 from hvp._operators.fields import Fields, default
 from hvp._params.forms import ArrayForm

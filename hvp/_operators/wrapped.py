@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from hvp._compiler.ir.program import Program
-from hvp._compiler.tracing.written import Written
+from hvp._compiler.backend import Program
+from hvp._compiler.frontend.written import Written
 from hvp._operators import interface
 from hvp._operators.base import Combination, LinearMap, Operator
 from hvp._operators.contents import reaches_a_matrix

@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+from hvp._compiler.frontend.written import Reading, Written
 from hvp._compiler.ir.digest import Term, constant
-from hvp._compiler.tracing.written import Reading, Written
 from hvp._results.checkpoints import Contents
 from hvp._runtime.checksums import checksums, digest, mixed
 

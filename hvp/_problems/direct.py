@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable
 
 import jax
 
+from hvp._compiler.frontend.call import Call
 from hvp._compiler.options import Options
-from hvp._compiler.planning.single import evaluate, single_product
-from hvp._compiler.tracing.call import Call
+from hvp._compiler.plan.single import evaluate, single_product
 from hvp._params import vectors
 from hvp._params.space import Vector, zero_vector
 from hvp._problems.batches.problem import no_batches_error

@@ -8,17 +8,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from hvp._compiler.backend import Program, flatten
+from hvp._compiler.frontend import returns
+from hvp._compiler.frontend.fresh import trace_afresh
+from hvp._compiler.frontend.obstacles import has_unlowerable_tangent
+from hvp._compiler.frontend.written import Reading, Written
 from hvp._compiler.ir.graph import trace
 from hvp._compiler.ir.interpreter import Value, arrays_of, mark
 from hvp._compiler.ir.primitives import MATMULS
-from hvp._compiler.ir.program import Program, flatten
-from hvp._compiler.rewrites import PATTERN_RULES
-from hvp._compiler.rewrites.selections import with_fixed_rounding
-from hvp._compiler.rewrites.substitution import Substituter
-from hvp._compiler.tracing import returns
-from hvp._compiler.tracing.fresh import trace_afresh
-from hvp._compiler.tracing.obstacles import has_unlowerable_tangent
-from hvp._compiler.tracing.written import Reading, Written
+from hvp._compiler.passes.loss import PATTERN_RULES
+from hvp._compiler.passes.loss.fixed_rounding import with_fixed_rounding
+from hvp._compiler.passes.loss.substitution import Substituter
 from hvp._params import vectors
 from hvp._params.layout import gathered
 from hvp._params.space import Space, Vector

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from hvp._compiler.frontend.call import Call, require_functions
 from hvp._compiler.options import Options
-from hvp._compiler.tracing.call import Call, require_functions
 from hvp._params.selection import space_of
 from hvp._params.space import Space
 from hvp._params.trees import take_apart

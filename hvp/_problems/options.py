@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from hvp._compiler.options import Curvature, Options
-from hvp._compiler.planning.memory import read_bytes
+from hvp._compiler.plan.memory import read_bytes
 
 
 def read_options(

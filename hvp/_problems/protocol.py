@@ -5,10 +5,10 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import jax
 
+from hvp._compiler.frontend.call import Call
+from hvp._compiler.frontend.written import Reading
 from hvp._compiler.options import Options
-from hvp._compiler.planning.plan import Plan
-from hvp._compiler.tracing.call import Call
-from hvp._compiler.tracing.written import Reading
+from hvp._compiler.plan.report import Plan
 from hvp._params.space import Space, Vector
 from hvp._problems.batches.examples import Examples
 from hvp._problems.batches.problem import BatchProblem, Data

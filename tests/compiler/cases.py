@@ -7,8 +7,8 @@ import jax
 import pytest
 
 import hvp
-from hvp._compiler.planning.planner import _Planner
-from hvp._compiler.tracing import objective
+from hvp._compiler.frontend import objective
+from hvp._compiler.plan.planner import _Planner
 
 ROUNDED_BOUND = 8 * 2.0**-11
 """Eight roundings to the 11 bits of float16 or TF32."""

@@ -8,9 +8,9 @@ from jax import lax
 from jax.sharding import AxisType
 
 import hvp
+from hvp._compiler.config import Target
 from hvp._compiler.ir.graph import trace
-from hvp._compiler.precision.matmuls import set_precision
-from hvp._compiler.target import Target
+from hvp._compiler.passes.product.precision import set_precision
 from tests.compiler.cases import quick_and_system
 from tests.oracles import error, exact_product, normal
 

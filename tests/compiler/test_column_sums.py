@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import hvp
-from hvp._compiler.ir.column_sums import ColumnSumsApart
 from hvp._compiler.ir.graph import trace, trace_closed
 from hvp._compiler.ir.interpreter import Interpreter
-from hvp._compiler.planning.derived_sums import derive_sums
+from hvp._compiler.passes.product.derived_sums import derive_sums
+from hvp._compiler.passes.stage.column_sums import ColumnSumsApart
 from tests.oracles import error, exact_product, flat, normal, random_like, weights
 
 LONG, SHORT = (8192, 64), (32, 32, 256)

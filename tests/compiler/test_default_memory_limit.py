@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import hvp
-from hvp._compiler import target
+from hvp._compiler import config as target
 from hvp._runtime import capacity
 
 MiB, GiB = 2**20, 2**30

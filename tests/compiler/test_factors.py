@@ -8,7 +8,7 @@ import pytest
 import hvp
 from hvp._compiler.ir.graph import trace_closed
 from hvp._compiler.ir.interpreter import Interpreter
-from hvp._compiler.planning.factors import collect_factors
+from hvp._compiler.passes.product.factors import collect_factors
 from tests.compiler.cases import quick_and_system
 from tests.oracles import error, exact_product, flat, normal, weights
 

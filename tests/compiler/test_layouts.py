@@ -10,8 +10,8 @@ import hvp
 from hvp._compiler.ir.dependence import downstream
 from hvp._compiler.ir.graph import trace
 from hvp._compiler.ir.interpreter import Interpreter
-from hvp._compiler.ir.transposes import fold_transposes
-from hvp._compiler.rewrites import alignment
+from hvp._compiler.passes.loss import alignment
+from hvp._compiler.passes.product.transposes import fold_transposes
 from tests.compiler.cases import quick_and_system
 from tests.oracles import error, exact_product, flat, normal, random_like, weights
 

@@ -6,7 +6,8 @@ import pytest
 from jax import lax
 
 import hvp
-from hvp._compiler.planning import stacks, variants
+from hvp._compiler.passes.product import stacks
+from hvp._compiler.plan import variants
 from hvp._operators import interface
 from tests.compiler.cases import bound, only_plan, quick_and_system
 from tests.oracles import error, exact_product, normal, random_like, weights

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import hvp
-from hvp._compiler.planning.memory import read_bytes
+from hvp._compiler.plan.memory import read_bytes
 from hvp._operators import interface
 from models import bigconv
 from tests.compiler.cases import only_plan

@@ -8,7 +8,7 @@ import pytest
 from hvp._compiler.ir.graph import trace
 from hvp._compiler.ir.patterns import Matcher, constant, named, op
 from hvp._compiler.ir.strides import Strides
-from hvp._compiler.rewrites.exponentials import find_softmax
+from hvp._compiler.passes.loss.exponentials import find_softmax
 
 
 def matcher_of(function, *shapes):

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import hvp
-from hvp._compiler.ir.program import Program
-from hvp._compiler.planning import planner
+from hvp._compiler.backend import Program
+from hvp._compiler.plan import planner
 from hvp._runtime import xla
 from tests.oracles import dense_hessian, error, normal, small_network, squared_loss
 

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import hvp
-from hvp._compiler.precision import sites
-from hvp._compiler.rewrites import alignment
+from hvp._compiler.passes.loss import alignment
+from hvp._compiler.passes.stage import scales as sites
 from tests.compiler.cases import bound, only_plan, quick_and_system
 from tests.compiler.random_networks import RandomNetwork
 from tests.oracles import error, flat, in_float64, random_like

@@ -7,8 +7,8 @@ import pytest
 from jax import lax
 
 import hvp
-from hvp._compiler import rewrites
-from hvp._compiler.rewrites import alignment, channel_scale, convolution, softmax, substitution
+from hvp._compiler.passes import loss as rewrites
+from hvp._compiler.passes.loss import alignment, channel_scale, convolution, softmax, substitution
 from tests.compiler.cases import quick_and_system
 from tests.oracles import error, exact_product, flat, in_float64, normal, to_float64, weights
 

@@ -14,8 +14,8 @@ from jax import lax
 from jax.nn import log_softmax, logsumexp, one_hot, softmax
 
 import hvp
-from hvp._compiler import rewrites
-from hvp._compiler.precision import sites
+from hvp._compiler.passes import loss as rewrites
+from hvp._compiler.passes.stage import scales as sites
 from tests.compiler.cases import ROUNDED_BOUND, only_plan, quick_and_system
 from tests.oracles import error, exact_product, flat, in_float64, normal, weights
 

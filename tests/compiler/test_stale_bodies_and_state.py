@@ -18,7 +18,7 @@ import pytest
 from jax import lax
 
 import hvp
-from hvp._compiler.tracing.guard import summarize
+from hvp._compiler.frontend.guard import summarize
 from hvp._runtime.caches import Recent
 
 W = np.ones(2, np.float32)

@@ -16,9 +16,9 @@ import numpy as np
 import pytest
 
 import hvp
-from hvp._compiler.ir import program
-from hvp._compiler.tracing import call
-from hvp._compiler.tracing.objective import Objective
+from hvp._compiler import backend as program
+from hvp._compiler.frontend import call
+from hvp._compiler.frontend.objective import Objective
 
 W = np.ones(3, np.float32)
 

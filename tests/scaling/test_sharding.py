@@ -14,7 +14,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import hvp
-from hvp._compiler.target import Target
+from hvp._compiler.config import Target
 from models import gpt
 from tests.oracles import error, exact_product, flat, normal
 from tests.scaling import networks as net

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import hvp
-from hvp._compiler.planning import planner
+from hvp._compiler.plan import planner
 from tests.compiler.cases import quick_and_system
 from tests.oracles import dense_hessian, error, normal, small_network, squared_loss
 

@@ -6,7 +6,7 @@ import jax
 import pytest
 
 import hvp
-from hvp._compiler.target import Target
+from hvp._compiler.config import Target
 
 if not os.environ.get("HVP_REQUIRE_TORCH") and importlib.util.find_spec("torch") is None:
     collect_ignore_glob = ["test_*.py"]

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from hvp._compiler.options import Batching, Options
-from hvp._compiler.planning.linearization import Linearization
+from hvp._compiler.plan.linearization import Linearization
 from hvp._problems.batches.batch import Batch
 from hvp._problems.batches.feeding import send
 from hvp._problems.batches.problem import MOST_SIGNATURES, BatchProblem, Prepared, no_batches_error

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from hvp._compiler.options import Batching, Options
-from hvp._compiler.planning.linear_part import LinearPart
-from hvp._compiler.planning.linearization import Linearization
+from hvp._compiler.plan.linear_part import LinearPart
+from hvp._compiler.plan.linearization import Linearization
 from hvp._operators.blocks import Multiply, in_blocks, quadratics
 from hvp._operators.origin import Origin
 from hvp._operators.planned import Compiled

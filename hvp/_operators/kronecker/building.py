@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hvp._compiler.ir.program import Program
-from hvp._compiler.tracing.call import Call
-from hvp._compiler.tracing.objective import Objective
+from hvp._compiler.backend import Program
+from hvp._compiler.frontend.call import Call
+from hvp._compiler.frontend.objective import Objective
 from hvp._operators.kronecker import criterion, examples
 from hvp._operators.kronecker.diagonalizing import diagonalize
 from hvp._operators.kronecker.effort import Extent

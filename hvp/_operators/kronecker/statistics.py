@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from hvp._compiler.frontend.objective import Objective, as_inputs
 from hvp._compiler.ir.graph import trace
 from hvp._compiler.ir.interpreter import Value, arrays_of, mark
 from hvp._compiler.ir.primitives import MATMULS
-from hvp._compiler.rewrites import PATTERN_RULES
-from hvp._compiler.rewrites.substitution import Substituter
-from hvp._compiler.tracing.objective import Objective, as_inputs
+from hvp._compiler.passes.loss import PATTERN_RULES
+from hvp._compiler.passes.loss.substitution import Substituter
 from hvp._operators.kronecker import criterion, examples
 from hvp._operators.kronecker.effort import LEAST_WORK
 from hvp._operators.kronecker.examples import Examples, Layout, Regular, Rows, Shape

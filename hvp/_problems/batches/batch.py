@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
-from hvp._compiler.tracing.call import Call
+from hvp._compiler.frontend.call import Call
 from hvp._params.forms import LeafType
 from hvp._params.layout import sharding_of
 from hvp._params.trees import Structure, is_array, take_apart

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from hvp._compiler.tracing.call import Call
+from hvp._compiler.frontend.call import Call
 from hvp._params.forms import LeafType
 from hvp._params.layout import sharding_of, ways_of
 from hvp._params.trees import is_array

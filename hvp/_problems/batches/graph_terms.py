@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Literal
 
+from hvp._compiler.backend import Program, flatten
+from hvp._compiler.frontend.call import Call, shared_copy
+from hvp._compiler.frontend.fresh import trace_afresh
 from hvp._compiler.ir.calls import called
 from hvp._compiler.ir.dependence import among, downstream, output_flags
 from hvp._compiler.ir.graph import Atom, Equation, Graph, bodies, is_real, size_of
 from hvp._compiler.ir.interpreter import Interpreter, Value, arrays_of, mark
 from hvp._compiler.ir.primitives import CUSTOM_CALLS, VIEWS
-from hvp._compiler.ir.program import Program, flatten
-from hvp._compiler.tracing.call import Call, shared_copy
-from hvp._compiler.tracing.fresh import trace_afresh
 from hvp._problems.batches.terms import Kind, Step, Term, mean_of, terms_of
 
 _NAMES: dict[Kind, str] = {

@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from hvp._compiler.frontend import returns
+from hvp._compiler.frontend.call import Call
 from hvp._compiler.options import Batching, Options
-from hvp._compiler.planning.linearization import Linearization
-from hvp._compiler.planning.planner import linearize
-from hvp._compiler.tracing import returns
-from hvp._compiler.tracing.call import Call
+from hvp._compiler.plan.linearization import Linearization
+from hvp._compiler.plan.planner import linearize
 from hvp._params.space import Vector
 from hvp._params.trees import take_apart
 from hvp._problems.batches import feeding

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from hvp._compiler.tracing.written import Reading
+from hvp._compiler.frontend.written import Reading
 from hvp._params import vectors as arithmetic
 from hvp._params.space import Space, Vector
 from hvp._problems.batches.batch import Batch

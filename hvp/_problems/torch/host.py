@@ -7,10 +7,10 @@ import jax
 import numpy as np
 import torch
 
+from hvp._compiler.frontend.differences import central_difference
+from hvp._compiler.frontend.differentiation import Mode
 from hvp._compiler.options import Curvature, Options
-from hvp._compiler.planning.plan import Plan
-from hvp._compiler.tracing.differences import central_difference
-from hvp._compiler.tracing.differentiation import Mode
+from hvp._compiler.plan.report import Plan
 from hvp._params.space import Vector
 from hvp._problems.batches.problem import Data, no_batches_error
 from hvp._problems.batches.tally import Tally

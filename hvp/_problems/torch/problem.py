@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import torch
 
+from hvp._compiler.frontend.call import Call
 from hvp._compiler.options import Curvature, Options
-from hvp._compiler.tracing.call import Call
 from hvp._params.space import Space
 from hvp._problems.batches.batch import Batch
 from hvp._problems.batches.problem import BatchProblem, Data

@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from hvp._compiler.frontend.written import Reading
 from hvp._compiler.ir.digest import Constants, Term
-from hvp._compiler.tracing.written import Reading
 from hvp._problems.torch.containers import Tensor, leaves_of
 from hvp._problems.torch.double_backward import own_rules_in
 from hvp._problems.torch.loss import Run

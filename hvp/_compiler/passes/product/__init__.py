@@ -1,0 +1,1 @@
+"""Passes over a product's graph, once the loss has been differentiated twice."""

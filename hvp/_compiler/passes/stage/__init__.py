@@ -1,0 +1,1 @@
+"""Passes over one stage of a product: what runs once, or what runs for each vector."""

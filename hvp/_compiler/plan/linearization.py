@@ -1,0 +1,102 @@
+"""The programs of a linearization, and running those that run once."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import jax
+
+from hvp._compiler.backend import Program
+from hvp._compiler.frontend.written import Written
+from hvp._compiler.ir.graph import Atom
+from hvp._compiler.plan.linear_part import LinearPart, undifferentiable
+from hvp._compiler.plan.report import Plan
+from hvp._compiler.plan.trial import Narrowing
+from hvp._params.space import Vector
+from hvp._runtime.caches import jit
+from hvp._runtime.devices import tied_sharding
+from hvp._runtime.xla import compile_ahead, compile_in_background, is_top_level
+
+
+class Linearized(NamedTuple):
+    error: jax.Array | None  # that the trial of float16 found
+    value: jax.Array
+    gradient: Vector
+    computed: list[jax.Array]  # the residuals that are not shared inputs
+
+
+@dataclass(frozen=True)
+class Linearization:
+    once: Program  # (data, arrays) -> value, gradient, computed float32 residuals
+    read: tuple[int, ...]  # the inputs that are float32 residuals too, before the computed ones
+    narrowing: Narrowing | None
+    each: LinearPart  # whose residuals are the shared inputs, and then the computed ones
+    varying: tuple[bool, ...]  # for each computed residual, whether it depends on the batch
+    plan: Plan = field(compare=False)  # another memory limit need not mean another program
+    written: Written = field(compare=False)
+    _compiled_for: set[object] = field(default_factory=set, compare=False, init=False)
+
+    @functools.cached_property
+    def shared(self) -> tuple[int, ...]:
+        """The inputs that `each` reads without a copy."""
+        if self.narrowing is None:
+            return self.read
+        return tuple(self.read[i] for i in self.narrowing.passed_on if i < len(self.read))
+
+    def run_once(self, inputs: Sequence[jax.Array], pieces: int) -> Linearized:
+        """The gradient has `pieces` arrays."""
+        if not is_top_level():
+            run = functools.partial(self._run, pieces=pieces)
+            return (run if self.narrowing is None else undifferentiable(run))(inputs)
+        if _are_off_any_mesh(inputs):
+            self._compile(inputs)
+        elif self.narrowing is not None:  # XLA must see all of it to shard the trial's vectors
+            return _in_one_program(self, inputs, pieces)
+        return self._run(inputs, pieces)
+
+    def _run(self, inputs: Sequence[jax.Array], pieces: int) -> Linearized:
+        value, *rest = self.once(*inputs)
+        gradient, computed = tuple(rest[:pieces]), rest[pieces:]
+        if self.narrowing is None:
+            return Linearized(None, value, gradient, computed)
+        float32 = [*(inputs[position] for position in self.read), *computed]
+        error, residuals = self.narrowing(self.each.program, float32, gradient)
+        return Linearized(error, value, gradient, residuals[len(self.shared) :])
+
+    def _compile(self, inputs: Sequence[jax.Array]) -> None:
+        """Compile side by side the programs that will be needed one after another."""
+        if self.narrowing is None and not self.plan.has_long_products:
+            return  # a solver compiles a short product into its own loop
+        if self.once.is_timed and self.plan.device == "gpu":
+            return  # or it would stall the timing of the product's kernels
+        if (place := tied_sharding(inputs)) in self._compiled_for:
+            return
+
+        def job(program: Program, shared: Sequence[int]) -> functools.partial[jax.stages.Lowered]:
+            computed = program.graph.inputs[len(shared) :]
+            types = [_type_of(var, place) for var in computed]
+            return functools.partial(program.lower, *(inputs[i] for i in shared), *types)
+
+        jobs = [job(self.once, range(len(inputs))), job(self.each.program, self.shared)]
+        if self.narrowing is not None:
+            jobs += [job(x, self.read) for x in (self.narrowing.measure, self.narrowing.convert)]
+        elif not self.once.is_timed:
+            # The product takes longest, and a solver can compile its own steps in the meantime.
+            compile_in_background(jobs.pop()().compile)
+        compile_ahead(jobs)
+        self._compiled_for.add(place)
+
+
+def _are_off_any_mesh(inputs: Sequence[jax.Array]) -> bool:
+    shardings = (x.sharding for x in inputs if isinstance(x, jax.Array))
+    is_single = all(not isinstance(x, jax.NamedSharding) and x.num_devices == 1 for x in shardings)
+    return is_single and jax.sharding.get_abstract_mesh().empty
+
+
+def _type_of(var: Atom, place: jax.sharding.Sharding | None) -> jax.ShapeDtypeStruct:
+    kind = var.aval
+    return jax.ShapeDtypeStruct(kind.shape, kind.dtype, sharding=place, weak_type=kind.weak_type)
+
+
+_in_one_program = jit(Linearization._run, static_argnums=(0, 2))

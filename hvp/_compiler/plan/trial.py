@@ -1,0 +1,155 @@
+"""Trial products, which choose the scales of float16 and measure its error.
+
+The error E of the float16 products against true float32 is given as ‖E‖/‖A‖. A random vector alone
+would not show either norm: weight decay on a million parameters drowns a broken layer of a hundred.
+So after the Gaussian probes comes one step of the power method, first on A and then on E.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from hvp._compiler.backend import Program
+from hvp._compiler.passes.stage.scales import Scaling, choose_scales
+from hvp._params import vectors
+from hvp._params.space import Vector
+from hvp._runtime.caches import jit
+from hvp._runtime.xla import is_top_level
+
+MOST_TRIAL_ERROR = 0.05
+TRIAL_VECTORS = 6  # held at once
+_GAUSSIAN_PROBES = 2  # one can be nearly orthogonal to a Hessian of low rank
+_ROUNDS = _GAUSSIAN_PROBES + 2
+
+
+class Verdict(NamedTuple):
+    scales: jax.Array
+    error: jax.Array
+    factor: jax.Array  # for the products: 1, or NaN if the error is too large
+
+
+class _Trial(NamedTuple):
+    """What the products so far have shown."""
+
+    number: jax.Array
+    largest: jax.Array  # the magnitude of each tensor that needs a scale
+    norm: jax.Array  # the largest ‖Az‖/‖z‖
+    error: jax.Array  # the largest ‖Ez‖/‖z‖
+    dominant: Vector  # a direction in which A is large
+    faulty: Vector  # and one in which E is
+
+
+@dataclass(frozen=True)
+class Narrowing:
+    """The *wide* values are the float32 residuals, and then the scales and the factor."""
+
+    measure: Program  # (float32 residuals, vector) -> magnitudes, true product
+    convert: Program  # wide values -> new residuals
+    passed_on: tuple[int, ...]  # the wide values that stay residuals, before the new ones
+    scaling: Scaling
+
+    def __call__(
+        self, multiply: Program, float32: Sequence[jax.Array], like: Vector
+    ) -> tuple[jax.Array, list[jax.Array]]:
+        """The error that the trial found, and the residuals for `multiply`."""
+
+        def residuals(scales: jax.Array, factor: jax.Array) -> list[jax.Array]:
+            wide = [*float32, scales, factor]
+            return [*(wide[position] for position in self.passed_on), *self.convert(*wide)]
+
+        def in_float16(scales: jax.Array, factor: jax.Array, z: Vector) -> Vector:
+            return tuple(multiply(*residuals(scales, factor), *z)[-len(z) :])
+
+        # A trial may overflow. Its verdict says so.
+        with jax.debug_nans(False), jax.debug_infs(False):
+            scales, error, factor = run_trial(
+                self.scaling,
+                like,
+                lambda z: self.measure(*float32, *z),
+                in_float16,
+            )
+        return error, residuals(scales, factor)
+
+
+def run_trial(
+    scaling: Scaling,
+    like: Vector,
+    measure: Callable[[Vector], list[jax.Array]],
+    in_float16: Callable[[jax.Array, jax.Array, Vector], Vector],
+) -> Verdict:
+    """`measure(z)` gives the magnitudes and the true product. `in_float16` takes the scales, a
+    factor and z. Outside `jit` each stays a program of its own, which later products can share.
+    """
+
+    def attempt(trial: _Trial) -> _Trial:
+        z = _probe(trial)
+        magnitudes, *product = measure(z)
+        largest, scales, one = _scaled(scaling, trial.largest, magnitudes)
+        half = in_float16(scales, one, z)
+        return _compared(trial._replace(largest=largest), z, tuple(product), half)
+
+    trial = _begin(scaling, like)
+    if is_top_level():
+        for _ in range(_ROUNDS):
+            # Or the buffers of several rounds could be allocated at once.
+            trial = jax.block_until_ready(attempt(trial))
+    else:
+        trial, _ = jax.lax.scan(lambda trial, _: (attempt(trial), None), trial, length=_ROUNDS)
+    scales = _scaled(scaling, trial.largest, trial.largest)[1]
+    return Verdict(scales, *_judged(trial.error, trial.norm))
+
+
+def _first_state(scaling: Scaling, like: Vector) -> _Trial:
+    zero, nothing = jnp.zeros((), np.float32), vectors.zeros_like(like)
+    largest = jnp.zeros(scaling.magnitude_count, np.float32)
+    return _Trial(jnp.zeros((), np.int32), largest, zero, zero, nothing, nothing)
+
+
+def _next_probe(trial: _Trial) -> Vector:
+    keys = jax.random.split(jax.random.key(trial.number), len(trial.dominant))
+    pairs = zip(keys, trial.dominant, strict=True)
+    gaussian = tuple(jax.random.normal(key, x.shape, x.dtype) for key, x in pairs)
+    found = vectors.select(trial.number == _GAUSSIAN_PROBES, trial.dominant, trial.faulty)
+    is_drawn = (trial.number < _GAUSSIAN_PROBES).astype(np.float32)
+    return vectors.add(vectors.scale(1 - is_drawn, vectors.unit(found)), is_drawn, gaussian)
+
+
+def _largest_and_scales(
+    scaling: Scaling, before: jax.Array, now: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    largest = jnp.maximum(before, now)
+    return largest, choose_scales(scaling, largest), jnp.ones((), np.float32)
+
+
+def _after_comparing(trial: _Trial, z: Vector, product: Vector, in_float16: Vector) -> _Trial:
+    length, miss = vectors.norm(z), vectors.add(in_float16, -1, product)
+    length, z = jnp.where(length == 0, 1, length), vectors.divide(z, length)
+    size, error = vectors.norm(product), vectors.norm(miss)
+    side = jnp.where(vectors.dot(trial.faulty, miss) < 0, -1, 1)  # so that the two cannot cancel
+    faulty = vectors.add(trial.faulty, side, vectors.divide(miss, error))
+    return trial._replace(
+        number=trial.number + 1,
+        norm=jnp.maximum(trial.norm, size / length),
+        error=jnp.maximum(trial.error, error / length),
+        # Without its part along z, which is all that weight decay adds.
+        dominant=vectors.add(product, -vectors.dot(z, product), z),
+        faulty=tuple(map(jnp.nan_to_num, faulty)),
+    )
+
+
+def _error_and_factor(error: jax.Array, norm: jax.Array) -> tuple[jax.Array, jax.Array]:
+    error = error / jnp.where(norm == 0, 1, norm)
+    # If float32 is not finite either, the fault is the loss's, and a solver will say so.
+    error = jnp.where(jnp.isfinite(norm), jnp.where(error < 1, error, 1.0), 0.0)
+    return error, jnp.where(error <= MOST_TRIAL_ERROR, 1.0, jnp.nan).astype(np.float32)
+
+
+_begin = jit(_first_state, static_argnums=0)
+_probe = jit(_next_probe)
+_scaled = jit(_largest_and_scales, static_argnums=0)
+_compared = jit(_after_comparing)
+_judged = jit(_error_and_factor)
