@@ -18,9 +18,9 @@ from benchmarks.timing import (
     relative_error,
 )
 from benchmarks.workloads import problem
+from hvp._compiler.backend import Program
 from hvp._compiler.ir.graph import Graph, variables
 from hvp._compiler.ir.primitives import ATTENTION
-from hvp._compiler.ir.program import Program
 
 Rows = Iterator[dict[str, Any]]
 

@@ -80,10 +80,13 @@ def problem(name: str, tiny: bool = False, **changes: Any) -> tuple[Any, ...]:
     return tuple(_PROBLEMS[name](**(_TINY[name] if tiny else {}) | changes))
 
 
-def classifier(name: str, tiny: bool = False) -> tuple[Callable[..., Any], Callable[..., Any]]:
+def classifier(
+    name: str, tiny: bool = False, **changes: Any
+) -> tuple[Callable[..., Any], Callable[..., Any]]:
     """A workload's loss in two parts, `forward` and `criterion`, for its Gauss-Newton matrix."""
     defaults = inspect.signature(_PROBLEMS[name]).parameters
     sizes = {key: given.default for key, given in defaults.items()} | (_TINY[name] if tiny else {})
+    sizes |= changes
 
     def cross_entropy(logits: Any, labels: Any) -> Any:
         return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()

@@ -1,15 +1,16 @@
+import contextlib
 import os
 import shutil
-from dataclasses import replace
 
 # Test processes share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("HVP_STRICT", "1")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")  # virtual ones, for the tests of sharding
 
 import jax
 import pytest
 
-from hvp._compiler.config import Target
+from hvp._compiler.config import Target, configured
 
 # The tests' programs are tiny, and most of their time would go into optimizing them.
 # `make test-optimized` sets XLA_FLAGS, and so has the optimizations as users do.
@@ -61,8 +62,13 @@ def compilations():
 
 
 @pytest.fixture
-def gpu_rewrites(monkeypatch):
+def configure():
+    """Call it to change the compiler's settings or thresholds for the rest of a test."""
+    with contextlib.ExitStack() as stack:
+        yield lambda **changes: stack.enter_context(configured(**changes))
+
+
+@pytest.fixture
+def gpu_rewrites(configure):
     """Makes the compiler choose as for a GPU, wherever the program then runs."""
-    actual = Target.of
-    pretended = staticmethod(lambda array: replace(actual(array), platform="gpu", has_tf32=True))
-    monkeypatch.setattr(Target, "of", pretended)
+    configure(platform="gpu", capability=max(Target.of().capability, (8, 0)))

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from hvp._check.promotion import Evaluator
-from hvp._compiler.ir.graph import Atom, Equation, Graph, bodies, size_of
+from hvp._compiler.ir.graph import Equation, Graph, bodies, is_inexact, size_of
 from hvp._compiler.ir.interpreter import Value, bind, evaluate, mark
 from hvp._compiler.ir.primitives import CUSTOM_CALLS
 
@@ -33,10 +33,6 @@ def _pair(array: jax.Array | Pair) -> Pair:
     return array if isinstance(array, Pair) else Pair(array, array)
 
 
-def _is_inexact(atom: Atom) -> bool:
-    return bool(jnp.issubdtype(getattr(atom.aval, "dtype", bool), jnp.inexact))
-
-
 class Freezer(Evaluator):
     """Every array is a `Pair`, and the marked ones are those whose two halves can differ."""
 
@@ -44,8 +40,8 @@ class Freezer(Evaluator):
         self.has_free_kinks = False  # whether some unit can still switch
         self._in_custom_call = False
 
-    def run(self, graph: Graph, inputs: Sequence[Value]) -> list[Value]:
-        return [Value(_pair(value.array), value.marked) for value in super().run(graph, inputs)]
+    def run(self, graph: Graph, arguments: Sequence[Value]) -> list[Value]:
+        return [Value(_pair(value.array), value.marked) for value in super().run(graph, arguments)]
 
     def step(self, equation: Equation, operands: list[Value]) -> list[Value]:
         name = equation.primitive.name
@@ -67,10 +63,10 @@ class Freezer(Evaluator):
     def apply(self, equation: Equation, operands: list[Value]) -> list[Any]:
         name = equation.primitive.name
         pairs = [_pair(value.array) for value in operands]
-        is_decision = name in _STEPS or not any(map(_is_inexact, equation.outvars))
+        is_decision = name in _STEPS or not any(map(is_inexact, equation.outvars))
         if is_decision and not any(bodies(equation)):
             return list(map(_pair, bind(equation, [pair.centre for pair in pairs])))
-        moving = [i for i, x in enumerate(equation.invars) if operands[i].marked and _is_inexact(x)]
+        moving = [i for i, x in enumerate(equation.invars) if operands[i].marked and is_inexact(x)]
         if name in _PIECEWISE_LINEAR and moving:
             return _along_the_same_piece(equation, pairs, moving)
         return self._each(equation, operands, bind)
@@ -91,7 +87,7 @@ def _is_kink(equation: Equation) -> bool:
     name = equation.primitive.name
     if name not in _COMPARISONS and not name.startswith("select_and_"):
         return False
-    return _is_inexact(equation.invars[0]) and size_of(equation.outvars[0]) > 1
+    return is_inexact(equation.invars[0]) and size_of(equation.outvars[0]) > 1
 
 
 def _along_the_same_piece(equation: Equation, pairs: list[Pair], moving: list[int]) -> list[Pair]:
@@ -109,6 +105,6 @@ def _along_the_same_piece(equation: Equation, pairs: list[Pair], moving: list[in
     ]
     results, changes = jax.jvp(function, starts, shifts)
     return [
-        Pair(result, result + change) if _is_inexact(var) else _pair(result)
+        Pair(result, result + change) if is_inexact(var) else _pair(result)
         for result, change, var in zip(results, changes, equation.outvars, strict=True)
     ]

@@ -8,17 +8,16 @@ import numpy as np
 from hvp._check.promotion import Evaluator
 from hvp._check.special_points import Counter, Site
 from hvp._check.trial import Leaves, place_like
-from hvp._compiler.backend import Program, flatten
+from hvp._compiler.backend import Program
 from hvp._compiler.frontend.call import Call
 from hvp._compiler.frontend.fresh import trace_afresh
 from hvp._compiler.frontend.sources import calls_a_library, is_called_directly, line_of
 from hvp._compiler.ir.dependence import dependents
 from hvp._compiler.ir.graph import Equation, Graph, bodies, variables
-from hvp._compiler.ir.interpreter import Value
+from hvp._compiler.ir.interpreter import Interpreter
 from hvp._compiler.ir.primitives import CUSTOM_CALLS, is_callback
 from hvp._compiler.ir.structure import content_of, structure_of
 from hvp._compiler.passes.loss.widening import has_float16
-from hvp._compiler.plan.stages import has_mutable_state
 from hvp._runtime import processes
 from hvp._runtime.types import Array
 
@@ -34,21 +33,17 @@ class Survey:
             return [result[0] if has_aux else result]
 
         self._call = call
-        graph, self._data, _ = trace_afresh(run, call.types, loss)
-        self._graph = graph.pruned()
-        self._flat, self.data = flatten(self._graph, self._data)
+        self._graph = trace_afresh(run, call.types, loss, call.names).graph.pruned()
+        self._flat = Interpreter().traced(self._graph)
+        self.data = self._flat.closure
 
     def used_leaves(self) -> list[bool]:
         """For each leaf that counts, whether the loss's value can depend on it."""
-        if has_mutable_state(self._flat):  # dependence cannot be followed through references
-            read = self._flat.used()
-            return [self._flat.inputs[len(self.data) + i] in read for i in self._call.counted]
-        graph = self._flat.between(self._flat.inputs, self._flat.outputs)
-        inputs = graph.inputs[len(self.data) :]
-        return [
-            not dependents(graph, [inputs[position]]).isdisjoint(variables(graph.outputs))
-            for position in self._call.counted
-        ]
+        graph, leaves = self._flat, [self._flat.arguments[i] for i in self._call.counted]
+        if graph.has_mutable_state:  # Dependence cannot be followed through references.
+            return [leaf in graph.readers for leaf in leaves]
+        graph = graph.between(graph.inputs, graph.outputs)
+        return [not dependents(graph, [x]).isdisjoint(variables(graph.outputs)) for x in leaves]
 
     def callbacks(self) -> list[Site]:
         found = _sites(self._graph, None)
@@ -72,7 +67,7 @@ class Survey:
     def value(self) -> float:
         """The loss as it was written, with none of the library's rewrites. It compiles."""
         program, data = Program.trace(
-            lambda *arrays: Evaluator()(self._graph, [*self._data, *arrays]), self._call.types
+            lambda *arrays: Evaluator()(self._graph, arrays), self._call.types
         )
         return float(processes.to_host(program(*data, *self._call.arrays))[0])
 
@@ -105,8 +100,7 @@ class Survey:
         call = self._call
 
         def run(*arrays: jax.Array) -> list[jax.Array]:
-            inputs = [Value(array, i in call.counted) for i, array in enumerate(arrays)]
-            counter.run(self._graph, [*map(Value, self._data), *inputs])
+            counter(self._graph, arrays)
             return counter.counts
 
         program, data = Program.trace(run, call.types)

@@ -1,6 +1,7 @@
 """The program that `check` runs: a product at one point, and the gradient at a point nearby."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
@@ -8,15 +9,14 @@ import numpy as np
 
 from hvp._check.freezing import Freezer, Pair
 from hvp._check.promotion import Evaluator, Promoter
+from hvp._compiler import pipeline
 from hvp._compiler.backend import Program
-from hvp._compiler.frontend.objective import Objective
+from hvp._compiler.frontend.objective import Ends, Objective
 from hvp._compiler.ir.dependence import dependents
 from hvp._compiler.ir.graph import Graph, trace, types_of, variables
-from hvp._compiler.ir.interpreter import Value, arrays_of
+from hvp._compiler.ir.interpreter import Value, arrays_of, mark
 from hvp._compiler.ir.primitives import callbacks_in
 from hvp._compiler.passes.loss.widening import has_narrower
-from hvp._compiler.passes.product.precision import set_precision
-from hvp._compiler.plan.stages import has_mutable_state
 from hvp._runtime import processes
 from hvp._runtime.devices import to_device
 
@@ -42,16 +42,13 @@ class Trial:
         self._leaf_types = [
             call.types[i].update(dtype=dtype, weak_type=False) for i in call.counted
         ]
-        product = objective.product(
+        ends = Ends(
             self._leaf_types,
             list,
-            lambda value, gradient, product: [value, *gradient, *product],
-            separated=False,
-            keeps_checkpoints=True,
+            lambda value, slope, image: {"value": [value], "gradient": slope, "product": image},
         )
-        self._graph, self._data, _ = set_precision(
-            product.graph, product.data, self._count, "highest", call.target
-        )
+        self._context = objective.context(precision="highest")
+        self._graph, _ = objective.product(ends, self._context)
         self.callbacks = callbacks_in(self._graph)
         self.is_widened = has_narrower(self._graph, dtype)
         self.left_narrow: list[str] = []  # the operations that could not be widened
@@ -63,13 +60,13 @@ class Trial:
 
     def prepare(self) -> None:
         """Build the program. Unlike in the constructor, an error here is not the loss's doing."""
-        graph, data = self._widened() if self.is_widened else (self._graph, self._data)
+        graph = self._widened() if self.is_widened else self._graph
         call, count, freezer = self._call, self._count, Freezer()
 
         def run(*arrays: jax.Array) -> list[jax.Array]:
-            inputs = [*data, *arrays[:-count]]
-            moved = {len(data) + i: x for i, x in zip(call.counted, arrays[-count:], strict=True)}
-            if has_mutable_state(graph):
+            inputs = arrays[:-count]
+            moved = dict(zip(call.counted, arrays[-count:], strict=True))
+            if graph.has_mutable_state:
                 self.has_free_kinks = True
                 there = Evaluator()(graph, [moved.get(*item) for item in enumerate(inputs)])
                 return [*Evaluator()(graph, inputs), *there[: 1 + count]]
@@ -98,34 +95,31 @@ class Trial:
     def multiply_as_written(self, v: Leaves) -> Evaluation:
         """The product in the loss's own types, which is a second program."""
         program, data = Program.trace(
-            lambda *arrays: Evaluator()(self._graph, [*self._data, *arrays]),
-            types_of(self._graph.inputs[len(self._data) :]),
+            lambda *arrays: Evaluator()(self._graph, arrays),
+            types_of(self._graph.arguments),
         )
         return self._read(program(*data, *self._call.arrays, *self._place(v)))
 
     def constant_gradients(self) -> list[bool]:
         """For each leaf, whether its gradient is the same for all parameters and data."""
         varying = dependents(self._graph, self._graph.inputs)
-        outputs = self._graph.outputs[1 : 1 + self._count]
+        outputs = self._graph.outputs_named("gradient")
         return [varying.isdisjoint(variables([output])) for output in outputs]
 
     def _types(self) -> list[jax.core.ShapedArray]:
         wide = dict(zip(self._call.counted, self._leaf_types, strict=True))
         return [wide.get(*item) for item in enumerate(self._call.types)] + self._leaf_types
 
-    def _widened(self) -> tuple[Graph, list[jax.Array]]:
-        call, widener = self._call, Promoter(self._call.space.dtype)
+    def _widened(self) -> Graph:
+        graph, widener = self._graph, Promoter(self._call.space.dtype)
+        names = graph.input_names[len(graph.closure) :]
 
         def run(*arrays: jax.Array) -> list[jax.Array]:
-            moving = {*call.counted, *range(len(call.arrays), len(arrays))}
-            inputs = [Value(array, i in moving) for i, array in enumerate(arrays)]
-            return arrays_of(widener.run(self._graph, [*map(Value, self._data), *inputs]))
+            return arrays_of(widener.run(graph, mark(arrays, [x != "data" for x in names])))
 
-        graph, data, _ = set_precision(
-            *trace(run, self._types()), self._count, "highest", call.target
-        )
+        wide = replace(trace(run, self._types(), names), output_names=graph.output_names)
         self.left_narrow = sorted(widener.left_narrow)
-        return graph, data
+        return pipeline.run(pipeline.PRODUCT, wide, self._context)
 
     def _run(
         self,

@@ -3,16 +3,17 @@
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from hvp._compiler import pipeline
+from hvp._compiler.config import Target
 from hvp._compiler.ir.graph import Equation, Graph, trace, types_of
 from hvp._compiler.ir.interpreter import Interpreter, bind_some
 from hvp._compiler.ir.primitives import callbacks_in
 from hvp._compiler.ir.structure import content_of, structure_of
-from hvp._compiler.passes.stage.column_sums import ColumnSumsApart
+from hvp._compiler.passes.context import Context
 from hvp._runtime import residency
 from hvp._runtime.caches import Recent
 from hvp._runtime.devices import to_device
@@ -23,10 +24,9 @@ from hvp._runtime.xla import UNTIMED_ON_A_GPU, WITHOUT_LOOPS, Jitted
 class _Executable:
     def __init__(self, graph: Graph, overlaps: bool, is_timed: bool) -> None:
         def program(*arrays: jax.Array) -> list[jax.Array]:
-            interpreter = ColumnSumsApart if jax.default_backend() == "gpu" else Interpreter
-            return interpreter()(graph, arrays)
+            return Interpreter()(graph, arrays)
 
-        has_loops = any(step.primitive.name in ("scan", "while") for step in graph.walk())
+        has_loops = graph.contains("scan", "while")
         options = ({} if has_loops else WITHOUT_LOOPS) | ({} if is_timed else UNTIMED_ON_A_GPU)
         self.run = Jitted(program, overlaps, options)
 
@@ -40,10 +40,19 @@ class Program:
     """Programs compare equal when their graphs have the same structure."""
 
     def __init__(
-        self, graph: Graph, *, overlaps_kernels: bool = False, is_timed: bool = True
+        self,
+        graph: Graph,
+        context: Context | None = None,
+        *,
+        overlaps_kernels: bool = False,
+        is_timed: bool = True,
     ) -> None:
-        """Without `is_timed`, which is only for a GPU, XLA takes its first choice of kernels."""
-        self.graph, self.callbacks, self.is_timed = graph, callbacks_in(graph), is_timed
+        """It takes the graph's closure, and then its arguments.
+
+        Without `is_timed`, which is only for a GPU, XLA takes its first choice of kernels.
+        """
+        self.graph, self.callbacks, self.is_timed = graph.detached(), callbacks_in(graph), is_timed
+        graph = pipeline.run(pipeline.BACKEND, self.graph, context or Context(Target.of()))
         settings = overlaps_kernels, is_timed
         key = structure_of(graph), settings
         with _lock:
@@ -59,8 +68,8 @@ class Program:
         inputs: Sequence[jax.core.ShapedArray | jax.ShapeDtypeStruct],
     ) -> tuple["Program", list[jax.Array]]:
         """Trace a function of arrays. The program takes the returned data, then the inputs."""
-        graph, data = flatten(*trace(function, inputs))
-        return Program(graph), [to_device(item) for item in data]
+        graph = Interpreter().traced(trace(function, inputs))
+        return Program(graph), [to_device(item) for item in graph.closure]
 
     def __hash__(self) -> int:
         return id(self._executable)
@@ -103,7 +112,7 @@ class Program:
         return shared(*arrays)
 
 
-def _closed_over_by_rule(equation: Equation) -> list[Array]:
+def _closed_over_by_rule(equation: Equation) -> Sequence[Array]:
     """The data that a custom_jvp's rule reads, which shows only when the rule is traced."""
     skipped = equation.params["num_consts"]
 
@@ -116,17 +125,6 @@ def _closed_over_by_rule(equation: Equation) -> list[Array]:
         return jax.jvp(bind_some(equation, arrays), (moving,), (moving,))[1]
 
     try:
-        return flatten(*trace(tangents, types_of(equation.invars)))[1]
+        return Interpreter().traced(trace(tangents, types_of(equation.invars))).closure
     except Exception:  # noqa: BLE001 (a rule can raise anything)
         return []  # as for a rule that refuses a tangent in some operand
-
-
-def flatten(
-    graph: Graph, data: Sequence[Any], interpreter: Interpreter | None = None
-) -> tuple[Graph, list[Any]]:
-    """The same function with calls inlined, dead code dropped and all hidden data lifted out."""
-    interpreter = interpreter or Interpreter()
-    graph, data = trace(
-        lambda *arrays: interpreter(graph, [*data, *arrays]), types_of(graph.inputs[len(data) :])
-    )
-    return graph.pruned(), data

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Precision = Literal["highest", "mixed", "fast"] | None
+MemoryPlan = Literal["keep", "lean", "recompute"]
 Method = Literal["autodiff", "finite_difference", "pytorch"]
 
 

@@ -8,17 +8,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hvp._compiler.backend import Program, flatten
+from hvp._compiler import pipeline
+from hvp._compiler.backend import Program
+from hvp._compiler.config import Target
 from hvp._compiler.frontend import returns
 from hvp._compiler.frontend.fresh import trace_afresh
 from hvp._compiler.frontend.obstacles import has_unlowerable_tangent
 from hvp._compiler.frontend.written import Reading, Written
-from hvp._compiler.ir.graph import trace
-from hvp._compiler.ir.interpreter import Value, arrays_of, mark
+from hvp._compiler.ir.graph import Name, trace
+from hvp._compiler.ir.interpreter import Interpreter
 from hvp._compiler.ir.primitives import MATMULS
-from hvp._compiler.passes.loss import PATTERN_RULES
-from hvp._compiler.passes.loss.fixed_rounding import with_fixed_rounding
-from hvp._compiler.passes.loss.substitution import Substituter
+from hvp._compiler.passes.context import Context
 from hvp._params import vectors
 from hvp._params.layout import gathered
 from hvp._params.space import Space, Vector
@@ -79,7 +79,8 @@ class ExampleGradients:
                 return [self._losses_at(arrays[:count], layout.build(arrays[count:]))]
 
             types: list[Any] = [*map(jax.typeof, self._point), *key[1]]
-            graph, data = flatten(*trace_afresh(losses, types, self._losses)[:2])
+            graph = Interpreter().traced(trace_afresh(losses, types, self._losses).graph)
+            data = graph.closure
             batch = range(len(data) + count, len(graph.inputs))
             counted = range(len(data), batch.start)
             written = Written(None, "", [graph], [range(batch.stop)], counted)
@@ -154,7 +155,7 @@ class ExampleGradients:
         """The multiplications in one example's loss."""
         key = (layout, tuple(types))
         if key not in self._costs:
-            graph = trace(lambda *arrays: [self._at(self._point, layout, arrays)], types)[0]
+            graph = trace(lambda *arrays: [self._at(self._point, layout, arrays)], types)
             self._costs[key] = graph.multiplications(MATMULS) / types[0].shape[0]
         return self._costs[key]
 
@@ -175,11 +176,10 @@ class ExampleGradients:
         def losses(*traced: jax.Array) -> list[jax.Array]:
             return [self._losses_at(traced[:count], layout.build(traced[count:]))]
 
-        graph, data, _ = trace_afresh(losses, list(map(jax.typeof, inputs)), self._losses)
-        graph, data = with_fixed_rounding(graph, data)
-        flags = [position < count for position in range(len(inputs))]
-        rewritten = Substituter(PATTERN_RULES).run(graph, [*map(Value, data), *mark(inputs, flags)])
-        values = jnp.asarray(arrays_of(rewritten)[0])
+        names: list[Name] = ["parameters" if i < count else "data" for i in range(len(inputs))]
+        graph, _ = trace_afresh(losses, list(map(jax.typeof, inputs)), self._losses, names)
+        graph = pipeline.run(pipeline.ACCURATE, graph, Context(Target.of(self._point[0])))
+        values = jnp.asarray(Interpreter()(graph, inputs)[0])
         if len(values) != len(arrays[0]):
             raise ValueError(
                 f"losses must return one loss an example, but returned {len(values)} for a batch "

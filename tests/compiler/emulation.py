@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from hvp._compiler.kernels import attention, check, fused, sweep
+from hvp._compiler.kernels import attention, fused, sweep
 from hvp._compiler.kernels.blockwise import Blockwise
 
 
@@ -61,4 +61,3 @@ def emulate_kernels(monkeypatch):
 
     monkeypatch.setattr(sweep.Sweep, "run", run_whole)
     monkeypatch.setattr(attention, "Blockwise", engine)
-    monkeypatch.setattr(check, "largest_error", lambda *_: 0.0)

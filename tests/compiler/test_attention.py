@@ -7,6 +7,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import hvp
+from hvp._compiler.config import configured
 from models import trained_gpt
 from tests.compiler.attentions import (
     LEFT_AS_WRITTEN,
@@ -16,7 +17,7 @@ from tests.compiler.attentions import (
     problem,
     with_scores,
 )
-from tests.compiler.cases import in_blocks_of, only_plan, quick_and_system
+from tests.compiler.cases import in_blocks_of, quick_and_system
 from tests.oracles import (
     error,
     exact_product,
@@ -103,7 +104,7 @@ def test_blocks_of_vectors_under_every_plan(memory, precision, most):
     def loss(p):
         return attend(p | {"q": p["q"] @ p["w"]})
 
-    with only_plan(memory):
+    with configured(memory=memory):
         H = blockwise(loss, params, precision=precision)
     block = normal(1, H.shape[0], 9)
     assert error((H @ block)[:, 4], exact_product(loss, params, block[:, 4])) < most

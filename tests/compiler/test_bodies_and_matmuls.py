@@ -8,8 +8,9 @@ from jax import lax
 from jax.sharding import AxisType
 
 import hvp
-from hvp._compiler.config import Target
+from hvp._compiler.config import Target, configured
 from hvp._compiler.ir.graph import trace
+from hvp._compiler.passes.context import Context
 from hvp._compiler.passes.product.precision import set_precision
 from tests.compiler.cases import quick_and_system
 from tests.oracles import error, exact_product, normal
@@ -59,8 +60,10 @@ def test_sharded_calls_are_widened_and_rewritten(name):
 
 def precisions(function, precision):
     """The matmuls' precisions and the noise, where `function(w, v)` runs on a GPU."""
-    graph, data = trace(lambda w, v: [function(w, v)], [normal(0, 4, 4)] * 2)
-    graph, _, noise = set_precision(graph, data, 1, precision, Target("gpu", True, 2**30))
+    graph = trace(lambda w, v: [function(w, v)], [normal(0, 4, 4)] * 2, ["parameters", "vector"])
+    with configured(platform="gpu", capability=(8, 0)):
+        context = Context(Target.of(), precision)
+    graph, noise = set_precision(graph, context), context.findings.noise
     return [step.params["precision"] for step in graph.walk() if "precision" in step.params], noise
 
 

@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 
 import hvp
-from hvp._compiler.ir.graph import trace, trace_closed
+from hvp._compiler.config import Target
+from hvp._compiler.ir.graph import trace
 from hvp._compiler.ir.interpreter import Interpreter
+from hvp._compiler.passes.context import Context
 from hvp._compiler.passes.product.derived_sums import derive_sums
-from hvp._compiler.passes.stage.column_sums import ColumnSumsApart
+from hvp._compiler.passes.stage.column_sums import set_apart
 from tests.oracles import error, exact_product, flat, normal, random_like, weights
 
 LONG, SHORT = (8192, 64), (32, 32, 256)
@@ -48,11 +50,10 @@ def stored_in_float16(x):
 )
 def test_what_is_stored_on_the_way(function, shape, stored):
     x = normal(0, *shape)
-    graph, _ = trace(function, [x])
-    fenced, _ = trace(lambda x: ColumnSumsApart()(graph, [x]), [x])
+    fenced = set_apart(trace(function, [x]), Context(Target.of()))
     barriers = [step for step in fenced.equations if step.primitive.name == "optimization_barrier"]
     assert [(step.invars[0].aval.dtype, step.invars[0].aval.shape) for step in barriers] == stored
-    found, expected = jax.jit(lambda x: ColumnSumsApart()(graph, [x]))(x), jax.jit(function)(x)
+    found, expected = jax.jit(lambda x: Interpreter()(fenced, [x]))(x), jax.jit(function)(x)
     assert [x.shape for x in found] == [x.shape for x in expected]
     assert error(flat(found), flat(expected)) < 1e-3
 
@@ -73,8 +74,8 @@ def test_a_sum_is_derived_only_through_factors_of_whole_columns(terms, is_derive
         return [t.sum(0), terms(g, row, t, s).sum(0)]
 
     arrays = [normal(i, *shape) for i, shape in enumerate([LONG, (1, 64)] * 2)]
-    graph = trace_closed(sums, arrays)
-    derived = derive_sums(graph, 2)
+    graph = trace(sums, arrays, ["data"] * 2 + ["vector"] * 2)
+    derived = derive_sums(graph, Context(Target.of()))
     assert (derived is not graph) == is_derived
     assert error(flat(Interpreter()(derived, arrays)), flat(sums(*map(np.float64, arrays)))) < 1e-5
 

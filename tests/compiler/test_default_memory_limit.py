@@ -2,13 +2,14 @@
 
 import os
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
 
 import hvp
-from hvp._compiler import config as target
+from hvp._compiler.config import Target
 from hvp._runtime import capacity
 
 MiB, GiB = 2**20, 2**30
@@ -30,9 +31,9 @@ class Card:
 def described_anew(monkeypatch):
     for name in capacity._POOL_VARIABLES:
         monkeypatch.delenv(name, raising=False)
-    target._describe.cache_clear()
+    hvp.clear_caches()
     yield
-    target._describe.cache_clear()
+    hvp.clear_caches()
 
 
 @pytest.fixture
@@ -45,6 +46,10 @@ def cgroups(tmp_path, monkeypatch):
     monkeypatch.setattr(capacity, "_OWN_CGROUPS", tmp_path / "own")
     monkeypatch.setattr(capacity, "_CGROUP_ROOT", tmp_path)
     return lay_out
+
+
+def described(card):
+    return Target.of(SimpleNamespace(sharding=SimpleNamespace(addressable_devices=[card])))
 
 
 def plan_on_cpu(**options):
@@ -96,15 +101,15 @@ def test_a_guess_is_noted_unless_the_user_gives_a_limit(cgroups, monkeypatch):
 def test_the_pool_of_a_gpu(card, fraction, pool, is_guess, monkeypatch):
     if fraction:
         monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", fraction)
-    found = target._describe(card)
+    found = described(card)
     assert found.memory == pytest.approx(0.9 * pool * GiB)
     assert (found.memory_guess is not None) == is_guess
 
 
 def test_a_card_that_cudnn_has_dropped_gets_a_plain_warning(recwarn):
     cards = [Card(compute_capability=name) for name in ("7.5", "8.0", "12.0", "gfx90a")]
-    assert [target._describe(card).has_tf32 for card in cards] == [False, True, True, False]
+    assert [described(card).has_tf32 for card in cards] == [False, True, True, False]
     assert not recwarn
     with pytest.warns(RuntimeWarning, match="V100 has compute capability 7.0.*7.5") as caught:
-        target._describe(Card(compute_capability="7.0", device_kind="V100"))
+        described(Card(compute_capability="7.0", device_kind="V100"))
     assert caught[0].filename == __file__

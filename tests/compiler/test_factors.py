@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 import hvp
-from hvp._compiler.ir.graph import trace_closed
+from hvp._compiler.config import Target
+from hvp._compiler.ir.graph import trace
 from hvp._compiler.ir.interpreter import Interpreter
+from hvp._compiler.passes.context import Context
 from hvp._compiler.passes.product.factors import collect_factors
 from tests.compiler.cases import quick_and_system
 from tests.oracles import error, exact_product, flat, normal, weights
@@ -29,8 +31,8 @@ def test_random_linear_steps(seed):
         return [(s * a * b).sum(1), *tangents[-6:]]
 
     arrays = [normal(i, *((1, 64) if i == 2 else SHAPE)) for i in range(5)]
-    graph = trace_closed(steps, arrays)
-    collected = collect_factors(graph, 2)
+    graph = trace(steps, arrays, ["data"] * 3 + ["vector"] * 2)
+    collected = collect_factors(graph, Context(Target.of()))
     assert collected is not graph
     for found, expected in zip(Interpreter()(collected, arrays), steps(*arrays), strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-5 * max(1, np.abs(expected).max()))

@@ -1,7 +1,5 @@
 """The fused kernels. Without a GPU they are lowered, and their arithmetic is emulated."""
 
-from dataclasses import replace
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,14 +7,12 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import hvp
-from hvp._compiler.config import Target
 from hvp._compiler.kernels import check
 from hvp._compiler.kernels.halves import UNIT, to_halves
 from hvp._compiler.kernels.masks import HIDDEN, ZERO, Mask
 from hvp._compiler.kernels.operands import Form
 from hvp._compiler.kernels.partition import on_each_device
 from hvp._compiler.kernels.spans import GRAIN, STRIP, survey_mask
-from hvp._compiler.passes.loss import attention
 from hvp._runtime.devices import compute_capability
 from models import llama
 from tests.compiler.attentions import MASKS, SPELLINGS, causal, problem
@@ -29,25 +25,24 @@ SPEC = PartitionSpec("data", None, "model")
 
 
 @pytest.fixture
-def at_any_size(monkeypatch):
-    monkeypatch.setattr(attention, "SHORTEST_FUSED", 2)
-    monkeypatch.setattr(attention, "FEWEST_FUSED_SCORES", 0)
+def at_any_size(configure):
+    configure(shortest_fused=2, fewest_fused_scores=0)
+    # The kernels' check is remembered, and some tests change its outcome.
     hvp.clear_caches()
     yield
     hvp.clear_caches()
 
 
 @pytest.fixture
-def as_on_hopper(at_any_size, monkeypatch):
-    actual = Target.of
-    monkeypatch.setattr(Target, "of", staticmethod(lambda x: replace(actual(x), has_tf32=True)))
-    monkeypatch.setattr(check, "compute_capability", lambda _: (9, 0))
+def as_on_hopper(at_any_size, configure):
+    configure(capability=(9, 0))
 
 
 @pytest.fixture
-def emulated(as_on_hopper, monkeypatch):
+def emulated(as_on_hopper, monkeypatch, configure):
     if jax.default_backend() != "gpu":
         emulate_kernels(monkeypatch)
+        configure(checks_kernels=False)
     elif compute_capability(jax.devices()[0])[0] != 9:
         pytest.skip("needs a Hopper GPU, or none")
 
@@ -86,8 +81,8 @@ def test_kernels_serve_single_products_blocks_and_any_magnitude(emulated):
 
 @pytest.mark.system
 @pytest.mark.parametrize("name", ["documents", "alibi", "padding on the left", *AxisType])
-def test_kernels_lower_for_cuda(name, as_on_hopper, monkeypatch, mesh_of):
-    monkeypatch.setattr(check, "largest_error", lambda *_: 0.0)
+def test_kernels_lower_for_cuda(name, as_on_hopper, configure, mesh_of):
+    configure(checks_kernels=False)
     attend = MASKS.get(name, causal)
     mesh = mesh_of(AxisType.Explicit if name is AxisType.Explicit else AxisType.Auto)
     if name is AxisType.Manual:
@@ -108,7 +103,8 @@ def test_kernels_lower_for_cuda(name, as_on_hopper, monkeypatch, mesh_of):
         (lambda *_: 1 / 0, "raised"),
     ],
 )
-def test_a_failed_check_falls_back_with_a_note(outcome, note, as_on_hopper, monkeypatch):
+def test_a_failed_check_falls_back_with_a_note(outcome, note, as_on_hopper, monkeypatch, configure):
+    configure(is_strict=False)
     monkeypatch.setattr(check, "largest_error", outcome)
     loss, params = problem(causal)
     H, v = hvp.Hessian(loss, params), random_like(params)

@@ -7,10 +7,11 @@ import pytest
 from jax import lax
 
 import hvp
+from hvp._compiler.config import Alignment, Target
 from hvp._compiler.ir.dependence import downstream
 from hvp._compiler.ir.graph import trace
 from hvp._compiler.ir.interpreter import Interpreter
-from hvp._compiler.passes.loss import alignment
+from hvp._compiler.passes.context import Context
 from hvp._compiler.passes.product.transposes import fold_transposes
 from tests.compiler.cases import quick_and_system
 from tests.oracles import error, exact_product, flat, normal, random_like, weights
@@ -22,7 +23,6 @@ def checked_product(loss, params, *args):
     """The graph that runs for each vector, of a Hessian whose product is stock autodiff's."""
     H, v = hvp.Hessian(loss, params, *args, precision="highest"), random_like(params)
     assert error(H @ v, exact_product(loss, params, v, *args)) < 1e-5
-    assert not any("left to JAX" in text for text in H.plan.rewrites)
     return H._inner._linear_part.program.graph
 
 
@@ -31,7 +31,7 @@ def steps(graph, name):
 
 
 def reads_only_the_linearization(graph, step):
-    return downstream(graph, graph.inputs[-1:]).isdisjoint(step.outvars)
+    return downstream(graph, graph.vector).isdisjoint(step.outvars)
 
 
 ATTENTIONS = {
@@ -43,8 +43,8 @@ ATTENTIONS = {
 
 
 @pytest.mark.parametrize("spelling", quick_and_system(["heads inside"], list(ATTENTIONS)[1:]))
-def test_attention_over_an_odd_length_has_aligned_stacks_of_matrices(spelling, monkeypatch):
-    monkeypatch.setattr(alignment, "BATCHED", alignment.Thresholds(1, 1, 9, 8))
+def test_attention_over_an_odd_length_has_aligned_stacks_of_matrices(spelling, configure):
+    configure(batched_matmul=Alignment(1, 1, 9, 8))
     first, second, queries, keys = ATTENTIONS[spelling]
     sizes = {"b": 2, "h": 3, "g": 3, "q": 11, "k": 13, "d": 8}
     shapes = {"q": queries, "k": keys, "v": keys}
@@ -152,7 +152,7 @@ def stacked(a, b):
 )
 def test_only_a_transpose_that_matmuls_can_give_is_folded(function, left):
     arrays = normal(0, 2, 3, 4), normal(1, 2, 5, 4)
-    folded = fold_transposes(trace(function, arrays)[0])
+    folded = fold_transposes(trace(function, arrays), Context(Target.of()))
     assert len(steps(folded, "transpose")) == left
     found, expected = Interpreter()(folded, arrays), function(*map(jnp.asarray, arrays))
     assert [x.shape for x in found] == [x.shape for x in expected]

@@ -6,10 +6,9 @@ import pytest
 from jax import lax
 
 import hvp
-from hvp._compiler.passes.product import stacks
-from hvp._compiler.plan import variants
+from hvp._compiler.config import configured
 from hvp._operators import interface
-from tests.compiler.cases import bound, only_plan, quick_and_system
+from tests.compiler.cases import bound, quick_and_system
 from tests.oracles import error, exact_product, normal, random_like, weights
 
 STEPS, BATCH, WIDTH = 5, 3, 4
@@ -143,10 +142,10 @@ def test_every_way_to_multiply(name):
     loss = LOSSES[name]
     expected = exact_product(loss, PARAMS, V, X)
     assert error(hvp.hvp(loss, PARAMS, V, X, precision="highest"), expected) < 1e-5
-    with only_plan("lean"):
+    with configured(memory="lean"):
         lean = checked(loss, precision="highest")
     fast = checked(loss, precision="fast")
-    with only_plan("recompute"):
+    with configured(memory="recompute"):
         recomputed = checked(loss, precision="fast")
     assert fast.plan.arithmetic == "scaled float16"
     assert (recomputed.plan.arithmetic == "scaled float16") == (name != "nested")
@@ -172,7 +171,7 @@ def test_layers_under_scan_and_checkpoint_run_in_float16_and_recompute_no_matmul
 
 def test_recomputing_layers_narrows_only_the_matmuls_that_depend_on_the_vector():
     loss = LOSSES["layers under checkpoint"]
-    with only_plan("recompute"):
+    with configured(memory="recompute"):
         H = checked(loss, precision="fast")
     found = matmuls_in_loops(H)
     assert all(dtypes in ({"float16"}, {"float32"}) for dtypes in found)
@@ -181,8 +180,8 @@ def test_recomputing_layers_narrows_only_the_matmuls_that_depend_on_the_vector()
     assert not any("as under 'mixed'" in note for note in H.plan.notes)
 
 
-def test_a_hundred_layers_are_no_larger_a_program_than_twenty(gpu_rewrites, monkeypatch):
-    monkeypatch.setattr(stacks, "FEWEST_UNROLLED_BYTES", 0)
+def test_a_hundred_layers_are_no_larger_a_program_than_twenty(gpu_rewrites, configure):
+    configure(fewest_unrolled_bytes=0)
 
     def product(params):
         return hvp.Hessian(layers, params, X) @ params
@@ -195,19 +194,18 @@ def test_a_hundred_layers_are_no_larger_a_program_than_twenty(gpu_rewrites, monk
 
 
 @pytest.mark.parametrize("name", quick_and_system(["layers"], ["two lengths", "swapped carries"]))
-def test_a_few_large_steps_are_unrolled_on_a_gpu(name, gpu_rewrites, monkeypatch):
-    monkeypatch.setattr(stacks, "FEWEST_UNROLLED_BYTES", 0)
-    hvp.clear_caches()
+def test_a_few_large_steps_are_unrolled_on_a_gpu(name, gpu_rewrites, configure):
+    configure(fewest_unrolled_bytes=0)
     H = checked(LOSSES[name])
-    hvp.clear_caches()
     assert f"scans of {STEPS} large steps unrolled" in H.plan.rewrites
     assert not matmuls_in_loops(H)
 
 
 @pytest.mark.system
-@pytest.mark.parametrize("broken", ["hoist_matmuls", "restack"])
-def test_a_pass_that_fails_leaves_the_loops_to_jax(broken, monkeypatch):
-    monkeypatch.setattr(variants, broken, lambda *arguments: 1 / 0)
+@pytest.mark.parametrize("broken", ["recurrences._Hoister", "stacks._Joined"])
+def test_a_pass_that_fails_leaves_the_loops_to_jax(broken, monkeypatch, configure):
+    configure(is_strict=False)
+    monkeypatch.setattr(f"hvp._compiler.passes.product.{broken}", lambda *arguments: 1 / 0)
     hvp.clear_caches()
     H = checked(recurrence, precision="fast")
     hvp.clear_caches()

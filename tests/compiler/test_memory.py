@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import hvp
+from hvp._compiler.config import configured
 from hvp._compiler.plan.memory import read_bytes
 from hvp._operators import interface
 from models import bigconv
-from tests.compiler.cases import only_plan
 from tests.oracles import error, exact_product, normal, random_like, weights
 
 PARAMS = weights(0, **{f"w{layer}": (8, 8) for layer in range(6)})
@@ -57,7 +57,7 @@ def test_fast_has_float16_in_each_plan(is_over_batches):
     v, x = random_like(PARAMS), X[:6000]
     expected = exact_product(loss, PARAMS, v, x)
     for memory in ("keep", "lean", "recompute"):
-        with only_plan(memory):
+        with configured(memory=memory):
             if is_over_batches:
                 H = hvp.Hessian.from_batches(
                     loss, PARAMS, [x[:2500], x[2500:5000], x[5000:]], precision="fast"

@@ -13,7 +13,7 @@ from hvp._compiler.passes.loss.exponentials import find_softmax
 
 def matcher_of(function, *shapes):
     types = [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]
-    matcher = Matcher(trace(lambda *arrays: [function(*arrays)], types)[0])
+    matcher = Matcher(trace(lambda *arrays: [function(*arrays)], types))
     return matcher, matcher.graph.outputs[0]
 
 

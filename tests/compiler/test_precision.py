@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import hvp
+from hvp._compiler.config import configured
 from models import bigconv, gpt, lenet, resnet
-from tests.compiler.cases import only_plan
 from tests.oracles import (
     dense_hessian,
     error,
@@ -228,7 +228,7 @@ def test_data_of_a_16_bit_model_are_rounded_under_every_plan(memory):
 
         return jnp.sum(jax.lax.scan(layer, jnp.ones(300, jnp.bfloat16), w.astype(jnp.bfloat16))[0])
 
-    with only_plan(memory):
+    with configured(memory=memory):
         H = hvp.Hessian(loss, w, angles, precision="highest")
     rounded = np.cos(angles).astype(jnp.bfloat16).astype(float)
     expected = (w.sum(0) - w) * rounded**3

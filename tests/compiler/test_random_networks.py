@@ -10,9 +10,8 @@ import numpy as np
 import pytest
 
 import hvp
-from hvp._compiler.passes.loss import alignment
-from hvp._compiler.passes.stage import scales as sites
-from tests.compiler.cases import bound, only_plan, quick_and_system
+from hvp._compiler.config import Alignment, configured
+from tests.compiler.cases import bound, quick_and_system
 from tests.compiler.random_networks import RandomNetwork
 from tests.oracles import error, flat, in_float64, random_like
 
@@ -36,10 +35,9 @@ def combinations(seed):
 
 
 @pytest.mark.parametrize("seed", seeds())
-def test_a_random_network(seed, monkeypatch):
-    monkeypatch.setattr(alignment, "PLAIN", alignment.Thresholds(1, 1, 7, 32))
-    monkeypatch.setattr(alignment, "BATCHED", alignment.Thresholds(1, 1, 3, 8))
-    monkeypatch.setattr(sites, "SMALLEST_NARROWED_FACTOR", 64)
+def test_a_random_network(seed, configure):
+    configure(plain_matmul=Alignment(1, 1, 7, 32), batched_matmul=Alignment(1, 1, 3, 8))
+    configure(smallest_narrowed_factor=64, fewest_column_entries=64, shortest_column=32)
     network = RandomNetwork(seed)
     problem, v = (network.loss, network.params, network.x), random_like(network.params)
     gradient, product = in_float64(
@@ -51,10 +49,9 @@ def test_a_random_network(seed, monkeypatch):
     once = hvp.hvp(network.loss, network.params, v, network.x, precision="highest")
     assert error(once, product) < FLOAT32_TOLERANCE, network.parts
     for precision, memory in combinations(seed):
-        with only_plan(memory):
+        with configured(memory=memory):
             H = hvp.Hessian(*problem, precision=precision)
         case = f"{network.parts}\n{H.plan}"
         assert H.plan.memory == memory
-        assert not any("left to JAX" in text for text in H.plan.rewrites), case
         assert error(flat(H.gradient), gradient) < FLOAT32_TOLERANCE, case
         assert error(H @ v, product) < bound(precision, FLOAT32_TOLERANCE), case

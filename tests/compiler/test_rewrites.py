@@ -7,8 +7,13 @@ import pytest
 from jax import lax
 
 import hvp
-from hvp._compiler.passes import loss as rewrites
-from hvp._compiler.passes.loss import alignment, channel_scale, convolution, softmax, substitution
+from hvp._compiler.config import Alignment
+from hvp._compiler.passes.loss import (
+    channel_scale,
+    pooling,
+    softmax,
+    substitution,
+)
 from tests.compiler.cases import quick_and_system
 from tests.oracles import error, exact_product, flat, in_float64, normal, to_float64, weights
 
@@ -145,9 +150,9 @@ def test_pooling_over_large_windows_with_ties(sign):
 
 
 @pytest.mark.parametrize("is_mapped", quick_and_system([True], [False]))
-def test_a_volume_is_not_overwritten_while_its_winners_are_sought(is_mapped, monkeypatch):
+def test_a_volume_is_not_overwritten_while_its_winners_are_sought(is_mapped, configure):
     """With the search written as comparisons, XLA on a CPU gave a product that was 10% off."""
-    monkeypatch.undo()  # of the GPU's rewrites
+    configure(platform=None, capability=None)
     params = weights(0, first=(3, 3, 3, 2, 5), second=(3, 3, 3, 5, 3))
     x, window, v = normal(1, 4, 12, 10, 12, 2), (1, 2, 2, 2, 1), normal(2, 675)
 
@@ -184,8 +189,8 @@ def test_a_wide_image_is_folded_both_ways_and_data_becomes_patches():
     )
 
 
-def test_a_large_batch_at_full_width_is_folded_once_more(monkeypatch):
-    monkeypatch.setattr(convolution, "_FEWEST_POSITIONS_TO_WIDEN", 100)
+def test_a_large_batch_at_full_width_is_folded_once_more(configure):
+    configure(fewest_positions_to_widen=100)
 
     def loss(p, x):
         return jnp.mean(jnp.sin(conv(jnp.tanh(p["gain"] * x), p["w"] / 16)))
@@ -220,9 +225,8 @@ def test_batch_norm_moves_into_the_kernel_only_in_evaluation(training):
 
 
 @pytest.mark.parametrize("equation", ["bi,ij->bj", "ib,ji->bj", "bij,bkj->bik"])
-def test_odd_rows_of_large_matmuls_are_aligned(equation, monkeypatch):
-    monkeypatch.setattr(alignment, "PLAIN", alignment.Thresholds(1, 1, 5, 32))
-    monkeypatch.setattr(alignment, "BATCHED", alignment.Thresholds(1, 1, 5, 8))
+def test_odd_rows_of_large_matmuls_are_aligned(equation, configure):
+    configure(plain_matmul=Alignment(1, 1, 5, 32), batched_matmul=Alignment(1, 1, 5, 8))
     sizes = {"b": 6, "i": 7, "j": 9, "k": 5}
     left, right = ([sizes[axis] for axis in axes] for axes in equation.split("->")[0].split(","))
     params = weights(0, left=left, right=right)
@@ -253,12 +257,15 @@ def test_rewrites_reach_into_bodies(body):
     assert found.split("; ")[:2] == ["conv 3×3 2→2 folded by 1×6", "max-pool 2×2 by winner index"]
 
 
-def test_a_rewrite_that_fails_leaves_the_work_to_jax(monkeypatch):
+def test_a_rewrite_that_fails_leaves_the_work_to_jax_unless_strict(monkeypatch, configure):
     def loss(x):
         return jnp.sum(pool(x) ** 3)
 
-    monkeypatch.setitem(rewrites.RULES, "reduce_window_max", fail)
+    monkeypatch.setattr(pooling, "_picked", fail)
     x, v = normal(0, 1, 4, 4, 1), normal(1, 16)
+    with pytest.raises(KeyError, match="HVP_STRICT is set"):
+        hvp.Hessian(loss, x)
+    configure(is_strict=False)
     H = hvp.Hessian(loss, x)
     assert "reduce_window_max left to JAX" in repr(H.plan)
     assert error(H @ v, exact_product(loss, x, v)) < 1e-6
@@ -272,12 +279,13 @@ FAILURES = {
     "finding a scale": (channel_scale, "_channel_axes", "mul", "channel scale"),
     "moving a scale": (channel_scale, "_along", "mul", "channel scale"),
     "a softmax": (softmax, "_first_largest", "log", "logsumexp"),
-    "the matcher": (substitution, "Matcher", "every pattern", "logsumexp"),
+    "the matcher": (substitution, "Search", "channel-scale", "logsumexp"),
 }
 
 
 @pytest.mark.parametrize("name", FAILURES)
-def test_each_pattern_fails_alone(name, monkeypatch):
+def test_each_pattern_fails_alone(name, monkeypatch, configure):
+    configure(is_strict=False)
     module, attribute, subject, missing = FAILURES[name]
     params, x = weights(0, w=(1, 1, 2, 3), scale=(1, 1, 1, 3)), normal(1, 1, 2, 2, 2)
 

@@ -14,9 +14,8 @@ from jax import lax
 from jax.nn import log_softmax, logsumexp, one_hot, softmax
 
 import hvp
-from hvp._compiler.passes import loss as rewrites
-from hvp._compiler.passes.stage import scales as sites
-from tests.compiler.cases import ROUNDED_BOUND, only_plan, quick_and_system
+from hvp._compiler.config import configured
+from tests.compiler.cases import ROUNDED_BOUND, quick_and_system
 from tests.oracles import error, exact_product, flat, in_float64, normal, weights
 
 CLASSES, EXAMPLES = 6, 8
@@ -200,13 +199,13 @@ def test_conjugate_gradients_meet_no_negative_curvature():
 
 @pytest.mark.system
 @pytest.mark.parametrize("name", ["optax, integer labels", "log of softmax"])
-def test_every_memory_plan_and_precision_and_batches(name, monkeypatch):
-    monkeypatch.setattr(sites, "SMALLEST_NARROWED_FACTOR", 1)
+def test_every_memory_plan_and_precision_and_batches(name, configure):
+    configure(smallest_narrowed_factor=1)
     loss, (params, x) = mean_of(losses_of(name)), confident()
     v = normal(2, flat(params).size)
     expected = exact_product(loss, params, v, x)
     for memory in ("keep", "lean", "recompute"):
-        with only_plan(memory):
+        with configured(memory=memory):
             H = hvp.Hessian(loss, params, x, precision="highest")
         assert H.plan.memory == memory
         assert error(H @ v, expected) < TOLERANCE
@@ -298,7 +297,7 @@ def test_nan_is_passed_on(function):
     assert np.isnan(H @ np.ones(3, np.float32)).any()
 
 
-def test_a_product_keeps_no_more_than_without_the_rewrite(monkeypatch):
+def test_a_product_keeps_no_more_than_without_the_rewrite(configure):
     def kept():
         hvp.clear_caches()
         return jax.eval_shape(lambda *a: hvp.Hessian(loss, *a), params, x).plan.residual_bytes
@@ -309,9 +308,8 @@ def test_a_product_keeps_no_more_than_without_the_rewrite(monkeypatch):
 
     params, x = normal(0, 4, 4), normal(1, 1024, 4)
     rewritten = kept()
-    monkeypatch.setattr(rewrites, "PATTERN_RULES", [])
+    configure(off=frozenset({"softmax"}))
     assert rewritten < 1.02 * kept()
-    hvp.clear_caches()
 
 
 def as_bfloat16(x):

@@ -8,7 +8,8 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 
 import hvp
-from tests.compiler.cases import bound, only_plan, quick_and_system
+from hvp._compiler.config import configured
+from tests.compiler.cases import bound, quick_and_system
 from tests.oracles import (
     error,
     float64_on_cpu,
@@ -116,7 +117,7 @@ def product_step_by_step(loss, v):
 
 def check(loss, memory, precision="highest"):
     v = random_like(PARAMS)
-    with only_plan(memory):
+    with configured(memory=memory):
         H = hvp.Hessian(loss, PARAMS, X, precision=precision)
     assert error(H @ v, product_step_by_step(loss, v)) < bound(precision, 2e-5)
     return H

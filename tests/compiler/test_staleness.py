@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 import hvp
-from hvp._compiler import backend as program
+from hvp._compiler import backend
 from hvp._compiler.frontend import call
 from hvp._compiler.frontend.objective import Objective
 
@@ -270,12 +270,12 @@ def test_a_thousand_fresh_closures_compile_nothing_and_retain_little(compilation
     run(0)
     gc.collect()
     compilations.clear()
-    before = len(jax.live_arrays()), len(program._living)
+    before = len(jax.live_arrays()), len(backend._living)
     assert [run(value) for value in range(1000)] == list(range(1000))
     gc.collect()
     assert compilations == []
     assert len(jax.live_arrays()) <= before[0] + 2
-    assert len(program._living) <= before[1]
+    assert len(backend._living) <= before[1]
     assert len(call._traces) <= 32
 
 

@@ -2,7 +2,6 @@
 
 import functools
 import re
-from dataclasses import replace
 
 import flax.linen as nn
 import jax
@@ -14,7 +13,6 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import hvp
-from hvp._compiler.config import Target
 from models import gpt
 from tests.oracles import error, exact_product, flat, normal
 from tests.scaling import networks as net
@@ -282,9 +280,8 @@ class Convolutional(nn.Module):
 
 @pytest.mark.system
 @pytest.mark.parametrize("placement", ["auto", "explicit"])
-def test_the_rewrites_for_a_gpu_hold_on_sharded_images(placement, monkeypatch):
-    actual = Target.of
-    monkeypatch.setattr(Target, "of", staticmethod(lambda x: replace(actual(x), platform="gpu")))
+def test_the_rewrites_for_a_gpu_hold_on_sharded_images(placement, configure):
+    configure(platform="gpu")
     mesh, images = net.make_mesh(placement), normal(0, 4, 64, 64, 3)
     params = Convolutional().init(jax.random.key(0), images)
 

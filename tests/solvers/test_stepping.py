@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import hvp
-from hvp._compiler.plan import planner
 from tests.compiler.cases import quick_and_system
 from tests.oracles import dense_hessian, error, normal, small_network, squared_loss
 
@@ -27,15 +26,9 @@ CALLS = {
 
 
 @pytest.fixture
-def long_products(monkeypatch):
+def long_products(configure):
     """Call it to make every product from then on count as long."""
-
-    def lengthen():
-        monkeypatch.setitem(planner.LONG_PRODUCT_BYTES, jax.default_backend(), 0)
-        hvp.clear_caches()
-
-    yield lengthen
-    hvp.clear_caches()
+    return lambda: configure(long_product_bytes=0)
 
 
 @pytest.mark.parametrize("name", quick_and_system(["cg"], [x for x in CALLS if x != "cg"]))
@@ -69,13 +62,13 @@ def test_no_solver_compiles_the_product_again(is_committed, long_products, compi
 
 @pytest.mark.parametrize(("spare", "is_shared"), [(40, True), (10, False)])
 def test_tight_memory_shares_the_product_if_it_can(
-    spare, is_shared, long_products, compilations, monkeypatch
+    spare, is_shared, long_products, compilations, configure
 ):
     call = CALLS["density"][0]
     expected = call(hvp.Hessian(*PROBLEM, precision="highest"))
     long_products()
     limit = hvp.Hessian(*PROBLEM, precision="highest").plan.peak_bytes
-    monkeypatch.setattr(planner, "_SOLVER_VECTORS", 0)  # so that the plan stays the same
+    configure(solver_vectors=0)  # so that the plan stays the same
     H = hvp.Hessian(*PROBLEM, precision="highest", memory_limit=limit + spare * B.nbytes)
     assert H.plan.spare_bytes == spare * B.nbytes
     compilations.clear()

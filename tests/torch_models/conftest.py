@@ -1,22 +1,19 @@
 import importlib.util
 import os
-from dataclasses import replace
 
 import jax
 import pytest
 
 import hvp
-from hvp._compiler.config import Target
 
 if not os.environ.get("HVP_REQUIRE_TORCH") and importlib.util.find_spec("torch") is None:
     collect_ignore_glob = ["test_*.py"]
 
 
 @pytest.fixture(autouse=True)
-def true_float32(monkeypatch):
+def true_float32(configure):
     """On a GPU, TF32's rounding would hide a small fault in a translation."""
-    actual = Target.of
-    monkeypatch.setattr(Target, "of", staticmethod(lambda x: replace(actual(x), has_tf32=False)))
+    configure(capability=(7, 5))
     with jax.default_matmul_precision("highest"):
         yield
 

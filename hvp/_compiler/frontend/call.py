@@ -12,6 +12,7 @@ import numpy as np
 
 from hvp._compiler.config import Target
 from hvp._compiler.frontend.guard import Summary, summarize
+from hvp._compiler.ir.graph import Name
 from hvp._compiler.ir.structure import content_of
 from hvp._params.layout import sharding_of
 from hvp._params.segments import Segment
@@ -65,6 +66,12 @@ class Call:
         self.target = Target.of(self.arrays[self.counted[0]])
         if self.space.layout.mesh is not None:
             self.target = self.target.on_mesh(self.space.layout, self.arrays, self.owners)
+
+    @property
+    def names(self) -> list[Name]:
+        """Of the arrays, as the inputs of a graph."""
+        counted = set(self.counted)
+        return ["parameters" if i in counted else "data" for i in range(len(self.arrays))]
 
     @staticmethod
     def is_traced_argument(leaf: object) -> bool:

@@ -17,11 +17,11 @@ import jax
 
 from hvp._compiler.frontend.sources import callee_file
 from hvp._compiler.ir.calls import library_function
-from hvp._compiler.ir.graph import Graph, bodies, trace
+from hvp._compiler.ir.graph import Graph, Name, bodies, trace
 from hvp._compiler.ir.primitives import CUSTOM_CALLS, PLAIN_CALLS
 from hvp._runtime.caches import Recent
 from hvp._runtime.frames import is_in_jax
-from hvp._runtime.types import Array, Function
+from hvp._runtime.types import Function
 
 # Made on import, because a context that is added later makes every jitted function compile again.
 _context = jax.make_user_context()
@@ -51,7 +51,6 @@ _own_tokens: Recent[_OwnToken] = Recent(32)  # by the code of the user's functio
 
 class FreshTrace(NamedTuple):
     graph: Graph
-    data: list[Array]
     token: object | None  # for `resuming`, if the trace has derivative rules that are not JAX's
 
 
@@ -59,6 +58,7 @@ def trace_afresh(
     function: Callable[..., Sequence[jax.Array]],
     inputs: Sequence[jax.core.ShapedArray],
     users: Function,
+    names: Sequence[Name] = (),
 ) -> FreshTrace:
     """Trace a function of arrays, which calls the function `users`."""
     key: Any = getattr(users, "__code__", type(users))
@@ -68,25 +68,25 @@ def trace_afresh(
     if own and own.token:
         # A stale body may even raise. An error of the user's own comes again below.
         with contextlib.suppress(Exception), _context(own.token):
-            graph, data = trace(function, inputs)
+            graph = trace(function, inputs, names)
             if own.remember(graph) and not has_own_rules(graph):
-                return FreshTrace(graph, data, None)
+                return FreshTrace(graph, None)
         own.token, own.tracebacks = None, {}
     try:
         token = _clean_tokens.pop()
     except IndexError:
         token = object()
     with _context(token):
-        graph, data = trace(function, inputs)
+        graph = trace(function, inputs, names)
     if has_own_rules(graph):  # these run later, and may have bodies that do not show here
-        return FreshTrace(graph, data, token)
+        return FreshTrace(graph, token)
     if not any(_cacheable(graph)):
         _clean_tokens.append(token)
     elif own is None:
         own = _OwnToken(token)
         own.remember(graph)
         _own_tokens.put(key, own)
-    return FreshTrace(graph, data, None)
+    return FreshTrace(graph, None)
 
 
 def resuming(token: object | None) -> contextlib.AbstractContextManager[object]:

@@ -2,14 +2,14 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import jax
 from jax.core import ShapedArray
 
-from hvp._compiler.backend import flatten
+from hvp._compiler import pipeline
 from hvp._compiler.frontend import emptiness, returns
 from hvp._compiler.frontend.call import Call, shared_copy
 from hvp._compiler.frontend.differentiation import Arrays, Differentiation, Mode, multiply
@@ -22,36 +22,40 @@ from hvp._compiler.frontend.obstacles import (
 from hvp._compiler.frontend.written import Written
 from hvp._compiler.ir.calls import inline_calls, is_plain_call
 from hvp._compiler.ir.dependence import downstream
-from hvp._compiler.ir.graph import Graph, trace, types_of, variables
-from hvp._compiler.ir.interpreter import Value, arrays_of, mark
+from hvp._compiler.ir.graph import Graph, Name, trace, types_of, variables
+from hvp._compiler.ir.interpreter import Interpreter
 from hvp._compiler.ir.primitives import runs_a_body
 from hvp._compiler.options import Curvature, Options
-from hvp._compiler.passes.loss import Rewriter
-from hvp._compiler.passes.loss.common import Matrices
-from hvp._compiler.passes.loss.cudnn import AttentionReplacer
-from hvp._compiler.passes.loss.fixed_rounding import with_fixed_rounding
-from hvp._compiler.passes.loss.widening import Widener, has_float16, has_narrower, widened_type
+from hvp._compiler.passes.context import Context
+from hvp._compiler.passes.loss.cudnn import has_cudnn_attention
+from hvp._compiler.passes.loss.row_blocks import has_large_softmax
 from hvp._params.layout import gathered
+from hvp._params.space import Space
 from hvp._params.trees import TreeDef
 from hvp._runtime.types import Function
 
-Finish = Callable[[jax.Array, Arrays, Arrays], Arrays]
-
 MOST_FORWARD_PARAMETERS = 10_000
-_LARGEST_BLOCK = {"cpu": 2**24}  # bytes of scores or logits; a GPU needs more to be busy
-_BLOCKS_IN_LIMIT = 64
 _REFUSALS = (TypeError, ValueError, NotImplementedError)  # how JAX declines to differentiate
 
+Results = Mapping[Name, Arrays]
 
-@dataclass(frozen=True)
-class Product:
-    """A graph whose inputs are `data`, the call's arrays, and last the arrays of a vector."""
 
-    graph: Graph
-    data: list[Any]
-    how: Differentiation
-    rewrites: tuple[str, ...]
-    holds_large_matrices: bool  # which `saves_memory` would avoid
+class Ends(NamedTuple):
+    """The form in which a product's graph takes its vector, and gives its results."""
+
+    vector_types: Sequence[ShapedArray]
+    to_leaves: Callable[[Arrays], Arrays]
+    finish: Callable[[jax.Array, Arrays, Arrays], Results]  # of the value, gradient and product
+
+    @staticmethod
+    def of(space: Space) -> "Ends":
+        """All the results, and the vectors as the library stores them."""
+
+        def finish(value: jax.Array, gradient: Arrays, product: Arrays) -> Results:
+            slope, image = (list(space.from_leaves(x)) for x in (gradient, product))
+            return {"value": [value], "gradient": slope, "product": image}
+
+        return Ends(space.types, lambda pieces: space.to_leaves(tuple(pieces)), finish)
 
 
 class Objective:
@@ -60,15 +64,11 @@ class Objective:
     def __init__(self, call: Call, options: Options) -> None:
         curvature, has_aux = options.curvature, options.has_aux
         self.curvature, self.call, self._method = curvature, call, options.method
-        self._exact = options.precision is not None
-        limit = options.memory_limit or call.target.memory
-        block_bytes = min(
-            _LARGEST_BLOCK.get(call.target.platform, 2**27), limit // _BLOCKS_IN_LIMIT
-        )
-        self._matrices = Matrices(options.precision, block_bytes, saves_memory=False)
-        self._preparations: dict[Hashable, str] = {}
+        target = replace(call.target, memory=options.memory_limit or call.target.memory)
+        self._context = Context(target, options.precision)
         self._token: object | None = None
-        self._as_written: list[tuple[Graph, list[bool]]] = []  # with the inputs that count
+        self._as_written: list[Graph] = []
+        self._graphs: list[Graph] = []  # of the forward pass, and of the criterion if there is one
         (name, forward), *others = call.functions.items()
         output_trees: list[TreeDef] = []
 
@@ -85,9 +85,7 @@ class Objective:
             output_trees.append(treedef)
             return outputs
 
-        flags = [position in call.counted for position in range(len(call.arrays))]
-        self._forward, output_types = self._prepare(forward, run_forward, call.types, flags)
-        self._criterion = None
+        output_types = self._prepare(forward, run_forward, call.types, call.names)
         if others:
             ((criterion_name, criterion),) = others
             count = len(call.arrays)
@@ -97,99 +95,89 @@ class Objective:
                 args = call.rebuild(arrays[:count])[1:]
                 return [returns.scalar(criterion(outputs, *args), criterion_name)]
 
-            flags = [False] * count + [True] * len(output_types)
-            types = [*call.types, *output_types]
-            self._criterion, _ = self._prepare(criterion, run_criterion, types, flags)
-        emptiness.refuse_by_graph((self._criterion or self._forward)[0], [*call.functions][-1])
+            names: list[Name] = ["data" for _ in call.types]
+            names += ["parameters" for _ in output_types]
+            self._prepare(criterion, run_criterion, [*call.types, *output_types], names)
+        emptiness.refuse_by_graph(self._graphs[-1], [*call.functions][-1])
+
+    def context(self, **changes: Any) -> Context:
+        """For one more way through the passes, with the notes on the loss so far."""
+        return replace(self._context, findings=self._context.findings.copy(), **changes)
 
     @functools.cached_property
-    def graphs(self) -> tuple[tuple[Graph, Arrays], tuple[Graph, Arrays]]:
-        """The forward pass and the criterion, which take their data and then the call's arrays."""
-        assert self._criterion is not None
-        return with_fixed_rounding(*self._forward), with_fixed_rounding(*self._criterion)
+    def forward(self) -> Graph:
+        """For KFAC. It takes the call's arrays."""
+        return pipeline.run(pipeline.AS_WRITTEN, self._graphs[0], self.context())
+
+    @functools.cached_property
+    def criterion(self) -> Graph:
+        """For KFAC. It takes the call's arrays, and then the outputs of `forward`."""
+        return pipeline.run(pipeline.ACCURATE, self._graphs[1], self.context())
 
     def written(self, key: Hashable, data: Sequence[Any]) -> Written:
         """For programs that take `data`, and then the call's arrays."""
-        traced = [x for x in (self._forward, self._criterion) if x is not None]
         count = len(self.call.arrays)
-        return Written.of(key, self.curvature.value, traced, data, count, self.call.counted)
+        return Written.of(key, self.curvature.value, self._graphs, data, count, self.call.counted)
 
     def _prepare(
         self,
         users: Function,
         function: Callable[..., Arrays],
         types: Sequence[ShapedArray],
-        flags: Sequence[bool],
-    ) -> tuple[tuple[Graph, Arrays], list[ShapedArray]]:
-        """A function's flat graph and data, and the types that it returns as it was written."""
+        names: Sequence[Name],
+    ) -> list[ShapedArray]:
+        """Adds a function's flat graph, and gives the types that it returns as it was written."""
         with self._precision():
-            replacer = AttentionReplacer()
-            graph, data, token = trace_afresh(function, types, users)
-            self._token = self._token or token
-            written = graph, [False] * len(data) + list(flags)
-            graph, data = flatten(graph, data, replacer)
-            if replacer.replaced:  # what was replaced is no obstacle
-                written = graph, [False] * len(data) + list(flags)
-            self._as_written.append(written)
-            # A custom_vjp's backward rule may index these, which NumPy cannot do with a tracer.
-            placed = list(map(shared_copy, data))
-            self._preparations |= replacer.replaced
-            output_types = types_of(graph.outputs)
-            # Tangents would leave the range of float16, so it is widened at any precision.
-            if not (has_narrower(graph) if self._exact else has_float16(graph)):
-                return (graph, placed), output_types
+            written, token = trace_afresh(function, types, users, names)
+            graph = pipeline.run(pipeline.PREPARE, written, self._context)
+        self._token = self._token or token
+        self._as_written.append(graph if has_cudnn_attention(written) else written)
+        # A custom_vjp's backward rule may index these, which NumPy cannot do with a tracer.
+        self._graphs.append(replace(graph, closure=tuple(map(shared_copy, graph.closure))))
+        return types_of(written.outputs)
 
-            def run_wide(*arrays: jax.Array) -> Arrays:
-                return arrays_of(Widener().run(graph, [*map(Value, placed), *mark(arrays, flags)]))
+    def product(self, ends: Ends, context: Context) -> tuple[Graph, Mode]:
+        """Rewrites the loss, differentiates it twice, and runs the product's first passes."""
+        saves_memory = context.saves_memory or context.target.config.saves_memory
+        # Unlike a product's matmuls, attention needs the caller's precision also in float64.
+        on_loss = replace(context, precision=self._context.precision, saves_memory=saves_memory)
+        if not saves_memory and any(has_large_softmax(x, context) for x in self._graphs):
+            context.findings.holds_large_matrices = True
+        with self.differentiating():
+            graphs = [pipeline.run(pipeline.LOSS, graph, on_loss) for graph in self._graphs]
+        graph, how = self._differentiated(graphs, ends, context.is_kept)
+        pipeline.dump("differentiated", graph, context.target.config)
+        return pipeline.run(pipeline.PRODUCT, graph, context), how.mode
 
-            self._preparations["widened"] = "16-bit values widened to float32"
-            return trace(run_wide, [widened_type(kind) for kind in types]), output_types
+    def _differentiated(
+        self, graphs: Sequence[Graph], ends: Ends, separated: bool
+    ) -> tuple[Graph, Differentiation]:
+        call, count = self.call, len(self.call.arrays)
+        names: list[Name] = ["vector" for _ in ends.vector_types]
 
-    def product(
-        self,
-        vector_types: Sequence[ShapedArray],
-        to_leaves: Callable[[Arrays], Arrays],
-        finish: Finish,
-        *,
-        separated: bool,
-        keeps_checkpoints: bool,
-        saves_memory: bool = False,
-    ) -> Product:
-        """Trace `finish(value, gradient, product)` for the vector with the leaves `to_leaves`."""
-
-        def attempt(how: Differentiation) -> Product:
-            rewriter = Rewriter(
-                self.call.target,
-                self._preparations,
-                keeps_checkpoints=keeps_checkpoints,
-                is_kept=separated and how.may_linearize,
-                matrices=self._matrices._replace(saves_memory=saves_memory),
-            )
-            count = len(self.call.arrays)
-
-            def run(*arrays: jax.Array) -> Arrays:
-                v = to_leaves(list(arrays[count:]))
-                return finish(*self._multiply(how, rewriter, arrays[:count], v))
+        def attempt(how: Differentiation) -> Graph:
+            def run(*arrays: jax.Array) -> Results:
+                v = ends.to_leaves(list(arrays[count:]))
+                return ends.finish(*self._multiply(how, graphs, arrays[:count], v))
 
             with self.differentiating():
-                graph, data = trace(run, [*self.call.types, *vector_types])
-            return Product(graph, data, how, rewriter.applied, rewriter.holds_large_matrices)
+                return trace(run, [*call.types, *ends.vector_types], [*call.names, *names])
 
         if separated and self._is_straight():
-            # Without loops, jvp gives linearize's equations sooner.
-            with contextlib.suppress(Exception):  # it comes again below
-                product = attempt(Differentiation(Mode.FORWARD, separated=False))
-                if _has_tangents_apart(product.graph, len(vector_types)):
-                    return product
+            # Without loops, jvp gives linearize's equations sooner. An error comes again below.
+            with contextlib.suppress(Exception):
+                graph = attempt(how := Differentiation(Mode.FORWARD, separated=False))
+                if _has_tangents_apart(graph):
+                    return graph, how
         failures: list[Exception] = []
         for how in self._ways(separated):
             try:
-                product = attempt(how)
+                graph = attempt(how)
             except Exception as error:  # noqa: BLE001 (a derivative rule can raise anything)
                 failures.append(error)
                 continue
-            if not has_unlowerable_tangent(product.graph):
-                return product
+            if not has_unlowerable_tangent(graph):
+                return graph, how
         obstacle = self._obstacle()
         if failures and not obstacle and not isinstance(failures[0], _REFUSALS):
             raise failures[0]
@@ -198,7 +186,7 @@ class Objective:
 
     def _is_straight(self) -> bool:
         """Whether this is a Hessian by autodiff, of a loss with no loop, branch or custom_vjp."""
-        nested = filter(runs_a_body, self._forward[0].walk())
+        nested = filter(runs_a_body, self._graphs[0].walk())
         is_hessian = self.curvature is Curvature.HESSIAN and self._method == "autodiff"
         return is_hessian and all(
             is_plain_call(step) or step.primitive.name == "custom_jvp_call" for step in nested
@@ -218,16 +206,16 @@ class Objective:
 
     def _obstacle(self) -> str | None:
         """Why no way works, in terms of the user's own code."""
-        for graph, flags in self._as_written:
-            if culprit := first_order_obstacle(graph.pruned(), flags):
+        for graph in self._as_written:
+            if culprit := first_order_obstacle(graph.pruned()):
                 return (
                     f"The loss has no gradient in reverse mode, because of {culprit}. Give a loop "
                     "a fixed length with lax.scan, or the operation a custom_jvp. For at most "
                     f"{MOST_FORWARD_PARAMETERS:,} parameters, method='finite_difference' takes the "
                     "gradient in forward mode, where there is one."
                 )
-        for graph, flags in self._as_written:
-            if culprit := second_order_obstacle(graph.pruned(), flags):
+        for graph in self._as_written:
+            if culprit := second_order_obstacle(graph.pruned()):
                 return (
                     f"The loss has a gradient but no second derivative, because of {culprit}. Give "
                     "that operation a custom_jvp, or pass method='finite_difference' to hvp or "
@@ -236,27 +224,17 @@ class Objective:
         return None
 
     def _multiply(
-        self, how: Differentiation, rewriter: Rewriter, arrays: Sequence[jax.Array], v: Arrays
+        self, how: Differentiation, graphs: Sequence[Graph], arrays: Sequence[jax.Array], v: Arrays
     ) -> tuple[jax.Array, Arrays, Arrays]:
-        counted = self.call.counted
-
-        def run(traced: tuple[Graph, Arrays], inputs: list[Value]) -> Arrays:
-            flags = [False] * len(traced[1]) + [value.marked for value in inputs]
-            return rewriter.rewrite(traced[0], mark(as_inputs(traced, arrays_of(inputs)), flags))
-
         def forward(point: Arrays) -> Arrays:
-            inputs = [Value(array) for array in arrays]
-            for position, leaf in zip(counted, point, strict=True):
-                inputs[position] = Value(leaf, marked=True)
-            return run(self._forward, inputs)
+            moved = dict(zip(self.call.counted, point, strict=True))
+            return evaluated(graphs[0], [moved.get(*pair) for pair in enumerate(arrays)])
 
         def criterion(outputs: Arrays) -> Arrays:
-            if self._criterion is None:
-                return outputs
-            return run(self._criterion, [*map(Value, arrays), *(Value(x, True) for x in outputs)])
+            return evaluated(graphs[1], [*arrays, *outputs]) if graphs[1:] else outputs
 
-        given = as_inputs(self._forward, arrays)[len(self._forward[1]) :]
-        point = [given[position] for position in counted]
+        given = as_arguments(graphs[0], arrays)
+        point = [given[position] for position in self.call.counted]
         v = [tangent.astype(leaf.dtype) for tangent, leaf in zip(v, point, strict=True)]
         return multiply(self.curvature, how, forward, criterion, point, v)
 
@@ -268,20 +246,25 @@ class Objective:
 
     def _precision(self) -> contextlib.AbstractContextManager[object]:
         # This reaches matmuls inside equations that the interpreter does not enter.
-        return jax.default_matmul_precision("highest") if self._exact else contextlib.nullcontext()
+        is_set = self._context.precision is not None
+        return jax.default_matmul_precision("highest") if is_set else contextlib.nullcontext()
 
 
-def _has_tangents_apart(graph: Graph, count: int) -> bool:
-    """Whether what needs the vector, its last `count` inputs, hides no work that does not."""
+def _has_tangents_apart(graph: Graph) -> bool:
+    """Whether what needs the vector hides no work that does not."""
     flat = inline_calls(graph, is_plain_call)
-    tangents = downstream(flat, flat.inputs[-count:])
+    tangents = downstream(flat, flat.vector)
     nested = filter(runs_a_body, flat.equations)
-    others = [*flat.outputs[:-count], *(var for step in nested for var in step.invars)]
+    summary = *flat.outputs_named("value"), *flat.outputs_named("gradient")
+    others = [*summary, *(var for step in nested for var in step.invars)]
     return tangents.isdisjoint(variables(others)) and not has_unlowerable_tangent(graph)
 
 
-def as_inputs(traced: tuple[Graph, Arrays], arrays: Sequence[jax.Array]) -> Arrays:
-    """A graph's data, then the arrays in the dtypes that it takes, which may have been widened."""
-    graph, data = traced
-    pairs = zip([*data, *arrays], graph.inputs, strict=True)
+def as_arguments(graph: Graph, arrays: Sequence[jax.Array]) -> Arrays:
+    """The arrays in the dtypes that a graph takes, which may have been widened."""
+    pairs = zip(arrays, graph.arguments, strict=True)
     return [x if x.dtype == var.aval.dtype else x.astype(var.aval.dtype) for x, var in pairs]
+
+
+def evaluated(graph: Graph, arrays: Sequence[jax.Array]) -> Arrays:
+    return Interpreter()(graph, as_arguments(graph, arrays))

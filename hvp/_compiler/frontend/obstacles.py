@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from hvp._compiler.frontend.sources import LineTracker
 from hvp._compiler.ir.graph import Equation, Graph, trace, types_of
-from hvp._compiler.ir.interpreter import Value, bind_some, mark
+from hvp._compiler.ir.interpreter import Value, bind_some
 from hvp._compiler.ir.primitives import FUSIBLE, MATMULS, REDUCTIONS
 from hvp._runtime.types import PyTree
 
@@ -33,27 +33,27 @@ class _Culprit(NamedTuple):
         return _NAMES.get(name, name) + (f" at {self.line}" if self.line else "")
 
 
-def first_order_obstacle(graph: Graph, flags: Sequence[bool]) -> str | None:
+def first_order_obstacle(graph: Graph) -> str | None:
     """An operation with no reverse mode, and the user's line."""
-    culprit = _find(graph, flags, [_reverse])
+    culprit = _find(graph, [_reverse])
     return culprit and culprit.describe()
 
 
-def second_order_obstacle(graph: Graph, flags: Sequence[bool]) -> str | None:
+def second_order_obstacle(graph: Graph) -> str | None:
     """An operation whose gradient cannot be differentiated, and the user's line."""
     # If each operation has one of the two modes, they do not all have the same one.
     for modes in ([_forward, _reverse], [_reverse]):
         twice = [functools.partial(_over_reverse, mode) for mode in modes]
-        if culprit := _find(graph, flags, twice):
+        if culprit := _find(graph, twice):
             gradient = _differentiated(_reverse, culprit.equation, culprit.moving)
-            inner = _find(gradient, [True] * len(gradient.inputs), modes)
+            inner = _find(gradient, modes)
             return culprit.describe(inner and inner.equation.primitive.name)
     return None
 
 
 def has_unlowerable_tangent(graph: Graph) -> bool:
     """Forward mode through a custom_vjp can leave a `custom_lin`, which fails when lowered."""
-    return any(equation.primitive.name == "custom_lin" for equation in graph.walk())
+    return graph.contains("custom_lin")
 
 
 class _Searcher(LineTracker):
@@ -72,16 +72,9 @@ class _Searcher(LineTracker):
             self.found = _Culprit(equation, moving, self.line)
 
 
-def _find(
-    graph: Graph, flags: Sequence[bool], derivatives: Sequence[Derivative]
-) -> _Culprit | None:
+def _find(graph: Graph, derivatives: Sequence[Derivative]) -> _Culprit | None:
     searcher = _Searcher(derivatives)
-
-    def search(*arrays: jax.Array) -> list[jax.Array]:
-        searcher.run(graph, mark(arrays, flags))
-        return []
-
-    trace(search, types_of(graph.inputs))
+    searcher.traced(graph)
     return searcher.found
 
 
@@ -109,7 +102,7 @@ def _differentiated(derivative: Derivative, equation: Equation, moving: list[int
 
         return jax.tree.leaves(derivative(function, {i: arrays[i] for i in moving}))
 
-    return trace(differentiate, types_of(equation.invars))[0]
+    return trace(differentiate, types_of(equation.invars), ["parameters" for _ in equation.invars])
 
 
 def _fails(derivative: Derivative, equation: Equation, moving: list[int]) -> bool:

@@ -42,7 +42,7 @@ class Written:
     def of(
         key: Hashable,
         kind: str,
-        traced: Sequence[tuple[Graph, Sequence[Any]]],
+        graphs: Sequence[Graph],
         data: Sequence[Any],
         count: int,
         counted: Sequence[int],
@@ -58,8 +58,9 @@ class Written:
                 return _Held(for_later([item])[0] if is_known else None)
 
         arrays = range(len(data), len(data) + count)
-        inputs = [[*map(locate, own), *arrays] for _, own in traced]
-        return Written(key, kind, [x for x, _ in traced], inputs, [arrays[i] for i in counted])
+        inputs = [[*map(locate, graph.closure), *arrays] for graph in graphs]
+        detached = [graph.detached() for graph in graphs]
+        return Written(key, kind, detached, inputs, [arrays[i] for i in counted])
 
     def read(self, term_of: Callable[[int], Term], batch: Collection[int] = ()) -> Reading:
         """`term_of` gives the `constant` of the input at a place that is not in the batch."""

@@ -2,12 +2,21 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import jax
 import numpy as np
 from jax.extend.core import Literal, Primitive, gensym
 
-from hvp._compiler.ir.graph import Atom, Body, Equation, Graph, Operand, from_jaxpr, is_real
+from hvp._compiler.ir.graph import (
+    Atom,
+    Body,
+    Equation,
+    Graph,
+    from_jaxpr,
+    is_real,
+    renamed,
+)
 from hvp._compiler.ir.primitives import PLAIN_CALLS
 
 
@@ -45,11 +54,11 @@ def has_needless_rule(equation: Equation, marked: Sequence[bool]) -> bool:
     return name in ("jax._softmax", "jax._logsumexp_impl")
 
 
-def opened(equation: Equation) -> tuple[Graph, list[Operand]]:
-    """What takes the place of a call, or of a needless rule, and its data."""
-    body, data = from_jaxpr(called(equation))
+def opened(equation: Equation) -> Graph:
+    """What takes the place of a call, or of a needless rule."""
+    body = from_jaxpr(called(equation))
     if library_function(equation) != "jax._softmax":
-        return body, data
+        return body
     # Only its rule kept the derivative out of the largest logit. That derivative looks for an equal
     # entry, and is NaN if XLA computes the logits a second time with another rounding.
     equations = []
@@ -60,7 +69,7 @@ def opened(equation: Equation) -> tuple[Graph, list[Operand]]:
             equations.append(step.replace(primitive=_stop_gradient(), invars=[largest], params={}))
         else:
             equations.append(step)
-    return Graph(body.inputs, tuple(equations), body.outputs), data
+    return replace(body, equations=tuple(equations))
 
 
 @functools.cache
@@ -75,15 +84,11 @@ def inline_calls(graph: Graph, enters: Callable[[Equation], bool]) -> Graph:
     new_variable = gensym()
 
     def emit(body: Graph, operands: Sequence[Atom], is_copy: bool) -> list[Atom]:
-        renamed = dict(zip(body.inputs, operands, strict=True))
-
-        def current(atoms: Sequence[Atom]) -> list[Atom]:
-            return [x if isinstance(x, Literal) else renamed.get(x, x) for x in atoms]
-
+        names = dict(zip(body.inputs, operands, strict=True))
         for equation in body.equations:
-            inputs = current(equation.invars)
-            inner, data = opened(equation) if enters(equation) else (None, [])
-            if inner and not data:
+            inputs = renamed(equation.invars, names)
+            inner = opened(equation) if enters(equation) else None
+            if inner and not inner.closure:
                 results = emit(inner, inputs, is_copy=True)
             elif _casts_a_whole_number(equation, inputs):
                 # Tracing would have folded this cast, and patterns look for the plain literal.
@@ -93,13 +98,13 @@ def inline_calls(graph: Graph, enters: Callable[[Equation], bool]) -> Graph:
                 # One body may be called twice, so each copy needs variables of its own.
                 results = [new_variable(x.aval) if is_copy else x for x in equation.outvars]
                 equations.append(equation.replace(invars=inputs, outvars=results))
-            renamed.update(zip(equation.outvars, results, strict=True))
-        return current(body.outputs)
+            names.update(zip(equation.outvars, results, strict=True))
+        return renamed(body.outputs, names)
 
     if not any(map(enters, graph.equations)):
         return graph
     outputs = emit(graph, graph.inputs, is_copy=False)
-    return Graph(graph.inputs, tuple(equations), tuple(outputs))
+    return replace(graph, equations=tuple(equations), outputs=tuple(outputs))
 
 
 def _casts_a_whole_number(equation: Equation, operands: Sequence[Atom]) -> bool:

@@ -1,5 +1,6 @@
 """Which values of a graph depend on given inputs, followed through loops and branches."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 
 from jax.extend.core import Literal
@@ -68,8 +69,8 @@ def scan_counts(equation: Equation) -> tuple[int, int] | None:
 
     Read from the ranks, because the parameters that say so differ between JAX releases.
     """
-    body, data = from_jaxpr(equation.params["jaxpr"])
-    inputs = body.inputs[len(data) :]
+    body = from_jaxpr(equation.params["jaxpr"])
+    inputs = body.arguments
     if (len(inputs), len(body.outputs)) != (len(equation.invars), len(equation.outvars)):
         return None
     if not all(hasattr(atom.aval, "shape") for atom in (*inputs, *body.outputs)) or any(
@@ -91,13 +92,12 @@ def while_counts(equation: Equation) -> tuple[int, int, int]:
 
 def has_scalar_test(equation: Equation) -> bool:
     """False for a while loop that `vmap` gave one test for each example."""
-    return bool(from_jaxpr(equation.params["cond_jaxpr"])[0].outputs[0].aval.shape == ())
+    return bool(from_jaxpr(equation.params["cond_jaxpr"]).outputs[0].aval.shape == ())
 
 
 def _body_flags(jaxpr: Body, flags: Sequence[bool]) -> list[bool]:
-    body, data = from_jaxpr(jaxpr)
-    sources = (var for var, flag in zip(body.inputs[len(data) :], flags, strict=True) if flag)
-    return among(body.outputs, dependents(body, sources))
+    body = from_jaxpr(jaxpr)
+    return among(body.outputs, dependents(body, itertools.compress(body.arguments, flags)))
 
 
 def among(atoms: Sequence[Atom], reached: set[Atom]) -> list[bool]:

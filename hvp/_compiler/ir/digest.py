@@ -116,13 +116,12 @@ class Digester:
         return [Term(f"{whole}{i}", has_data) for i in range(len(equation.outvars) + 1)]
 
     def _body(self, jaxpr: Any, operands: Sequence[Term]) -> list[Term]:
-        graph, data = from_jaxpr(jaxpr)
-        return self.outputs(graph, [*map(constant, data), *operands])
+        graph = from_jaxpr(jaxpr)
+        return self.outputs(graph, [*map(constant, graph.closure), *operands])
 
     def _setting(self, value: object, has_data: bool) -> object:
         if is_jaxpr(value):
-            graph, data = from_jaxpr(value)
-            operands = [Term(str(i), has_data) for i in range(len(graph.inputs) - len(data))]
+            operands = [Term(str(i), has_data) for i in range(len(from_jaxpr(value).arguments))]
             return [term.digest for term in self._body(value, operands)]
         if isinstance(value, tuple | list):
             return [self._setting(item, has_data) for item in value]
@@ -148,11 +147,14 @@ class Digester:
         if not self._orders:
             return None
         try:
-            graph, data = trace(slopes, [x.aval for x in equation.invars])
+            graph = trace(slopes, [x.aval for x in equation.invars])
         except Exception:  # noqa: BLE001 (a rule can raise anything)
             return None
         inner = Digester(self._orders - 1)
-        inputs = [*map(constant, data), *(Term(str(i)) for i in range(len(equation.invars)))]
+        inputs = [
+            *map(constant, graph.closure),
+            *(Term(str(i)) for i in range(len(graph.arguments))),
+        ]
         found = [term.digest for term in inner.outputs(graph, inputs)]
         self.callbacks += inner.callbacks
         return found

@@ -1,4 +1,4 @@
-"""Runs a graph under JAX's tracing, so that subclasses can replace equations on the way.
+"""Runs a graph under JAX's tracing, so that subclasses can watch or replace equations on the way.
 
 Calls are inlined. Loops, branches, checkpoints and sharded calls are rebuilt through JAX's public
 functions, which lets a replacement reach into their bodies and lifts out the data hidden there.
@@ -6,6 +6,7 @@ Every other equation is bound as it is.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
@@ -17,13 +18,25 @@ from jax.extend.core import Literal
 
 from hvp._compiler.ir.calls import called, is_plain_call
 from hvp._compiler.ir.dependence import (
+    among,
     has_scalar_test,
     loop_flags,
     output_flags,
     scan_counts,
     while_counts,
 )
-from hvp._compiler.ir.graph import Atom, Body, Equation, Graph, Operand, from_jaxpr
+from hvp._compiler.ir.graph import (
+    ArrayType,
+    Atom,
+    Body,
+    Equation,
+    Graph,
+    Operand,
+    from_jaxpr,
+    trace,
+    types_of,
+)
+from hvp._compiler.ir.primitives import PLAIN_CALLS
 from hvp._runtime.types import PyTree
 
 Known = dict[Atom, PyTree]
@@ -60,23 +73,23 @@ def mark(arrays: Sequence[Operand], flags: Sequence[bool]) -> list[Value]:
 
 
 def read(known: dict[Atom, Value], atom: Atom) -> Value:
-    return Value(_own_copy(atom)) if isinstance(atom, Literal) else known[atom]
-
-
-def always_recompute(*_: object, **__: object) -> bool:
-    """The policy of a checkpoint that stays whatever the memory plan."""
-    return False
+    return Value(own_copy(atom)) if isinstance(atom, Literal) else known[atom]
 
 
 class Interpreter:
-    keeps_checkpoints = True
+    def __call__(self, graph: Graph, arguments: Sequence[Operand]) -> list[Operand]:
+        flags = among(graph.arguments, set(graph.moving))
+        return arrays_of(self.run(graph, mark(arguments, flags)))
 
-    def __call__(self, graph: Graph, arrays: Sequence[Operand]) -> list[Operand]:
-        return arrays_of(self.run(graph, [Value(array) for array in arrays]))
+    def traced(self, graph: Graph, types: Sequence[ArrayType] | None = None) -> Graph:
+        """The graph of a whole run, which closes over only the arrays that it reads."""
+        types = types_of(graph.arguments) if types is None else types
+        names = graph.input_names[len(graph.closure) :]
+        found = trace(lambda *arrays: self(graph, arrays), types, names)
+        return replace(found, output_names=graph.output_names).pruned()
 
-    def run(self, graph: Graph, inputs: Sequence[Value]) -> list[Value]:
-        known = dict(zip(graph.inputs, inputs, strict=True))
-
+    def run(self, graph: Graph, arguments: Sequence[Value]) -> list[Value]:
+        known = dict(zip(graph.inputs, [*map(Value, graph.closure), *arguments], strict=True))
         for equation in graph.equations:
             results = self.step(equation, [read(known, atom) for atom in equation.invars])
             known.update(zip(equation.outvars, results, strict=True))
@@ -99,12 +112,8 @@ class Interpreter:
         """Evaluate one equation without entering any body. Subclasses replace some here."""
         return bind(equation, arrays_of(operands))
 
-    def keeps(self, checkpoint: Equation) -> bool:
-        return self.keeps_checkpoints or checkpoint.params["policy"] is always_recompute
-
     def _run_body(self, jaxpr: Body, operands: Sequence[Value]) -> list[Value]:
-        body, data = from_jaxpr(jaxpr)
-        return self.run(body, [*map(Value, data), *operands])
+        return self.run(from_jaxpr(jaxpr), operands)
 
     def _body_function(self, jaxpr: Body, flags: Sequence[bool]) -> Callable[..., list[Operand]]:
         return lambda *arrays: arrays_of(self._run_body(jaxpr, mark(arrays, flags)))
@@ -112,15 +121,14 @@ class Interpreter:
     def _checkpoint(self, equation: Equation, operands: list[Value]) -> list[Value]:
         params, arrays = equation.params, arrays_of(operands)
         flags = [value.marked for value in operands]
-        is_kept = self.keeps(equation)
-        if is_kept and not params["differentiated"]:
+        if not params["differentiated"]:
             body = jax.checkpoint(
                 self._body_function(params["jaxpr"], flags),
                 policy=params["policy"],
                 prevent_cse=params["prevent_cse"] is not False,
             )
             return mark(body(*arrays), output_flags(equation, flags))
-        if is_kept and params["prevent_cse"] is not False:
+        if params["prevent_cse"] is not False:
             # All that is left of a differentiated checkpoint is that XLA must not undo it.
             arrays = lax.optimization_barrier(arrays)
         return self._run_body(params["jaxpr"], mark(arrays, flags))
@@ -222,7 +230,13 @@ _REBUILDERS = {
 }
 
 
-def _own_copy(literal: Atom) -> Operand:
+def is_entered(equation: Equation) -> bool:
+    """Whether an interpreter runs the equation's bodies."""
+    name = equation.primitive.name
+    return name in _REBUILDERS or name in PLAIN_CALLS or name == "remat2"
+
+
+def own_copy(literal: Atom) -> Operand:
     """A literal can share memory with the user's NumPy array, which may change before compiling."""
     is_shared = isinstance(literal.val, np.ndarray) and not literal.aval.weak_type
     return np.array(literal.val, literal.aval.dtype)[()] if is_shared else literal.val

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from hvp._compiler.ir.dependence import among, output_flags, scan_counts
+from hvp._compiler.ir.editor import Draft, Editor
 from hvp._compiler.ir.graph import (
     Atom,
     Equation,
@@ -22,8 +23,7 @@ from hvp._compiler.ir.graph import (
     Operand,
     from_jaxpr,
     renamed,
-    trace_closed,
-    types_of,
+    variables,
 )
 from hvp._compiler.ir.interpreter import Known, evaluate_in, lookup
 from hvp._compiler.ir.structure import eliminate_common_subexpressions
@@ -109,7 +109,11 @@ def can_open(equation: Equation) -> bool:
     if equation.primitive.name != "scan" or equation.effects or not equation.params["length"]:
         return False
     is_understood = bool(equation.outvars) and scan_counts(equation) is not None
-    return is_understood and not from_jaxpr(equation.params["jaxpr"])[1]
+    return is_understood and not from_jaxpr(equation.params["jaxpr"]).closure
+
+
+def has_scans(graph: Graph) -> bool:
+    return any(map(can_open, graph.equations))
 
 
 def open_as_written(graph: Graph) -> Graph:
@@ -119,7 +123,7 @@ def open_as_written(graph: Graph) -> Graph:
 
 
 def _opened(scan: Equation) -> Loop:
-    params, body = scan.params, from_jaxpr(scan.params["jaxpr"])[0]
+    params, body = scan.params, from_jaxpr(scan.params["jaxpr"])
     fixed, carried = cast(tuple[int, int], scan_counts(scan))
     whole, outer = fixed + carried, dict(zip(body.inputs[:fixed], scan.invars, strict=False))
     results = renamed(body.outputs, outer)
@@ -173,22 +177,27 @@ def run_all(equations: Iterable[Equation], known: Known) -> None:
 
 def close(graph: Graph, unrolled: Sequence[int] = ()) -> Graph:
     """The graph with scans for its open loops. Those of the lengths `unrolled` are written out."""
+    return eliminate_common_subexpressions(_Closer(unrolled).edit(graph))
 
-    def run(*arrays: Operand) -> list[Operand]:
-        known, steps = dict(zip(graph.inputs, arrays, strict=True)), dict[Atom, list[Operand]]()
-        for equation in graph.equations:
-            if isinstance(equation, Loop) and equation.length in unrolled:
+
+class _Closer(Editor):
+    enters_bodies = False
+
+    def __init__(self, unrolled: Sequence[int]) -> None:
+        self._unrolled = unrolled
+
+    def write(self, draft: Draft) -> None:
+        steps: dict[Atom, list[Operand]] = {}
+        for equation in draft.graph.equations:
+            if not isinstance(equation, Loop):
+                draft.add(equation)
+                continue
+            known = {var: draft[var] for var in variables(equation.invars)}
+            if equation.length in self._unrolled:
                 _write_out(equation, known, steps)
             else:
                 run_all([equation], known)
-        return [lookup(known, atom) for atom in graph.outputs]
-
-    return retraced(run, graph)
-
-
-def retraced(function: Callable[..., Sequence[Operand]], like: Graph) -> Graph:
-    """The graph of a function that takes the same inputs as `like`, and holds no other data."""
-    return eliminate_common_subexpressions(trace_closed(function, types_of(like.inputs)))
+            draft.define(equation.outvars, [known[var] for var in equation.outvars])
 
 
 def _write_out(loop: Loop, known: Known, steps: dict[Atom, list[Operand]]) -> None:

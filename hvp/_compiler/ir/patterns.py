@@ -10,7 +10,6 @@ them as a `View`, whose strides let the caller check that the axes line up. It a
 calls, tries both orders of commutative operands, and treats a repeated computation as one value.
 """
 
-import collections
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -109,8 +108,7 @@ class Matcher:
         """`self.marked` is all that depends on the `marked` inputs."""
         self.graph = eliminate_common_subexpressions(inline_calls(graph, enters))
         self.producers = self.graph.producers()
-        read = [atom for equation in self.graph.equations for atom in equation.invars]
-        self.readers = collections.Counter(variables([*read, *self.graph.outputs]))
+        self.readers = self.graph.readers
         self.marked = dependents(self.graph, marked)
 
     def matches(self, pattern: Pattern, value: Atom | View) -> Iterator[Match]:

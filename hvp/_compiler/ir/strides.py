@@ -104,3 +104,8 @@ def _merged(runs: Iterable[_Run]) -> tuple[_Run, ...]:
         elif run.length != 1:
             merged.append(run)
     return tuple(merged)
+
+
+def first_channel_axis(shape: Sequence[int]) -> int | None:
+    """Where channels-first images have their channels. Under `vmap` a batch of one comes before."""
+    return next((axis for axis in range(1, len(shape) - 1) if shape[axis] > 1), None)

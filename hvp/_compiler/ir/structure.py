@@ -2,13 +2,14 @@
 
 import hashlib
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 from jax.extend.core import Literal
 
-from hvp._compiler.ir.graph import Atom, Equation, Graph, from_jaxpr, is_jaxpr, renamed
+from hvp._compiler.ir.graph import Atom, Equation, Graph, from_jaxpr, is_jaxpr, reading, renamed
 from hvp._compiler.ir.primitives import CUSTOM_CALLS, FUSIBLE, MATMULS, REDUCTIONS
 
 _PURE = (FUSIBLE | REDUCTIONS | MATMULS) - {"split"}  # unused results of a split have no name
@@ -46,13 +47,13 @@ def eliminate_common_subexpressions(graph: Graph) -> Graph:
     results: dict[Hashable, list[Atom]] = {}
     equations = []
     for equation in graph.equations:
-        updated = equation.replace(invars=renamed(equation.invars, names))
+        updated = reading(equation, names)
         first = results.setdefault(value_key(updated), updated.outvars)
         if first is updated.outvars:
             equations.append(updated)
         else:
             names.update(zip(equation.outvars, first, strict=True))
-    return Graph(graph.inputs, tuple(equations), tuple(renamed(graph.outputs, names)))
+    return replace(graph, equations=tuple(equations), outputs=tuple(renamed(graph.outputs, names)))
 
 
 def value_key(equation: Equation) -> Hashable:
@@ -80,8 +81,8 @@ def _settings(equation: Equation, by_value: Reader | None = None) -> Hashable:
 
 def _setting(value: object, by_value: Reader | None) -> Hashable:
     if is_jaxpr(value):
-        body, data = from_jaxpr(value)
-        return structure_of(body, by_value), tuple(map(by_value or content_of, data))
+        body = from_jaxpr(value)
+        return structure_of(body, by_value), tuple(map(by_value or content_of, body.closure))
     if isinstance(value, tuple | list):
         return tuple(_setting(item, by_value) for item in value)
     if isinstance(value, float | np.ndarray | np.generic):

@@ -8,13 +8,14 @@ import jax
 import numpy as np
 from jax import lax
 
+from hvp._compiler.config import Target
 from hvp._compiler.kernels.attention import COUNTS, compute
 from hvp._compiler.kernels.halves import HEAD_SIZES, kernel_head_size
 from hvp._compiler.kernels.masks import Mask
 from hvp._compiler.kernels.operands import Arrays, Form
 from hvp._runtime import xla
 from hvp._runtime.caches import memoize
-from hvp._runtime.devices import Device, compute_capability
+from hvp._runtime.devices import Device
 
 MOST_ERROR = 5e-3  # rounding gives a tenth of this
 _QUERIES, _KEYS = 300, 460  # more tiles than are in flight, and some padding
@@ -29,25 +30,28 @@ class Specimen(NamedTuple):
     parts: tuple[str, ...]  # that may run as kernels
 
 
-def kernel_obstacle(device: Device, specimen: Specimen) -> str | None:
+def kernel_obstacle(target: Target, specimen: Specimen) -> str | None:
     """Why the kernels cannot serve, if so."""
-    if (compute_capability(device) or (0, 0))[0] != 9:
+    if target.capability[0] != 9:
         return "it needs a Hopper GPU"
     if not all(map(kernel_head_size, specimen.sizes)):
         return f"heads have more than {HEAD_SIZES[-1]} features"
     if jax.config.values["jax_enable_x64"]:
         return "jax_enable_x64 is set"
-    return _checked(device, specimen)
+    config = target.config
+    return _checked(target.device, specimen, config.is_strict) if config.checks_kernels else None
 
 
 @memoize
-def _checked(device: Device, specimen: Specimen) -> str | None:
+def _checked(device: Device, specimen: Specimen, is_strict: bool) -> str | None:
     # Threads compile side by side, and are outside the caller's trace, mesh and transfer guard.
     with ThreadPoolExecutor(len(specimen.parts)) as pool:
         try:
             errors = pool.map(functools.partial(largest_error, device, specimen), specimen.parts)
             error = np.max(list(errors))
-        except Exception as failure:  # noqa: BLE001 (Mosaic's interface changes between releases)
+        except Exception as failure:  # Mosaic's interface changes between releases.
+            if is_strict:
+                raise
             return f"it raised {type(failure).__name__} with JAX {jax.__version__}"
     return None if error <= MOST_ERROR else f"its check was off by {error:.1e}"
 

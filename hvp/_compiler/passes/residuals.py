@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from hvp._compiler.config import Target
 from hvp._compiler.ir.graph import Atom, Equation, Graph, bytes_of, size_of, variables
 from hvp._compiler.ir.primitives import (
     FUSIBLE,
@@ -17,16 +16,22 @@ from hvp._compiler.ir.primitives import (
     consists_of,
     viewed,
 )
+from hvp._compiler.passes.context import Context
 
 _COST_OF_A_BUFFER = 16 * 2**10  # bytes; each one is also an argument to pass on every call
 _UNCUTTABLE = 2**30
 _SHARE_OF_NARROW = 0.56  # so that three float16 arrays, but not four, replace one in float32
 
 
-def fastest(graph: Graph, tangents: set[Atom], free: Iterable[Atom], target: Target) -> list[Atom]:
-    """Recompute only what XLA fuses into a kernel that the product runs anyway."""
+def choose(graph: Graph, tangents: set[Atom], free: Iterable[Atom], context: Context) -> list[Atom]:
+    """The "lean" plan computes all again but convolutions, matmuls and loops. The "keep" plan does
+    so only with what XLA fuses into a kernel that the product runs anyway.
+    """
+    if context.memory == "lean":
+        light = FUSIBLE | REDUCTIONS
+        return _minimum_cut(graph, tangents, lambda eq: consists_of(eq, light), free, bytes_of)
     cheap = FUSIBLE - {"concatenate", "stack", "pad"}
-    if target.platform == "cpu":
+    if context.target.platform == "cpu":
         cheap -= TRANSCENDENTALS
     producers = graph.producers()
 
@@ -48,12 +53,6 @@ def _bytes_read(var: Atom) -> int:
     """A narrow value serves one kernel, where its float32 source would be read by several."""
     is_narrow = bytes_of(var) < 4 * size_of(var)
     return int(bytes_of(var) * (_SHARE_OF_NARROW if is_narrow else 1))
-
-
-def leanest(graph: Graph, tangents: set[Atom], free: Iterable[Atom]) -> list[Atom]:
-    """Recompute all but convolutions, matmuls and loops."""
-    cheap = FUSIBLE | REDUCTIONS
-    return _minimum_cut(graph, tangents, lambda eq: consists_of(eq, cheap), free, bytes_of)
 
 
 def _linear_part(graph: Graph, tangents: set[Atom]) -> list[Equation]:

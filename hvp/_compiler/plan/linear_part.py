@@ -6,11 +6,11 @@ from functools import cached_property
 
 import jax
 
+from hvp._compiler import pipeline
 from hvp._compiler.backend import Program
 from hvp._compiler.config import Target
 from hvp._compiler.ir.graph import Graph
-from hvp._compiler.passes.product.precision import set_precision
-from hvp._compiler.plan.stages import scheduled
+from hvp._compiler.passes.context import Context
 from hvp._params.space import Vector
 from hvp._runtime.types import PyTree
 from hvp._runtime.xla import is_top_level
@@ -29,17 +29,13 @@ class Twin:
     snapshot: tuple[int, ...] | None  # its place among the residuals
     block_size: int
     graph: Graph = field(compare=False)
-    vector_count: int = field(compare=False)
     target: Target = field(compare=False)
 
     @cached_property
     def _program(self) -> Program:
-        count = self.vector_count
-        graph, data, _ = set_precision(self.graph, (), count, "highest", self.target)
-        assert not data, "the graph's data were lifted out before"
-        if self.snapshot is not None:
-            graph = scheduled(graph, count, "recompute", ordered=True)
-        return Program(graph)
+        context = Context(self.target, "highest", "recompute", is_ordered=True)
+        passes = pipeline.PRODUCT + (() if self.snapshot is None else pipeline.ORDER)
+        return Program(pipeline.run(passes, self.graph, context), context)
 
     def __call__(self, residuals: Sequence[jax.Array], vector: Vector) -> Vector:
         if self.snapshot is not None:

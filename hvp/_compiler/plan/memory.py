@@ -28,7 +28,6 @@ _UNITS = {"": 1, "b": 1} | {
 # Factors on `working_bytes`, which cover what XLA was seen to allocate.
 SAFETY_IN_ORDER = 1.15
 SAFETY_WHEN_OVERLAPPING = 3.5
-LARGEST_OVERLAPPING = 2**27  # larger programs fill a GPU with each kernel, and overlap slows them
 _CUBLAS_WORKSPACE = 32 * 2**20
 
 

@@ -2,45 +2,39 @@
 
 import functools
 import itertools
-import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 
+from hvp._compiler import pipeline
 from hvp._compiler.backend import Program
 from hvp._compiler.frontend.call import Call
 from hvp._compiler.frontend.differentiation import Mode
+from hvp._compiler.frontend.objective import Objective
 from hvp._compiler.ir.dependence import among, downstream
 from hvp._compiler.ir.graph import Atom, Graph, bodies
 from hvp._compiler.ir.loops import flat_equations, open_as_written
 from hvp._compiler.ir.primitives import MATMULS, callbacks_in
-from hvp._compiler.options import Batching, Curvature, Options
+from hvp._compiler.options import Batching, Curvature, MemoryPlan, Options
 from hvp._compiler.plan.linear_part import LinearPart, Twin
 from hvp._compiler.plan.linearization import Linearization
 from hvp._compiler.plan.memory import (
-    LARGEST_OVERLAPPING,
     SAFETY_IN_ORDER,
     SAFETY_WHEN_OVERLAPPING,
     show_bytes,
     working_bytes,
     workspace_bytes,
 )
-from hvp._compiler.plan.report import MemoryPlan, Plan
-from hvp._compiler.plan.stages import has_mutable_state, scheduled
+from hvp._compiler.plan.report import Plan
 from hvp._compiler.plan.trial import TRIAL_VECTORS, Narrowing
 from hvp._compiler.plan.variants import Split, Variants
 from hvp._runtime import residency
 from hvp._runtime.devices import to_device
 from hvp._runtime.noise import TF32_NOISE, rounding_noise
 
-_SOLVER_VECTORS = 24  # a faster plan is passed over if it leaves a solver fewer than these
-_FEWER_SOLVER_VECTORS = 12  # where no plan leaves that many, and solvers work piece by piece
-_BLOCK_BYTES = {"cpu": 2**28, "gpu": 2**31}  # past this a block is no faster than its columns
+_FEWER_SOLVER_VECTORS = 12  # where no plan leaves enough, and solvers work piece by piece
 _LARGEST_BLOCK = 64
-# On a GPU a step from the host costs about 0.5 ms, and a product of this size about 4 ms.
-LONG_PRODUCT_BYTES = {"cpu": 2**25, "gpu": 2**30}
-_LONG_CONVOLUTIONS = 2**20  # multiplications. Inside a loop, a CPU does them ten times slower.
 
 
 def linearize(call: Call, options: Options) -> tuple[Linearization, list[jax.Array]]:
@@ -53,6 +47,7 @@ def linearize(call: Call, options: Options) -> tuple[Linearization, list[jax.Arr
 @dataclass(frozen=True)
 class _Candidate:
     split: Split
+    memory: MemoryPlan
     overlaps: bool
     once: Graph
     each: Graph
@@ -66,10 +61,6 @@ class _Candidate:
     per_exact_vector: int
 
     @property
-    def memory(self) -> MemoryPlan:
-        return self.split.memory
-
-    @property
     def peak(self) -> int:
         return max(self.building, self.multiplying)
 
@@ -79,41 +70,42 @@ class _Planner:
         self._call, self._options, self._space = call, options, call.space
         self._precision = None if call.space.dtype == "float64" else options.precision
         self._limit = options.memory_limit or call.target.memory
-        self._vector_count = len(call.space.piece_shapes)
-        self._variants = Variants(call, options, self._precision)
+        self._objective, self._tuned = Objective(call, options), call.target.tuned
+        self._variants = Variants(self._objective, self._precision, options.batching.is_streamed)
 
     def choose(self) -> tuple[Linearization, list[jax.Array]]:
         tried = []
         for candidate in self._candidates():
-            if self._leaves_room(candidate, _SOLVER_VECTORS):
+            if self._leaves_room(candidate, self._tuned.solver_vectors):
                 break
             tried.append(candidate)
         else:
             candidate = self._compromise(tried)
             tried = tried[: tried.index(candidate)]
-        split, plan = candidate.split, self._plan(candidate, tried)
-        program = functools.partial(Program, overlaps_kernels=candidate.overlaps)
+        split, data = candidate.split, candidate.split.graph.closure
+        program = functools.partial(
+            Program, context=split.context, overlaps_kernels=candidate.overlaps
+        )
         each = program(candidate.each)
         # Timing also passes over kernels whose scratch space does not fit.
         is_timed = candidate.peak > self._limit // 2 or self._call.target.device.platform != "gpu"
         once, *trial = (program(x, is_timed=is_timed) for x in (candidate.once, *candidate.trial))
-        twin = narrowing = None
-        if split.is_half or self._variants.has_twin(split.variant):
-            again, room = split.again, _block_bytes(candidate, plan.block_size)
+        plan, twin, narrowing = self._plan(candidate, tried), None, None
+        if split.has_exact:
+            whole, room = split.from_snapshot, _block_bytes(candidate, plan.block_size)
             twin = Twin(
-                once if again else each,
-                split.last.snapshot if again else None,
+                once if whole else each,
+                split.last.snapshot if whole else None,
                 min(plan.block_size, room // candidate.per_exact_vector),
-                again or candidate.each,
-                self._vector_count,
+                whole or candidate.each,
                 self._call.target,
             )
-        if split.narrowed is not None:
-            narrowing = Narrowing(trial[0], trial[1], split.last.shared, split.narrowed.scaling)
+        if split.trial is not None:
+            narrowing = Narrowing(trial[0], trial[1], split.last.shared, split.trial[1])
         linear, read = LinearPart(each, split.is_half, twin), split.stages.shared
-        written, varying = self._variants.written(once, split.variant.data), candidate.varying
+        written, varying = self._objective.written(once, data), candidate.varying
         linearization = Linearization(once, read, narrowing, linear, varying, plan, written)
-        return linearization, [to_device(item) for item in split.variant.data]
+        return linearization, [to_device(item) for item in data]
 
     def _leaves_room(self, candidate: _Candidate, vectors: int) -> bool:
         solving = candidate.multiplying + vectors * self._space.vector_bytes
@@ -125,7 +117,7 @@ class _Planner:
         if least.peak > self._limit:
             raise MemoryError(self._refusal(least))
         nearly = min(self._limit, least.peak + self._space.vector_bytes // 4)
-        enough = _FEWER_SOLVER_VECTORS if self._space.layout.apart else _SOLVER_VECTORS
+        enough = _FEWER_SOLVER_VECTORS if self._space.layout.apart else self._tuned.solver_vectors
         return next(c for c in candidates if self._leaves_room(c, enough) or c.peak <= nearly)
 
     def _candidates(self) -> Iterator[_Candidate]:
@@ -137,20 +129,21 @@ class _Planner:
         kept: list[tuple[MemoryPlan, bool]] = [("keep", False), ("keep", True), ("lean", True)]
         for ways in [kept] * can_keep + [[("recompute", True)]]:
             for is_half, saves, (memory, ordered) in itertools.product(halves, (False, True), ways):
-                if split := self._variants.get(memory, is_half, saves):
-                    yield self._measure(split, ordered)
+                is_allowed = self._call.target.config.memory in (None, memory)
+                if is_allowed and (split := self._variants.get(memory, is_half, saves)):
+                    yield self._measure(split, memory, ordered)
 
-    def _measure(self, split: Split, ordered: bool) -> _Candidate:
+    def _measure(self, split: Split, memory: MemoryPlan, ordered: bool) -> _Candidate:
         may_overlap = not ordered and self._call.target.platform == "gpu"
-        ordered = ordered and not has_mutable_state(split.variant.graph)
+        ordered = ordered and not split.graph.has_mutable_state
         batching, vector = self._options.batching, self._space.vector_bytes
-        target, count = self._call.target, self._vector_count
+        target, context = self._call.target, replace(split.context, is_ordered=ordered)
         bytes_of = target.shares.bytes_of
         safety = SAFETY_IN_ORDER if ordered else SAFETY_WHEN_OVERLAPPING
-        schedule = functools.partial(scheduled, memory=split.memory, ordered=ordered)
-        once, each = schedule(split.stages.once, 0), schedule(split.last.each, count)
+        schedule = functools.partial(pipeline.run, pipeline.ORDER, context=context)
+        once, each = schedule(split.stages.once), schedule(split.last.each)
         inputs = split.stages.once.inputs
-        owners = zip(inputs[len(split.variant.data) :], self._call.owners, strict=True)
+        owners = zip(inputs[len(split.graph.closure) :], self._call.owners, strict=True)
         batch = [var for var, owner in owners if owner == 1]
         kept, varying = _computed_residuals(split, batch)
 
@@ -162,24 +155,27 @@ class _Planner:
             # A loop over batches also holds the sums, and a copy of the batch it is at.
             held += int(sum(map(bytes_of, batch)) * (batching.copies + 1)) + each_batch + 2 * vector
         working = working_bytes(each, target)
-        overlaps = may_overlap and working <= LARGEST_OVERLAPPING
+        overlaps = may_overlap and working <= self._tuned.largest_overlapping_bytes
         held += workspace_bytes(each) if overlaps else 0
         in_float32 = sum(map(bytes_of, split.stages.residuals))
         building = safety * max(0, working_bytes(once, target) - in_float32)
         trial: tuple[Graph, ...] = ()
-        if split.narrowed is not None:
+        if split.trial is not None:
             convert = split.last.once.between(split.last.once.inputs, split.last.residuals)
-            trial = schedule(split.narrowed.measuring, count), convert
+            trial = schedule(split.trial[0]), convert
             # The float32 residuals stay until the trial is over.
             trying = safety * max(working, working_bytes(trial[0], target)) + TRIAL_VECTORS * vector
             converted = sum(map(bytes_of, split.last.residuals))
             building = in_float32 - one_copy + max(building, converted + trying)
         per_vector = per_exact_vector = int(safety * working) + vector
-        if split.again is not None:
-            per_exact_vector = int(SAFETY_IN_ORDER * working_bytes(split.again, target)) + vector
+        if split.from_snapshot is not None:
+            per_exact_vector = (
+                int(SAFETY_IN_ORDER * working_bytes(split.from_snapshot, target)) + vector
+            )
         held_for_product = held + self._space.joined_bytes  # which is cut into leaves
         return _Candidate(
             split,
+            memory,
             overlaps,
             once,
             each,
@@ -194,26 +190,25 @@ class _Planner:
         )
 
     def _plan(self, chosen: _Candidate, passed_over: list[_Candidate]) -> Plan:
-        variant, is_half, target = chosen.split.variant, chosen.split.is_half, self._call.target
+        split, is_half, target = chosen.split, chosen.split.is_half, self._call.target
         spare = self._limit - chosen.multiplying
-        block_bytes = min(spare // 4, _BLOCK_BYTES.get(target.platform, 2**31))
+        block_bytes = min(spare // 4, self._tuned.vector_block_bytes)
         block_size = min(_LARGEST_BLOCK, block_bytes // chosen.per_vector)
         block_size = block_size if block_size >= 8 else 1
         touched = chosen.residual_bytes + chosen.working
-        is_long = touched >= LONG_PRODUCT_BYTES.get(target.platform, math.inf) or (
-            target.platform == "cpu"
-            and chosen.each.multiplications({"conv_general_dilated"}) >= _LONG_CONVOLUTIONS
+        is_long = touched >= self._tuned.long_product_bytes or (
+            chosen.each.multiplications({"conv_general_dilated"}) >= self._tuned.long_convolutions
         )
 
         notes = [
             f"'{c.memory}'{' in float16' * c.split.is_half} would need {show_bytes(c.peak)}, and "
-            f"a solver {show_bytes(_SOLVER_VECTORS * self._space.vector_bytes)} more"
+            f"a solver {show_bytes(self._tuned.solver_vectors * self._space.vector_bytes)} more"
             for c in {(c.memory, c.split.is_half): c for c in passed_over}.values()
             if (c.memory, c.split.is_half) != (chosen.memory, is_half)
         ]
         if target.memory_guess and self._options.memory_limit is None:
             notes.append(target.memory_guess)
-        if variant.mode is Mode.REVERSE:
+        if split.mode is Mode.REVERSE:
             notes.append("a custom_vjp in the loss has no forward mode")
         if self._precision == "fast" and not is_half:
             notes.append(
@@ -225,16 +220,16 @@ class _Planner:
                 "matmuls inside branches, while loops and nested scans run as under 'mixed'"
             )
 
-        arithmetic = {TF32_NOISE: "TF32", rounding_noise("float32"): "float32"}.get(variant.noise)
-        if variant.noise < rounding_noise("float32"):
+        arithmetic = {TF32_NOISE: "TF32", rounding_noise("float32"): "float32"}.get(split.noise)
+        if split.noise < rounding_noise("float32"):
             arithmetic = "float64"
         return Plan(
             device=target.platform,
-            mode=variant.mode.value,
+            mode=split.mode.value,
             precision=self._options.precision,
             arithmetic="scaled float16" if is_half else arithmetic or "16 bits",
-            eps=variant.noise,
-            rewrites=variant.rewrites,
+            eps=split.noise,
+            rewrites=split.context.findings.lines,
             memory=chosen.memory,
             residual_bytes=chosen.residual_bytes,
             peak_bytes=chosen.peak,
@@ -243,7 +238,7 @@ class _Planner:
             block_size=block_size,
             overlaps_kernels=chosen.overlaps,
             notes=tuple(notes),
-            callbacks=callbacks_in(variant.graph),
+            callbacks=callbacks_in(split.graph),
             has_long_products=is_long,
         )
 

@@ -2,11 +2,9 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
 
+from hvp._compiler.options import MemoryPlan
 from hvp._compiler.plan.memory import show_bytes
-
-MemoryPlan = Literal["keep", "lean", "recompute"]
 
 _MEANING = {
     "keep": "the linearization is kept whole",

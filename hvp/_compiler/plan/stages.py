@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -10,15 +10,19 @@ from jax import lax
 
 from hvp._compiler.config import Target
 from hvp._compiler.ir.dependence import downstream
-from hvp._compiler.ir.graph import Atom, Graph, bytes_of, size_of, trace_closed, types_of, variables
-from hvp._compiler.ir.interpreter import Interpreter
+from hvp._compiler.ir.graph import (
+    Atom,
+    Graph,
+    Name,
+    bytes_of,
+    size_of,
+    trace,
+    types_of,
+    variables,
+)
 from hvp._compiler.ir.primitives import MATMULS, viewed
 from hvp._compiler.passes import residuals
-from hvp._compiler.passes.stage.order import OrderedRun
-from hvp._compiler.plan.report import MemoryPlan
-
-_LARGEST_PACKED = 16 * 2**10  # bytes
-_LARGEST_PACK = 64 * 2**10  # from one that outgrows the L1 cache, XLA copies each slice by a kernel
+from hvp._compiler.passes.context import Context
 
 
 @dataclass(frozen=True)
@@ -26,105 +30,91 @@ class Stages:
     once: Graph  # inputs -> the outputs that need no vector, then the computed residuals
     each: Graph  # shared inputs, computed residuals, vector -> product
     shared: tuple[int, ...]  # the inputs that `each` reads without a copy
-    residuals: tuple[Atom, ...]  # the last outputs of `once`
     snapshot: tuple[int, ...]  # where the inputs that had to be kept are among those of `each`
+
+    @property
+    def residuals(self) -> tuple[Atom, ...]:
+        return self.once.outputs_named("residuals")
 
 
 def cut(
     graph: Graph,
-    vector_count: int,
-    memory: MemoryPlan,
-    target: Target,
+    context: Context,
     snapshot: Sequence[Atom] = (),
     *,
     with_value: bool = False,
     owns_inputs: bool = False,
 ) -> Stages:
-    """The graph's last inputs are the vector, and its last outputs the product.
+    """The inputs in `snapshot` are kept whether `each` reads them or not.
 
-    The inputs in `snapshot` are kept whether `each` reads them or not. `with_value` has `each` give
-    the graph's first output too, before the product. `owns_inputs` says that none is the user's.
+    `with_value` has `each` give the value too. `owns_inputs` says that no input is the user's.
     """
-    inputs, vector = graph.inputs[:-vector_count], graph.inputs[-vector_count:]
-    summary = graph.outputs[:-vector_count]
-    product = (*summary[:with_value], *graph.outputs[-vector_count:])
-    needs_effects = memory == "recompute" and has_mutable_state(graph)
-    needed = graph.between(graph.inputs, product, effects=needs_effects)
-    tangents = downstream(needed, vector)
+    memory, vector = context.memory, graph.vector
+    inputs = graph.inputs[: -len(vector)]
+    summary: dict[Name, Sequence[Atom]] = {
+        "value": graph.outputs_named("value"),
+        "gradient": graph.outputs_named("gradient"),
+    }
+    results: dict[Name, Sequence[Atom]] = {
+        "value": summary["value"] if with_value else (),
+        "product": graph.product,
+    }
+    needs_effects = memory == "recompute" and graph.has_mutable_state
+    needed = graph.between(graph.inputs, results, effects=needs_effects)
     if memory == "recompute":
-        used = needed.used()
-        kept = [var for var in inputs if var in used]
-    elif memory == "lean":
-        kept = residuals.leanest(needed, tangents, inputs)
+        kept = [var for var in inputs if var in needed.readers]
     else:
-        kept = residuals.fastest(needed, tangents, (), target)
+        kept = residuals.choose(
+            needed, downstream(needed, vector), inputs if memory == "lean" else (), context
+        )
 
     # With memory to spare even inputs are copied, so that the caller may donate its own.
     is_copying = memory == "keep" and not owns_inputs
     places = {} if is_copying else {var: i for i, var in enumerate(inputs)}
     whole = set(snapshot)
     shared = sorted(places.keys() & {*kept, *snapshot}, key=places.__getitem__)
-    packs = _pack([var for var in kept if var not in places and var not in whole], needed, target)
+    packs = _pack(
+        [var for var in kept if var not in places and var not in whole], needed, context.target
+    )
     packs += [[var] for var in snapshot if var not in places]
     computed = [var for pack in packs for var in pack]
-    once = _without_vector(graph, vector, [*summary, *computed], vector_is_needed=needs_effects)
-    each = needed.between([*shared, *computed, *vector], product, effects=needs_effects)
+    once = _without_vector(graph, summary | {"residuals": computed}, needs_effects)
+    each = needed.between([*shared, *computed, *vector], results, effects=needs_effects)
 
     def with_zeros(*arrays: jax.Array) -> list[jax.Array]:
-        return [*arrays, *_zeros(once.inputs[len(inputs) :])]
+        return [*arrays, *_zeros(once.vector)]
 
-    def pack_up(*arrays: jax.Array) -> list[jax.Array]:
-        results = iter(arrays)
-        head = list(itertools.islice(results, len(summary)))
-        return head + [_join(list(itertools.islice(results, len(pack)))) for pack in packs]
+    def pack_up(*arrays: jax.Array) -> dict[Name, list[jax.Array]]:
+        given = iter(arrays)
+        head = {name: [next(given) for _ in atoms] for name, atoms in summary.items()}
+        return head | {"residuals": [_join([next(given) for _ in pack]) for pack in packs]}
 
     def unpack(*arrays: jax.Array) -> list[jax.Array]:
-        pairs = zip(packs, arrays[len(shared) : -vector_count], strict=True)
+        pairs = zip(packs, arrays[len(shared) : -len(vector)], strict=True)
         apart = [x for pack, buffer in pairs for x in _split(buffer, pack)]
-        return [*arrays[: len(shared)], *apart, *arrays[-vector_count:]]
+        return [*arrays[: len(shared)], *apart, *arrays[-len(vector) :]]
 
-    first = trace_closed(with_zeros, types_of(inputs)).then(once)
-    first = first.then(trace_closed(pack_up, types_of(once.outputs)))
-    stored = first.outputs[len(summary) :]
-    second = trace_closed(unpack, types_of([*shared, *stored, *vector])).then(each)
+    first = trace(with_zeros, types_of(inputs), graph.input_names[: len(inputs)]).then(once)
+    first = first.then(trace(pack_up, types_of(once.outputs)))
+    stored = first.outputs_named("residuals")
+    names = list(each.input_names)
+    names[len(shared) : -len(vector)] = ["residuals" for _ in stored]
+    second = trace(unpack, types_of([*shared, *stored, *vector]), names).pruned().then(each)
     held = {var: i for i, var in enumerate([*shared, *(pack[0] for pack in packs)])}
     positions = tuple(places[var] for var in shared)
-    return Stages(first, second, positions, stored, tuple(held[var] for var in snapshot))
-
-
-def scheduled(stage: Graph, vector_count: int, memory: MemoryPlan, ordered: bool) -> Graph:
-    """A stage that XLA cannot rearrange to need more memory. `ordered` holds it to its order."""
-    is_tied = vector_count and memory != "keep"
-    if not (ordered or is_tied):
-        return stage
-
-    def run(*arrays: jax.Array) -> list[jax.Array]:
-        # Tied to the vector, the recomputation cannot be hoisted out of a solver's loop.
-        operands = lax.optimization_barrier(arrays) if is_tied else arrays
-        if not ordered:
-            return Interpreter()(stage, operands)
-        tangents = downstream(stage, stage.inputs[len(stage.inputs) - vector_count :])
-        return OrderedRun(stage, tangents, recomputes=memory != "keep")(operands)
-
-    return trace_closed(run, types_of(stage.inputs))
-
-
-def has_mutable_state(graph: Graph) -> bool:
-    """References are read and written in order, so a graph that has them cannot be cut."""
-    made = (var for equation in graph.equations for var in (*equation.outvars, *equation.invars))
-    return any(isinstance(var.aval, jax.ref.AbstractRef) for var in made)
+    return Stages(first, second, positions, tuple(held[var] for var in snapshot))
 
 
 def _without_vector(
-    graph: Graph, vector: Sequence[Atom], outputs: Sequence[Atom], vector_is_needed: bool
+    graph: Graph, outputs: dict[Name, Sequence[Atom]], is_vector_needed: bool
 ) -> Graph:
     """The graph of `outputs`. Where a loop computes them beside tangents, it takes a vector."""
-    tangents = downstream(graph, vector)
-    if vector_is_needed or not tangents.isdisjoint(variables(outputs)):
+    tangents = downstream(graph, graph.vector)
+    if is_vector_needed or not tangents.isdisjoint(variables(itertools.chain(*outputs.values()))):
         return graph.between(graph.inputs, outputs, effects=True)
     fixed = tuple(eq for eq in graph.equations if tangents.isdisjoint(variables(eq.invars)))
-    inputs = graph.inputs[: -len(vector)]
-    return Graph(inputs, fixed, ()).between(inputs, outputs, effects=True)
+    inputs = graph.inputs[: -len(graph.vector)]
+    return replace(graph, equations=fixed).between(inputs, outputs, effects=True)
 
 
 def _zeros(atoms: Sequence[Atom]) -> list[jax.Array]:
@@ -144,11 +134,11 @@ def _pack(kept: Sequence[Atom], graph: Graph, target: Target) -> list[list[Atom]
     unfilled: dict[Any, list[Atom]] = {}  # by dtype
     for var in kept:
         aval = var.aval
-        is_plain = 0 < bytes_of(var) <= _LARGEST_PACKED and not aval.weak_type
+        is_plain = 0 < bytes_of(var) <= target.tuned.largest_packed_bytes and not aval.weak_type
         is_plain = is_plain and not jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended)
         is_packed = is_plain and var not in operands and target.devices == 1 and not _sharding(var)
         pack = unfilled.get(aval.dtype) if is_packed else None
-        if pack is None or sum(map(bytes_of, (*pack, var))) > _LARGEST_PACK:
+        if pack is None or sum(map(bytes_of, (*pack, var))) > target.tuned.largest_pack_bytes:
             packs.append(pack := [])
         pack.append(var)
         if is_packed:

@@ -11,12 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hvp._compiler.frontend.objective import Objective, as_inputs
+from hvp._compiler.frontend.objective import Objective, as_arguments, evaluated
 from hvp._compiler.ir.graph import trace
-from hvp._compiler.ir.interpreter import Value, arrays_of, mark
+from hvp._compiler.ir.interpreter import mark
 from hvp._compiler.ir.primitives import MATMULS
-from hvp._compiler.passes.loss import PATTERN_RULES
-from hvp._compiler.passes.loss.substitution import Substituter
 from hvp._operators.kronecker import criterion, examples
 from hvp._operators.kronecker.effort import LEAST_WORK
 from hvp._operators.kronecker.examples import Examples, Layout, Regular, Rows, Shape
@@ -121,7 +119,7 @@ class BatchStatistics:
         self, objective: Objective, settled: Sequence[Layer] | None, settings: Settings
     ) -> None:
         self.objective, self._call, self._settings = objective, objective.call, settings
-        graph, given = objective.graphs[0][0], self._given_shapes()
+        graph, given = objective.forward, self._given_shapes()
         shapes = tuple(atom.aval.shape for atom in graph.outputs)
         if not any(map(math.prod, shapes)):
             raise ValueError(
@@ -163,12 +161,12 @@ class BatchStatistics:
 
     def _given_shapes(self) -> list[tuple[int, ...]]:
         pairs = zip(self._call.types, self._call.owners, strict=True)
-        closed_over = [x.shape for x in self.objective.graphs[0][1]]
+        closed_over = [x.shape for x in self.objective.forward.closure]
         return [*(kind.shape for kind, owner in pairs if owner), *closed_over]
 
     def _forward(self, finder: SiteFinder, arrays: Arrays) -> Vector:
-        traced = graph, data = self.objective.graphs[0]
-        inputs = as_inputs(traced, arrays)
+        graph, data = self.objective.forward.detached(), self.objective.forward.closure
+        inputs = [*data, *as_arguments(self.objective.forward, arrays)]
         is_data = [True] * len(data) + [owner > 0 for owner in self._call.owners]
         # Data without the examples, such as positions, should not give a site yet.
         fits = (self._likely in x.shape[:2] if self._likely else x.ndim > 0 for x in inputs)
@@ -183,13 +181,10 @@ class BatchStatistics:
         return tuple(jnp.asarray(x).astype(dtype) for x in finder.outputs(graph, values))
 
     def _curvature(self, arrays: Arrays, outputs: Vector) -> criterion.Multiply:
-        traced = graph, _ = self.objective.graphs[1]
+        graph = self.objective.criterion
 
         def value(outputs: Vector) -> jax.Array:
-            inputs = as_inputs(traced, [*arrays, *outputs])
-            fixed, moving = inputs[: -len(outputs)], inputs[-len(outputs) :]
-            values = [*map(Value, fixed), *(Value(x, True) for x in moving)]
-            return arrays_of(Substituter(PATTERN_RULES).run(graph, values))[0]
+            return evaluated(graph, [*arrays, *outputs])[0]
 
         # The Hessian is symmetric, and reverse mode takes a custom_vjp too.
         pull_back = jax.vjp(jax.grad(value), outputs)[1]

@@ -5,15 +5,23 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax.extend.core import Literal
 
-from hvp._compiler.backend import Program, flatten
+from hvp._compiler.backend import Program
 from hvp._compiler.frontend.call import Call, shared_copy
 from hvp._compiler.frontend.fresh import trace_afresh
 from hvp._compiler.ir.calls import called
 from hvp._compiler.ir.dependence import among, downstream, output_flags
-from hvp._compiler.ir.graph import Atom, Equation, Graph, bodies, is_real, size_of
+from hvp._compiler.ir.graph import (
+    Atom,
+    Equation,
+    Graph,
+    bodies,
+    is_inexact,
+    is_real,
+    size_of,
+    variables,
+)
 from hvp._compiler.ir.interpreter import Interpreter, Value, arrays_of, mark
 from hvp._compiler.ir.primitives import CUSTOM_CALLS, VIEWS
 from hvp._problems.batches.terms import Kind, Step, Term, mean_of, terms_of
@@ -45,11 +53,11 @@ def counter_of(call: Call, evaluate: Callable[..., jax.Array]) -> tuple[Counter,
         def loss(*arrays: jax.Array) -> list[jax.Array]:
             return [evaluate(*call.rebuild(arrays))]
 
-        graph, data, _ = trace_afresh(loss, call.types, next(iter(call.functions.values())))
+        graph, _ = trace_afresh(loss, call.types, next(iter(call.functions.values())))
         if graph.outputs[0].aval.shape:
             return Counter(mean_of(size_of(graph.outputs[0])), None, []), []
-        graph, data = flatten(graph, data, _Opener())
-        given = graph.inputs[len(data) :]
+        graph = _Opener().traced(graph)
+        given = graph.arguments
         batch = [x for x, owner in zip(given, call.owners, strict=True) if owner == 1]
         terms = terms_of(_GraphTail(graph, [given[i] for i in call.counted], batch), *graph.outputs)
         nodes = [event.node for term in terms for event in term if event.node is not None]
@@ -58,7 +66,7 @@ def counter_of(call: Call, evaluate: Callable[..., jax.Array]) -> tuple[Counter,
         read = graph.between(graph.inputs, nodes).used()
         places = [place for place, var in enumerate(graph.inputs) if var in read]
         program = Program(graph.between([graph.inputs[place] for place in places], nodes))
-        return Counter(terms, program, places), list(map(shared_copy, data))
+        return Counter(terms, program, places), list(map(shared_copy, graph.closure))
 
     return call.recall("counts", build)
 
@@ -66,10 +74,10 @@ def counter_of(call: Call, evaluate: Callable[..., jax.Array]) -> tuple[Counter,
 class _Opener(Interpreter):
     """It lays open what hides a division: checkpoints, custom rules, and branches of scalars."""
 
-    keeps_checkpoints = False
-
     def step(self, equation: Equation, operands: list[Value]) -> list[Value]:
         name = equation.primitive.name
+        if name == "remat2":
+            return self._run_body(called(equation), operands)
         if not any(size_of(x) == 1 and is_real(x) for x in equation.outvars):
             return super().step(equation, operands)
         if name in CUSTOM_CALLS:
@@ -89,7 +97,7 @@ class _GraphTail:
             if equation.primitive.name != "stop_gradient":
                 flags = output_flags(equation, among(equation.invars, self._moving))
                 pairs = zip(equation.outvars, flags, strict=True)
-                self._moving.update(x for x, flag in pairs if flag and _is_inexact(x))
+                self._moving.update(x for x, flag in pairs if flag and is_inexact(x))
 
     def moves(self, node: Atom) -> bool:
         return among([node], self._moving)[0]
@@ -136,17 +144,7 @@ class _GraphTail:
         return Step(_KINDS.get(name, "other"), operands)
 
 
-def _is_inexact(atom: Atom) -> bool:
-    return bool(jnp.issubdtype(getattr(atom.aval, "dtype", bool), jnp.inexact))
-
-
 def _divides_by_a_count(shard_map: Equation) -> bool:
     (body,) = bodies(shard_map)
     divisors = (step.invars[1] for step in body.equations if step.primitive.name == "div")
-    return any(
-        size_of(x) == 1 for x in set(filter(_is_variable, divisors)) & downstream(body, body.inputs)
-    )
-
-
-def _is_variable(atom: Atom) -> bool:
-    return not isinstance(atom, Literal)
+    return any(size_of(x) == 1 for x in set(variables(divisors)) & downstream(body, body.inputs))

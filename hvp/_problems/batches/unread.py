@@ -88,8 +88,8 @@ class UnreadLeaves:
         def loss(*arrays: jax.Array) -> list[jax.Array]:
             return [self._evaluate(batch.structure.build(with_leaves(leaves, positions, arrays)))]
 
-        graph, data = trace(loss, [batch.leaves[position] for position in positions])
-        return structure_of(graph, content_of), tuple(map(content_of, data))
+        graph = trace(loss, [batch.leaves[position] for position in positions])
+        return structure_of(graph, content_of), tuple(map(content_of, graph.closure))
 
 
 def _is_a_switch(leaf: object) -> bool:

@@ -14,20 +14,11 @@ import numpy as np
 from jax import lax
 
 from hvp._compiler.config import Target
-from hvp._compiler.ir.graph import Equation
+from hvp._compiler.ir.graph import Equation, Graph
 from hvp._compiler.ir.interpreter import Value, bind
-from hvp._compiler.passes.loss.common import Replacement
+from hvp._compiler.passes.context import Context
+from hvp._compiler.passes.loss.substitution import EachEquation
 
-
-class Thresholds(NamedTuple):
-    multiplications: int  # the fewest
-    side: int  # the least that each of a matrix's sides must have
-    padded: int  # the shortest axis that is padded
-    multiple: int  # to which it is padded
-
-
-PLAIN = Thresholds(multiplications=2**30, side=1, padded=256, multiple=32)
-BATCHED = Thresholds(multiplications=2**26, side=16, padded=48, multiple=8)
 _ALIGNMENT = 8  # entries of float16
 
 Axes = tuple[int, ...]
@@ -46,15 +37,21 @@ class _Operand(NamedTuple):
         return math.prod(self.array.shape[axis] for axis in axes)
 
 
-def align_matmul(equation: Equation, operands: list[Value], target: Target) -> Replacement | None:
+def align_matmuls(graph: Graph, context: Context) -> Graph:
+    return EachEquation(["dot_general"], _aligned, context).edit(graph)
+
+
+def _aligned(
+    equation: Equation, operands: list[Value], target: Target
+) -> tuple[jax.Array, str] | None:
     out = equation.outvars[0].aval
     contracted, batch = equation.params["dimension_numbers"]
     left, right = map(_Operand, (x.array for x in operands), batch, contracted)
     is_batched = left.size(left.batch) > 1
-    least = BATCHED if is_batched else PLAIN
+    least = target.tuned.batched_matmul if is_batched else target.tuned.plain_matmul
     sides = left.size(left.free), right.size(right.free), left.size(left.contracted)
     is_large = out.size * sides[2] >= least.multiplications and min(sides) >= least.side
-    if target.platform != "gpu" or not is_large or not jnp.issubdtype(out.dtype, jnp.floating):
+    if not is_large or not jnp.issubdtype(out.dtype, jnp.floating):
         return None
 
     pair = [_batch_first(x) if is_batched else x for x in (left, right)]
@@ -74,9 +71,9 @@ def align_matmul(equation: Equation, operands: list[Value], target: Target) -> R
     arrays, *numbers = zip(*pair, strict=True)
     (result,) = bind(equation, [*map(_padded, arrays, spare)], dimension_numbers=(*numbers[::-1],))
     if not lengths:
-        return Replacement(result, "matmul operands kept in cuBLAS's layout")
+        return result, "matmul operands kept in cuBLAS's layout"
     description = f"matmul rows of {' and '.join(map(str, sorted(lengths)))} aligned"
-    return Replacement(lax.slice(result, (0,) * out.ndim, out.shape), description)
+    return lax.slice(result, (0,) * out.ndim, out.shape), description
 
 
 def _batch_first(operand: _Operand) -> _Operand:

@@ -1,89 +1,77 @@
 """Choosing between an attention as written, its blockwise form, and the fused kernels."""
 
 import math
-from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from hvp._compiler.config import Target
 from hvp._compiler.ir.blocks import block_size
 from hvp._compiler.ir.graph import Equation
 from hvp._compiler.ir.interpreter import Known
-from hvp._compiler.ir.patterns import Matcher
 from hvp._compiler.kernels.attention import COUNTS, attend
 from hvp._compiler.kernels.check import Specimen, kernel_obstacle
 from hvp._compiler.kernels.operands import Form
+from hvp._compiler.passes.context import Context
 from hvp._compiler.passes.loss.attention_pattern import Attention, Obstacle, Placed, find_attention
-from hvp._compiler.passes.loss.common import Matrices
-from hvp._compiler.passes.loss.substitution import Substitute, Values
-
-# Below either, the kernels' conversions cost more than the scores that they spare.
-SHORTEST_FUSED = 384  # queries, and keys
-FEWEST_FUSED_SCORES = 2**23
+from hvp._compiler.passes.loss.substitution import PatternRule, Search, Substitute, Values
 
 
-@dataclass
-class AttentionRule:
-    matrices: Matrices
-    target: Target
-    has_declined: bool = False  # to save memory, because it was not asked to
+def _find(search: Search, last: Equation) -> Substitute | None:
+    found, context = find_attention(search, last), search.context
+    if found is None:
+        return None
+    if isinstance(found, Obstacle):
+        return Substitute(f"attention left as written, because {found}", lambda _: None)
+    is_double = any(x.dtype == np.float64 for x in (found.q, found.k, found.v))
+    dtype = np.dtype(np.float64 if is_double else np.float32)
+    *lead, length, _ = found.q.strides.shape
+    row_bytes = math.prod(lead) * found.k.strides.shape[-2] * dtype.itemsize
+    rows = block_size(length, context.softmax_block_bytes // row_bytes)
 
-    def __call__(self, matcher: Matcher, last: Equation) -> Substitute | None:
-        found = find_attention(matcher, last)
-        if found is None:
-            return None
-        if isinstance(found, Obstacle):
-            return Substitute(f"attention left as written, because {found}", lambda _: None)
-        is_double = any(x.dtype == np.float64 for x in (found.q, found.k, found.v))
-        dtype = np.dtype(np.float64 if is_double else np.float32)
-        *lead, length, _ = found.q.strides.shape
-        row_bytes = math.prod(lead) * found.k.strides.shape[-2] * dtype.itemsize
-        rows = block_size(length, self.matrices.block_bytes // row_bytes)
+    precision = last.params["precision"]
+    wants_kernels = _would_fuse(context, found, dtype, precision)
+    obstacle = _kernel_obstacle(context, found) if wants_kernels else None
+    form = Form(found.mask, rows, is_fused=wants_kernels and not obstacle)
+    aside = f" (no fused kernel: {obstacle})" if obstacle else ""
+    if not form.is_fused and not (context.saves_memory and rows < length):
+        context.findings.holds_large_matrices |= rows < length
+        return Substitute(f"attention with its scores held whole{aside}", lambda _: None)
+    how = "fused kernels" if form.is_fused else f"blocks of {rows} queries{aside}"
 
-        precision = last.params["precision"]
-        wants_kernels = self._would_fuse(found, dtype, precision)
-        obstacle = self._kernel_obstacle(found) if wants_kernels else None
-        form = Form(found.mask, rows, is_fused=wants_kernels and not obstacle)
-        aside = f" (no fused kernel: {obstacle})" if obstacle else ""
-        if not form.is_fused and not (self.matrices.saves_memory and rows < length):
-            self.has_declined |= rows < length
-            return Substitute(f"attention with its scores held whole{aside}", lambda _: None)
-        how = "fused kernels" if form.is_fused else f"blocks of {rows} queries{aside}"
+    def compute(values: Values) -> jax.Array:
+        def run(arrays: list[jax.Array]) -> jax.Array:
+            return _attend(
+                found, dict(zip(found.sources, arrays, strict=True)), form, dtype, precision
+            )
 
-        def compute(values: Values) -> jax.Array:
-            def run(arrays: list[jax.Array]) -> jax.Array:
-                return _attend(
-                    found, dict(zip(found.sources, arrays, strict=True)), form, dtype, precision
-                )
+        placement = last.outvars[0].aval.sharding
+        # XLA can follow these reshapes, and JAX's types cannot.
+        if placement.mesh.explicit_axes:
+            run = jax.sharding.auto_axes(run, out_sharding=placement)
+        return run([values[atom] for atom in found.sources])
 
-            placement = last.outvars[0].aval.sharding
-            if (
-                placement.mesh.explicit_axes
-            ):  # XLA can follow these reshapes, and JAX's types cannot
-                run = jax.sharding.auto_axes(run, out_sharding=placement)
-            return run([values[atom] for atom in found.sources])
+    return Substitute(f"attention in {how}", compute, covers=(found.weights,))
 
-        return Substitute(f"attention in {how}", compute, covers=(found.weights,))
 
-    def _would_fuse(self, found: Attention, dtype: np.dtype, written: lax.PrecisionLike) -> bool:
-        *lead, length, _ = found.q.strides.shape
-        keys, chosen = found.k.strides.shape[-2], self.matrices.precision
-        may_round = chosen != "highest" if chosen else _is_default(written, found.scores)
-        is_large = math.prod(lead) * length * keys >= FEWEST_FUSED_SCORES
-        is_large = is_large and min(length, keys) >= SHORTEST_FUSED
-        return self.target.has_tf32 and dtype == np.float32 and may_round and is_large
+def _would_fuse(
+    context: Context, found: Attention, dtype: np.dtype, written: lax.PrecisionLike
+) -> bool:
+    *lead, length, _ = found.q.strides.shape
+    keys, chosen = found.k.strides.shape[-2], context.precision
+    may_round = chosen != "highest" if chosen else _is_default(written, found.scores)
+    is_large = math.prod(lead) * length * keys >= context.target.tuned.fewest_fused_scores
+    is_large = is_large and min(length, keys) >= context.target.tuned.shortest_fused
+    return context.target.has_tf32 and dtype == np.float32 and may_round and is_large
 
-    def _kernel_obstacle(self, found: Attention) -> str | None:
-        sizes = found.q.strides.shape[-1], found.v.strides.shape[-1]
-        # With a precision, all that does not depend on the vector is true float32.
-        parts = tuple(
-            x for x in COUNTS if not (self.matrices.precision and x in ("survey", "sums"))
-        )
-        specimen = Specimen(found.mask, tuple(map(_kind_of, found.leaves)), sizes, parts)
-        return kernel_obstacle(self.target.device, specimen)
+
+def _kernel_obstacle(context: Context, found: Attention) -> str | None:
+    sizes = found.q.strides.shape[-1], found.v.strides.shape[-1]
+    # With a precision, all that does not depend on the vector is true float32.
+    parts = tuple(x for x in COUNTS if not (context.precision and x in ("survey", "sums")))
+    specimen = Specimen(found.mask, tuple(map(_kind_of, found.leaves)), sizes, parts)
+    return kernel_obstacle(context.target, specimen)
 
 
 def _is_default(precision: lax.PrecisionLike, scores: Equation) -> bool:
@@ -110,3 +98,6 @@ def _attend(
     k, v = (jnp.broadcast_to(x, (*shared, keys, x.shape[-1])) for x in (k, v))
     leaves = [leaf.read(values, dtype) for leaf in found.leaves]
     return found.restore(attend(q, k, v, leaves, form, precision, found.if_empty))
+
+
+RULES = (PatternRule(("dot_general",), _find, takes_constants=True),)

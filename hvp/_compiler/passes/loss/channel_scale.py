@@ -10,7 +10,7 @@ from jax import lax
 from hvp._compiler.ir.graph import Equation, size_of
 from hvp._compiler.ir.interpreter import bind
 from hvp._compiler.ir.patterns import Match, Matcher, Pattern, View, named, one_of, op, repeated
-from hvp._compiler.passes.loss.substitution import Substitute, Values
+from hvp._compiler.passes.loss.substitution import PatternRule, Substitute, Values
 
 
 def _with_offset(inner: Pattern) -> Pattern:
@@ -82,3 +82,6 @@ def _along(values: Values, view: View, axis: int) -> jax.Array:
     array = values[view.atom]
     line = [extent if other == axis else 1 for other, extent in enumerate(array.shape)]
     return (array if array.size == line[axis] else lax.slice(array, [0] * len(line), line)).ravel()
+
+
+RULES = (PatternRule(("mul",), move_channel_scale),)

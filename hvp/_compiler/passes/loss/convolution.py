@@ -17,16 +17,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from hvp._compiler.config import Target
-from hvp._compiler.ir.graph import Equation
+from hvp._compiler.config import Target, Thresholds
+from hvp._compiler.ir.graph import Atom, Equation, Graph
 from hvp._compiler.ir.interpreter import Value
-from hvp._compiler.passes.loss.common import Replacement
+from hvp._compiler.passes.context import Context
+from hvp._compiler.passes.loss.substitution import EachEquation, require_same_type
 
-FULL_WIDTH = 64  # channels
-_WIDEST = 128
-_SPEED_AT_WIDEST = 1.4  # of cuDNN's arithmetic, against full width
 _COST_OF_MOVING = 1.08
-_FEWEST_POSITIONS_TO_WIDEN = 2**17
 _MOST_PATCH_ENTRIES = 256
 _MOST_PATCH_TAPS = 64
 
@@ -42,11 +39,66 @@ class _Convolution:
     dilation: tuple[int, ...]
     extents: tuple[int, ...]  # of the output
     groups: int
+    tuned: Thresholds
 
 
-def reshape_convolution(
+_Run = Callable[..., jax.Array]
+"""Computes a reshaped convolution, and adds a bias if it is given one."""
+
+
+def reshape_convolutions(graph: Graph, context: Context) -> Graph:
+    return _Reshaper(context).edit(graph)
+
+
+class _Reshaper(EachEquation):
+    """It computes a convolution again where a bias is added to it. The first is then dead code."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(["conv_general_dilated"], self._reshape, context)
+        self._runs: dict[Atom, tuple[_Run, Equation]] = {}
+
+    def _reshape(
+        self, equation: Equation, operands: list[Value], target: Target
+    ) -> tuple[jax.Array, str] | None:
+        if not (found := _reshaped(equation, operands, target)):
+            return None
+        run, description = found
+        result = run()
+        if description:
+            self._runs[equation.outvars[0]] = run, equation
+        return result, description or "conv kernel kept in cuDNN's layout"
+
+    def wants(self, equation: Equation) -> bool:
+        return super().wants(equation) or self._bias_side(equation) is not None
+
+    def apply(self, equation: Equation, operands: list[Value]) -> list[jax.Array]:
+        if (side := self._bias_side(equation)) is not None:
+            with self._context.optional("add", equation.outvars[0]):
+                result = self._runs[equation.invars[1 - side]][0](operands[side].array)
+                require_same_type(result, equation)
+                return [result]
+        return super().apply(equation, operands)
+
+    def _bias_side(self, equation: Equation) -> int | None:
+        for side, atom in enumerate(equation.invars if equation.primitive.name == "add" else ()):
+            is_private = self.has_one_reader(atom) and atom in self._runs
+            if is_private and _is_channel_vector(equation.invars[1 - side], self._runs[atom][1]):
+                return 1 - side
+        return None
+
+
+def _is_channel_vector(atom: Atom, convolution: Equation) -> bool:
+    """Whether `atom` has one entry for each of a convolution's output channels."""
+    out, channel = convolution.outvars[0].aval, convolution.params["dimension_numbers"].out_spec[1]
+    shape = tuple(extent if axis == channel else 1 for axis, extent in enumerate(out.shape))
+    is_plain = not out.sharding.mesh.explicit_axes
+    return is_plain and (atom.aval.shape, atom.aval.dtype) == (shape, out.dtype)
+
+
+def _reshaped(
     equation: Equation, operands: list[Value], target: Target
-) -> Replacement | None:
+) -> tuple[_Run, str | None] | None:
+    """It has no description if only the kernel's layout changes."""
     params, (image, kernel) = equation.params, operands
     image_axes, kernel_axes, out_axes = params["dimension_numbers"]
     out = equation.outvars[0].aval
@@ -62,6 +114,7 @@ def reshape_convolution(
         params["rhs_dilation"],
         tuple(out.shape[axis] for axis in out_axes[2:]),
         params["feature_group_count"],
+        target.tuned,
     )
     *window, inputs, outputs = conv.kernel.shape
     is_gpu, rank = target.platform == "gpu", len(window)
@@ -72,7 +125,7 @@ def reshape_convolution(
     for axis in reversed(range(rank)):
         conv = _in_phases(conv, axis, phases[axis])
     has_zeros = conv.kernel.size > kernel.array.size
-    if is_transposed and has_zeros and is_gpu and outputs >= FULL_WIDTH:
+    if is_transposed and has_zeros and is_gpu and outputs >= conv.tuned.full_channels:
         return None  # cuDNN is fast at this width, and skips the zeros
     factors = (*(1,) * (rank - 1), _columns_to_fold(conv))
     uses_patches = not (image.marked or is_grouped) and _patches_are_small(conv, factors)
@@ -100,10 +153,7 @@ def reshape_convolution(
 
     how = [f"in {_times(phases)} phases"] * is_transposed
     how += [f"folded by {_times(factors)}"] * (max(factors) > 1) + ["as patches"] * uses_patches
-    if not how:
-        return Replacement(run(), "conv kernel kept in cuDNN's layout")
-    description = f"conv {_times(window)} {inputs}→{outputs} {', '.join(how)}"
-    return Replacement(run(), description, run)
+    return run, f"conv {_times(window)} {inputs}→{outputs} {', '.join(how)}" if how else None
 
 
 def _times(numbers: Sequence[int]) -> str:
@@ -114,36 +164,38 @@ def _columns_to_fold(conv: _Convolution) -> int:
     """The fold along the last axis alone that reaches full width."""
     *window, inputs, outputs = conv.kernel.shape
     channels, width = max(inputs * conv.strides[-1], outputs), conv.extents[-1]
-    if 2 * channels > FULL_WIDTH or conv.groups > 1:
+    full, most = conv.tuned.full_channels, conv.tuned.most_channels
+    if 2 * channels > full or conv.groups > 1:
         return 1
     if conv.dilation[-1] > 4 or math.prod(window) == 1:
         return 1
-    if width * channels <= _WIDEST:
+    if width * channels <= most:
         return width
-    return min(16, 2 ** int(math.log2(FULL_WIDTH / channels)))
+    return min(16, 2 ** int(math.log2(full / channels)))
 
 
 def _cheapest_fold(conv: _Convolution) -> tuple[int, ...]:
     """Folding rows too wastes less arithmetic, but moves data, and needs a large image."""
     *window, inputs, outputs = conv.kernel.shape
+    tuned, full, most = conv.tuned, conv.tuned.full_channels, conv.tuned.most_channels
     plain = (*(1,) * (len(window) - 1), _columns_to_fold(conv))
     is_dense = conv.strides[-1] == conv.dilation[-1] == conv.groups == 1 and window[-1] >= 3
-    is_large = len(conv.image) * math.prod(conv.extents) >= _FEWEST_POSITIONS_TO_WIDEN
-    if inputs == outputs == FULL_WIDTH and is_dense and is_large and conv.extents[-1] >= 16:
-        return (*plain[:-1], _WIDEST // FULL_WIDTH)  # a third off the weight gradient's time
+    is_large = len(conv.image) * math.prod(conv.extents) >= tuned.fewest_positions_to_widen
+    if inputs == outputs == full and is_dense and is_large and conv.extents[-1] >= 16:
+        return (*plain[:-1], most // full)  # a third off the weight gradient's time
     if plain[-1] == 1 or len(window) == 1:
         return plain
 
     def cost(factors: tuple[int, ...]) -> float:
         taps, inputs, groups = _folded_sizes(conv, factors)
         width = outputs * math.prod(factors)
-        speed = np.interp(min(inputs, width), [0, FULL_WIDTH, _WIDEST], [0, 1, _SPEED_AT_WIDEST])
+        speed = np.interp(min(inputs, width), [0, full, most], [0, 1, tuned.speed_at_most_channels])
         return groups * taps * inputs * width / speed * (1 if factors == plain else _COST_OF_MOVING)
 
     choices = [
         (*plain[:-2], rows, columns)
         for rows, columns in itertools.product((2, 4), (2, 4, 8))
-        if outputs * rows * columns <= _WIDEST and min(conv.extents[-2:]) >= 8 * max(rows, columns)
+        if outputs * rows * columns <= most and min(conv.extents[-2:]) >= 8 * max(rows, columns)
     ]
     return min([plain, *choices], key=cost)
 

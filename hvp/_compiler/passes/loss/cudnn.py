@@ -1,6 +1,5 @@
 """cuDNN's fused attention, written out so that it has a second derivative."""
 
-from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -8,27 +7,39 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from hvp._compiler.ir.graph import Equation, bodies
-from hvp._compiler.ir.interpreter import Interpreter, Value, arrays_of
+from hvp._compiler.ir.editor import Editor
+from hvp._compiler.ir.graph import Equation, Graph, bodies
+from hvp._compiler.ir.interpreter import Value, arrays_of
+from hvp._compiler.passes.context import Context
 
 _FUSED = "dot_product_attention_fwd_wrapper"
 _HEADS_FIRST = 1  # the layout (batch, heads, tokens, features)
 _MASKED = -1e30
 
 
-class AttentionReplacer(Interpreter):
-    def __init__(self) -> None:
-        self.replaced: dict[Hashable, str] = {}
+def write_out(graph: Graph, context: Context) -> Graph:
+    return _Replacer(context).edit(graph) if has_cudnn_attention(graph) else graph
+
+
+def has_cudnn_attention(graph: Graph) -> bool:
+    return graph.contains(_FUSED)
+
+
+class _Replacer(Editor):
+    def __init__(self, context: Context) -> None:
+        self._context = context
+
+    def wants(self, equation: Equation) -> bool:
+        is_custom = equation.primitive.name == "custom_vjp_call"
+        inner = (x for body in bodies(equation) for x in body.equations) if is_custom else ()
+        return any(x.primitive.name == _FUSED for x in (equation, *inner))
 
     def apply(self, equation: Equation, operands: list[Value]) -> list[jax.Array]:
-        name = equation.primitive.name
-        if name == "custom_vjp_call" and any(
-            inner.primitive.name == _FUSED for body in bodies(equation) for inner in body.equations
-        ):
-            return arrays_of(self._run_body(equation.params["call_jaxpr"], operands))
-        if name != _FUSED:
+        if not self.wants(equation):
             return super().apply(equation, operands)
-        self.replaced[object()] = "cuDNN attention replaced"
+        if equation.primitive.name != _FUSED:
+            return arrays_of(self._run_body(equation.params["call_jaxpr"], operands))
+        self._context.note("cuDNN attention replaced", object())
         return _written_out(equation.params, *arrays_of(operands))[: len(equation.outvars)]
 
 

@@ -6,7 +6,7 @@ product would otherwise do to save memory, and XLA to save a kernel.
 """
 
 import collections
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 
 import jax
 import numpy as np
@@ -14,10 +14,10 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from hvp._compiler.backend import flatten
-from hvp._compiler.ir.graph import Atom, Equation, Graph, Operand, bodies, is_real, variables
-from hvp._compiler.ir.interpreter import Interpreter, Value
-from hvp._compiler.ir.patterns import IDENTITIES, Matcher
+from hvp._compiler.ir.editor import Editor
+from hvp._compiler.ir.graph import Atom, Equation, Graph, bodies, is_real, variables
+from hvp._compiler.ir.interpreter import Value
+from hvp._compiler.ir.patterns import IDENTITIES
 from hvp._compiler.ir.primitives import (
     COMPARISONS,
     CUSTOM_CALLS,
@@ -28,6 +28,7 @@ from hvp._compiler.ir.primitives import (
     consists_of,
     runs_a_body,
 )
+from hvp._compiler.passes.context import Context
 
 _DESCRIPTION = "value computed only once, for a test against one of its own entries"
 
@@ -62,24 +63,25 @@ mlir.register_lowering(_fixed, mlir.lower_fun(lax.optimization_barrier, False))
 mlir.register_lowering(_fixed, mlir.lower_fun(_through_an_idle_loop, False), platform="cpu")
 
 
-class RoundingFixer(Interpreter):
-    """Runs the graph that it was made for. It has nothing to do unless it has `applied`."""
+def fix_rounding(graph: Graph, context: Context) -> Graph:
+    compared = _compared(graph)
+    for var in compared:
+        context.note(_DESCRIPTION, var)
+    return _Fixer(compared).edit(graph) if compared else graph
 
-    def __init__(self, graph: Graph) -> None:
-        self.applied: dict[Hashable, str] = dict.fromkeys(_compared(graph), _DESCRIPTION)
+
+class _Fixer(Editor):
+    def __init__(self, compared: set[Atom]) -> None:
+        self._compared = compared
+
+    def wants(self, equation: Equation) -> bool:
+        return not self._compared.isdisjoint(equation.outvars)
 
     def step(self, equation: Equation, operands: list[Value]) -> list[Value]:
         return [
-            Value(_fixed.bind(value.array), value.marked) if var in self.applied else value
+            Value(_fixed.bind(value.array), value.marked) if var in self._compared else value
             for var, value in zip(equation.outvars, super().step(equation, operands), strict=True)
         ]
-
-
-def with_fixed_rounding(graph: Graph, data: list[Operand]) -> tuple[Graph, list[Operand]]:
-    """For a function that is differentiated without the `Rewriter`."""
-    merged = Matcher(graph).graph
-    fixer = RoundingFixer(merged)
-    return flatten(merged, data, fixer) if fixer.applied else (graph, data)
 
 
 def _compared(graph: Graph) -> set[Atom]:

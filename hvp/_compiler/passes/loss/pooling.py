@@ -15,9 +15,11 @@ import numpy as np
 from jax import lax
 
 from hvp._compiler.config import Target
-from hvp._compiler.ir.graph import Equation
+from hvp._compiler.ir.graph import Equation, Graph
 from hvp._compiler.ir.interpreter import Value
-from hvp._compiler.passes.loss.common import Replacement, first_channel_axis
+from hvp._compiler.ir.strides import first_channel_axis
+from hvp._compiler.passes.context import Context
+from hvp._compiler.passes.loss.substitution import EachEquation
 
 Shape = tuple[int, ...]
 Candidate = tuple[jax.Array, jax.Array]  # a value, and its place in the window
@@ -25,7 +27,13 @@ Candidate = tuple[jax.Array, jax.Array]  # a value, and its place in the window
 _MOST_TAPS = 27  # of an overlapping window, to compare one by one
 
 
-def pool_by_winner(equation: Equation, operands: list[Value], target: Target) -> Replacement | None:
+def pool_by_winners(graph: Graph, context: Context) -> Graph:
+    return EachEquation(["reduce_window_max", "reduce_window_min"], _pooled, context).edit(graph)
+
+
+def _pooled(
+    equation: Equation, operands: list[Value], target: Target
+) -> tuple[jax.Array, str] | None:
     params, image, out = equation.params, operands[0].array, equation.outvars[0].aval
     window, strides = params["window_dimensions"], params["window_strides"]
     dilation = params["window_dilation"]
@@ -61,7 +69,7 @@ def pool_by_winner(equation: Equation, operands: list[Value], target: Target) ->
     result = _picked(tiled, winner, counts, spans, dilation)
     shape = "×".join(str(taps) for taps in window if taps > 1)
     description = f"{'max' if is_max else 'min'}-pool {shape} by winner index"
-    return Replacement(lax.transpose(result, np.argsort(order).tolist()), description)
+    return lax.transpose(result, np.argsort(order).tolist()), description
 
 
 class _Tiles(NamedTuple):

@@ -12,19 +12,16 @@ from dataclasses import dataclass
 import jax
 
 from hvp._compiler.ir.blocks import Arrays, block_size, in_blocks
-from hvp._compiler.ir.dependence import among
+from hvp._compiler.ir.editor import Draft, Editor
 from hvp._compiler.ir.graph import Atom, Equation, Graph, Operand, bytes_of, size_of, variables
-from hvp._compiler.ir.interpreter import Interpreter, Value, always_recompute, read
 from hvp._compiler.ir.patterns import Matcher
 from hvp._compiler.ir.primitives import ELEMENTWISE, FUSIBLE
-from hvp._compiler.passes.loss.common import Matrices
+from hvp._compiler.passes.context import Context
 from hvp._compiler.passes.loss.rows import Rows, block_term, evaluate_rows, rows_read, summed_axes
-from hvp._compiler.passes.loss.substitution import matcher_for
+from hvp._compiler.passes.loss.substitution import Search
 
 _TRAILING = ELEMENTWISE | {"reshape", "squeeze", "broadcast_in_dim"}
 """Taken in on small values too, so that logsumexp and the label's logit still meet in one graph."""
-
-_recomputed = functools.partial(jax.checkpoint, policy=always_recompute)
 
 
 @dataclass
@@ -73,62 +70,51 @@ class _Region:
         return all(size_of(x) < size_of(var) or self._is_spread(x) for x in equation.invars)
 
 
-class RowBlocks(Interpreter):
-    def __init__(self, matrices: Matrices) -> None:
-        self._matrices = matrices
-        self.applied: dict[Hashable, str] = {}
-        self.has_declined = False  # to save memory, because it was not asked to
+def compute_in_blocks(graph: Graph, context: Context) -> Graph:
+    return _RowBlocks(context).edit(graph) if has_large_softmax(graph, context) else graph
 
-    def may_apply(self, graph: Graph) -> bool:
-        has_large = any(x.primitive.name == "exp" and self._is_large(x) for x in graph.walk())
-        self.has_declined |= has_large and not self._matrices.saves_memory
-        return has_large and self._matrices.saves_memory
 
-    def run(self, graph: Graph, inputs: Sequence[Value]) -> list[Value]:
-        matcher = matcher_for(self, graph, inputs)
-        graph = matcher.graph.pruned()
-        known = dict(zip(graph.inputs, inputs, strict=True))
-        self._run_all(matcher, list(graph.equations), graph.outputs, known)
-        return [read(known, atom) for atom in graph.outputs]
+def has_large_softmax(graph: Graph, context: Context) -> bool:
+    return any(x.primitive.name == "exp" and _is_large(x, context) for x in graph.walk())
 
-    def _run_all(
-        self,
-        matcher: Matcher,
-        waiting: list[Equation],
-        wanted: Sequence[Atom],
-        known: dict[Atom, Value],
-    ) -> None:
+
+def _is_large(equation: Equation, context: Context) -> bool:
+    return bytes_of(equation.outvars[0]) > 2 * context.softmax_block_bytes
+
+
+class _RowBlocks(Editor):
+    def __init__(self, context: Context) -> None:
+        self._context = context
+
+    def write(self, draft: Draft) -> None:
+        search = Search(draft, self._context)
+        self._add_all(search, list(search.graph.pruned().equations), search.graph.outputs)
+
+    def _add_all(self, matcher: Matcher, waiting: list[Equation], wanted: Sequence[Atom]) -> None:
         while waiting:
             equation = waiting[0]
             region = _grown(matcher, waiting) if self._may_start_a_region(equation) else None
             if region is None or not (results := _results(region, wanted)):
-                operands = [read(known, atom) for atom in equation.invars]
-                known.update(zip(equation.outvars, self.step(equation, operands), strict=True))
+                self.draft.add(equation)
                 del waiting[0]
                 continue
             postponed = {id(x): x for x in (*region.inside.values(), *region.later)}
             needed = [*wanted, *(atom for x in postponed.values() for atom in x.invars)]
-            self._run_all(matcher, [x for x in waiting if id(x) not in postponed], needed, known)
-            known |= self._in_blocks(region, results, known, equation.outvars[0])
+            self._add_all(matcher, [x for x in waiting if id(x) not in postponed], needed)
+            self._add_in_blocks(region, results, equation.outvars[0])
             waiting = region.later
 
     def _may_start_a_region(self, equation: Equation) -> bool:
-        if equation.primitive.name != "dot_general" or not self._is_large(equation):
+        if equation.primitive.name != "dot_general" or not _is_large(equation, self._context):
             return False
         return not equation.outvars[0].aval.sharding.mesh.explicit_axes
 
-    def _is_large(self, equation: Equation) -> bool:
-        return bytes_of(equation.outvars[0]) > 2 * self._matrices.block_bytes
-
-    def _in_blocks(
-        self,
-        region: _Region,
-        results: dict[Atom, tuple[Atom, Rows]],
-        known: dict[Atom, Value],
-        seed: Atom,
-    ) -> dict[Atom, Value]:
+    def _add_in_blocks(
+        self, region: _Region, results: dict[Atom, tuple[Atom, Rows]], seed: Atom
+    ) -> None:
+        draft = self.draft
         length = next(iter(results.values()))[1].length
-        size = block_size(length, self._matrices.block_bytes * length // bytes_of(seed))
+        size = block_size(length, self._context.softmax_block_bytes * length // bytes_of(seed))
         by_row = [var for var, (source, _) in results.items() if source is var]
         summed = [var for var in results if var not in by_row]
 
@@ -136,14 +122,13 @@ class RowBlocks(Interpreter):
             @functools.cache
             def of_variable(var: Atom, rows: Rows | None) -> Operand:
                 if rows is None:
-                    return known[var].array
+                    return draft[var]
                 if (cuts := region.cuts(var, rows)) is None:
-                    return rows.taken(known[var].array, first, size)
+                    return rows.taken(draft[var], first, size)
                 equation = region.matcher.producers[var]
                 pairs = zip(equation.invars, cuts, strict=True)
                 operands = [
-                    of_variable(x, cut) if any(variables([x])) else read(known, x).array
-                    for x, cut in pairs
+                    of_variable(x, cut) if any(variables([x])) else draft[x] for x, cut in pairs
                 ]
                 return evaluate_rows(equation, rows, operands, first, size)
 
@@ -153,7 +138,7 @@ class RowBlocks(Interpreter):
 
             def term(var: Atom) -> jax.Array:
                 equation, rows = region.inside[var], results[var][1]
-                others = [read(known, atom).array for atom in equation.invars[1:]]
+                others = draft.arrays(equation.invars[1:])
                 return block_term(
                     equation, rows, [of_variable(*results[var]), *others], first, size
                 )
@@ -164,12 +149,11 @@ class RowBlocks(Interpreter):
             )
 
         # Each derivative uses up one checkpoint, and would otherwise keep every block.
-        twice = _recomputed(_recomputed(block, static_argnums=1), static_argnums=1)
+        twice = jax.checkpoint(jax.checkpoint(block, static_argnums=1), static_argnums=1)
         rows, sums = in_blocks(twice, length, size)
-        self.applied[seed] = f"softmax of {seed.aval.shape} computed in blocks of {size} rows"
+        self._context.note(f"softmax of {seed.aval.shape} computed in blocks of {size} rows", seed)
         arrays = [x.reshape(var.aval.shape) for x, var in zip(rows, by_row, strict=True)]
-        values = map(Value, [*arrays, *sums], among([*by_row, *summed], region.matcher.marked))
-        return dict(zip([*by_row, *summed], values, strict=True))
+        draft.define([*by_row, *summed], [*arrays, *sums])
 
 
 def _grown(matcher: Matcher, equations: Sequence[Equation]) -> _Region | None:

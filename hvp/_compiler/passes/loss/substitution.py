@@ -1,31 +1,49 @@
-"""Running a graph with the results of matched patterns computed another way."""
+"""Replacing the result of a pattern, or of one equation, by an equal one."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.extend import source_info_util
 
+from hvp._compiler.config import Target
 from hvp._compiler.ir.calls import has_needless_rule, inline_calls, is_plain_call
 from hvp._compiler.ir.dependence import among, dependents
+from hvp._compiler.ir.editor import Draft, Editor
 from hvp._compiler.ir.graph import Atom, Equation, Graph, variables
-from hvp._compiler.ir.interpreter import Interpreter, Value, bind, read
+from hvp._compiler.ir.interpreter import Value, bind
 from hvp._compiler.ir.patterns import Matcher, View
+from hvp._compiler.passes.context import Context
 from hvp._compiler.passes.loss.cancellation import Split, branch_to, carry_split, summed_apart
-from hvp._compiler.passes.loss.common import describe_failure, require_same_type
+
+
+class Search(Matcher):
+    """It enters all calls that leave the derivatives as they are, and so does the draft."""
+
+    def __init__(self, draft: Draft, context: Context) -> None:
+        graph = inline_calls(draft.graph, is_plain_call)
+        marked = dependents(graph, draft.sources)
+        super().__init__(
+            graph,
+            lambda eq: is_plain_call(eq) or has_needless_rule(eq, among(eq.invars, marked)),
+            draft.sources,
+        )
+        self.context = context
+        draft.graph, draft.marked = self.graph, self.marked
 
 
 class Values:
-    """The arrays of a graph that is being run."""
+    """The arrays of a graph that is being edited."""
 
-    def __init__(self) -> None:
-        self.known: dict[Atom, Value] = {}
+    def __init__(self, draft: Draft) -> None:
+        self._draft = draft
         self.branches: dict[Atom, tuple[Atom, list[Equation]]] = {}
         self.forks: dict[Atom, jax.Array] = {}
 
     def __getitem__(self, atom: Atom) -> jax.Array:
-        return jnp.asarray(read(self.known, atom).array, atom.aval.dtype)
+        return jnp.asarray(self._draft[atom], atom.aval.dtype)
 
     def on_own_branch(self, atom: Atom) -> jax.Array:
         """The same value, but its cotangent is added to the finished sum of all other readers'."""
@@ -34,7 +52,7 @@ class Values:
         fork, equations = self.branches[atom]
         var, array = fork, self.forks[fork]
         for equation in equations:
-            operands = [array if x is var else read(self.known, x).array for x in equation.invars]
+            operands = [array if x is var else self._draft[x] for x in equation.invars]
             var, array = equation.outvars[0], bind(equation, operands)[0]
         return array
 
@@ -48,103 +66,122 @@ class Substitute(NamedTuple):
 
 class PatternRule(NamedTuple):
     primitives: tuple[str, ...]  # in which the pattern can end
-    find: Callable[[Matcher, Equation], Substitute | None]
+    find: Callable[[Search, Equation], Substitute | None]
     takes_constants: bool = False  # also what does not depend on the parameters
 
 
-def matcher_for(interpreter: Interpreter, graph: Graph, inputs: Sequence[Value]) -> Matcher:
-    """Over the graph with all calls inlined that leave its derivatives as they are."""
+@dataclass(frozen=True)
+class Patterns:
+    """A pass that consists of pattern rules."""
 
-    def is_transparent(equation: Equation) -> bool:
-        is_checkpoint = equation.primitive.name == "remat2"
-        return not interpreter.keeps(equation) if is_checkpoint else is_plain_call(equation)
+    rules: Sequence[PatternRule]
 
-    sources = [var for var, value in zip(graph.inputs, inputs, strict=True) if value.marked]
-    graph = inline_calls(graph, is_transparent)
-    marked = dependents(graph, sources)
-    return Matcher(
-        graph,
-        lambda eq: is_plain_call(eq) or has_needless_rule(eq, among(eq.invars, marked)),
-        sources,
-    )
+    def __call__(self, graph: Graph, context: Context) -> Graph:
+        return _Substituter(self.rules, context).edit(graph)
 
 
-class Substituter(Interpreter):
-    """Marked values depend on the parameters. What is replaced stays behind as dead code."""
+class _Substituter(Editor):
+    def __init__(self, rules: Sequence[PatternRule], context: Context) -> None:
+        self._rules, self._context = rules, context
 
-    def __init__(self, rules: Sequence[PatternRule]) -> None:
-        self._rules = rules
-        self.applied: dict[Hashable, str] = {}
-
-    def run(self, graph: Graph, inputs: Sequence[Value]) -> list[Value]:
-        matcher = matcher_for(self, graph, inputs)
-        graph, marked = matcher.graph, matcher.marked
-        substitutes = self._find(matcher, marked)
-
-        values, splits = Values(), dict[Atom, Split]()
+    def write(self, draft: Draft) -> None:
+        search = Search(draft, self._context)
+        substitutes, values, splits = self._find(search), Values(draft), dict[Atom, Split]()
         for substitute in substitutes.values():
-            for var in marked.intersection(variables(substitute.branches)):
-                values.branches[var] = branch_to(var, matcher, marked)
+            for var in search.marked.intersection(variables(substitute.branches)):
+                values.branches[var] = branch_to(var, search, search.marked)
         forks = {fork for fork, _ in values.branches.values()}
 
-        def define(atoms: Sequence[Atom], results: Sequence[Value]) -> None:
-            for var, value in zip(atoms, results, strict=True):
-                values.known[var] = value
-                if var in forks:
-                    values.forks[var] = value.array
-                    values.known[var] = Value(summed_apart(value.array), value.marked)
+        def fork(atoms: Sequence[Atom]) -> None:
+            for var in filter(forks.__contains__, atoms):
+                values.forks[var] = draft[var]
+                draft.define([var], [summed_apart(draft[var])])
 
-        define(graph.inputs, inputs)
-        for equation in graph.equations:
-            operands = [read(values.known, atom) for atom in equation.invars]
-            result = None
-            if equation.outvars and equation.outvars[0] in substitutes:
-                result = self._compute(substitutes[equation.outvars[0]], equation, values)
-            elif any(var in splits for var in variables(equation.invars)):
-                result, split = carry_split(equation, operands, splits)
+        fork(search.graph.inputs)
+        for equation in search.graph.equations:
+            out, result = next(iter(equation.outvars), None), None
+            if out in substitutes:
+                result = self._compute(substitutes[out], equation, values)
+            elif not splits.keys().isdisjoint(variables(equation.invars)):
+                result, split = carry_split(equation, draft.values(equation.invars), splits)
                 if split:
-                    splits[equation.outvars[0]] = split
+                    splits[out] = split
             if isinstance(result, Split):
-                splits[equation.outvars[0]], result = result, result.total()
+                splits[out], result = result, result.total()
             if result is None:
-                define(equation.outvars, self.step(equation, operands))
+                draft.add(equation)
             else:
-                define(equation.outvars, [Value(result, equation.outvars[0] in marked)])
-        return [read(values.known, atom) for atom in graph.outputs]
+                draft.define([out], [result])
+            fork(equation.outvars)
 
-    def _find(self, matcher: Matcher, marked: set[Atom]) -> dict[Atom, Substitute]:
+    def _find(self, search: Search) -> dict[Atom, Substitute]:
         found = {}
-        for equation in matcher.graph.equations:
-            is_marked = not marked.isdisjoint(equation.outvars)
-            for rule in (rule for rule in self._rules if is_marked or rule.takes_constants):
-                try:
-                    applies = equation.primitive.name in rule.primitives
-                    if applies and (substitute := rule.find(matcher, equation)):
-                        found[equation.outvars[0]] = substitute
-                        break
-                except Exception as error:  # noqa: BLE001
-                    self.applied[equation.outvars[0]] = describe_failure(
-                        equation.primitive.name, error
-                    )
+        for equation in search.graph.equations:
+            name, is_marked = (
+                equation.primitive.name,
+                not search.marked.isdisjoint(equation.outvars),
+            )
+            for rule in self._rules:
+                if name in rule.primitives and (is_marked or rule.takes_constants):
+                    with self._context.optional(name, equation.outvars[0]):
+                        if substitute := rule.find(search, equation):
+                            found[equation.outvars[0]] = substitute
+                            break
         # A part that nothing else reads is dead, and the plan should not count it.
         for substitute in list(found.values()):
-            for view in filter(matcher.has_one_reader, substitute.covers):
+            for view in filter(search.has_one_reader, substitute.covers):
                 found.pop(view.source, None)
         return found
 
     def _compute(
         self, substitute: Substitute, equation: Equation, values: Values
     ) -> jax.Array | Split | None:
-        out, line = equation.outvars[0], equation.source_info.traceback
-        try:
+        (out,), line = equation.outvars, equation.source_info.traceback
+        with self._context.optional(equation.primitive.name, out):
             with equation.ctx.manager, source_info_util.user_context(line):
                 result = substitute.compute(values)
                 whole = result.total() if isinstance(result, Split) else result
-                if whole is not None:
-                    require_same_type(whole, equation)
-        except Exception as error:  # noqa: BLE001
-            self.applied[out] = describe_failure(equation.primitive.name, error)
-            return None
-        if substitute.description:
-            self.applied[out] = substitute.description
-        return result
+            if whole is not None:
+                require_same_type(whole, equation)
+            if substitute.description:
+                self._context.note(substitute.description, out)
+            return result
+        return None
+
+
+Rule = Callable[[Equation, list[Value], Target], tuple[jax.Array, str] | None]
+"""Gives an equation's result another way, with a description, or None if it does not apply."""
+
+
+class EachEquation(Editor):
+    """Applies a rule to the equations of some primitives that depend on the parameters."""
+
+    def __init__(self, primitives: Collection[str], rule: Rule, context: Context) -> None:
+        self._primitives, self._rule, self._context = primitives, rule, context
+
+    def edit(self, graph: Graph) -> Graph:
+        return super().edit(graph) if graph.contains(*self._primitives) else graph
+
+    def wants(self, equation: Equation) -> bool:
+        return equation.primitive.name in self._primitives
+
+    def apply(self, equation: Equation, operands: list[Value]) -> list[jax.Array]:
+        name = equation.primitive.name
+        if name in self._primitives and any(operand.marked for operand in operands):
+            with self._context.optional(name, equation.outvars[0]):
+                if found := self._rule(equation, operands, self._context.target):
+                    require_same_type(found[0], equation)
+                    self._context.note(found[1], equation.outvars[0])
+                    return [found[0]]
+        return super().apply(equation, operands)
+
+
+def require_same_type(result: jax.Array, equation: Equation) -> None:
+    found, expected = jax.typeof(result), equation.outvars[0].aval
+    specs = zip(found.sharding.spec, expected.sharding.spec, strict=False)
+    # The last field says over which axes of a shard_map a value varies. JAX has renamed it.
+    fields = ("shape", "dtype", "mat" if hasattr(expected, "mat") else "vma")
+    if any(getattr(found, x) != getattr(expected, x) for x in fields) or any(
+        a != b for a, b in specs
+    ):
+        raise TypeError(f"Expected {expected}, got {found}.")

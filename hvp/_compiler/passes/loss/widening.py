@@ -15,7 +15,6 @@ from jax.typing import DTypeLike
 
 from hvp._compiler.ir.calls import has_needless_rule, library_function, opened
 from hvp._compiler.ir.graph import (
-    ArrayType,
     Equation,
     Graph,
     Operand,
@@ -26,6 +25,7 @@ from hvp._compiler.ir.graph import (
 )
 from hvp._compiler.ir.interpreter import Interpreter, Value, arrays_of, bind, bind_some, mark
 from hvp._compiler.ir.primitives import TRANSCENDENTALS, is_callback
+from hvp._compiler.passes.context import Context
 
 FLOAT32 = np.dtype(np.float32)
 
@@ -36,6 +36,17 @@ _LIBRARY_FUNCTIONS: dict[str | None, Callable[..., jax.Array]] = {
     "jax.logaddexp": jnp.logaddexp,
     "jax.logaddexp2": jnp.logaddexp2,
 }
+
+
+def widen_loss(graph: Graph, context: Context) -> Graph:
+    # Tangents would leave the range of float16, so it is widened at any precision.
+    if not (has_narrower(graph) if context.precision else has_float16(graph)):
+        return graph
+    context.note("16-bit values widened to float32")
+    types = types_of(graph.arguments)
+    return Widener().traced(
+        graph, [x.update(dtype=FLOAT32) if is_narrower(x.dtype) else x for x in types]
+    )
 
 
 def is_narrower(dtype: DTypeLike, wide: np.dtype = FLOAT32) -> bool:
@@ -63,10 +74,6 @@ def widen(array: Operand, wide: np.dtype = FLOAT32) -> Operand:
     return lax.convert_element_type(array, wide) if is_narrow else array
 
 
-def widened_type(kind: ArrayType) -> ArrayType:
-    return kind.update(dtype=FLOAT32) if is_narrower(kind.dtype) else kind
-
-
 def _rounds(equation: Equation) -> bool:
     """Whether it computes 16-bit numbers that a wider type would hold with more digits."""
     if equation.primitive.name not in _INEXACT or not is_narrower(equation.outvars[0].aval.dtype):
@@ -81,8 +88,9 @@ class Widener(Interpreter):
         self._wide = wide
         self.left_narrow: set[str] = set()  # the operations whose types are fixed
 
-    def run(self, graph: Graph, inputs: Sequence[Value]) -> list[Value]:
-        return self._widen(super().run(graph, self._widen(inputs)))
+    def run(self, graph: Graph, arguments: Sequence[Value]) -> list[Value]:
+        inputs = self._widen([*map(Value, graph.closure), *arguments])
+        return self._widen(super().run(graph.detached(), inputs))
 
     def step(self, equation: Equation, operands: list[Value]) -> list[Value]:
         return super().step(equation, self._widen(operands))
@@ -120,8 +128,7 @@ class Widener(Interpreter):
             return [lax.scatter_add(*arrays, **{key: params[key] for key in names})]
         # The rewrites know these library functions by name, which a wrapper would hide.
         if has_needless_rule(equation, [operand.marked for operand in operands]):
-            body, data = opened(equation)
-            return arrays_of(self.run(body, [*map(Value, data), *operands]))
+            return arrays_of(self.run(opened(equation), operands))
         if function := _LIBRARY_FUNCTIONS.get(library_function(equation)):
             return [function(*arrays)]
         is_floating = (jnp.issubdtype(var.aval.dtype, jnp.floating) for var in equation.outvars)
@@ -149,9 +156,9 @@ class Widener(Interpreter):
                 values, slopes = jax.jvp(of_moving, ({i: arrays[i] for i in moving},), (along,))
                 return [*values, *slopes]
 
-            graph, data = trace(original, [*types, *(types[i] for i in moving)])
+            graph = trace(original, [*types, *(types[i] for i in moving)])
             along = [Value(tangents[i], marked=True) for i in moving]
-            results = arrays_of(self.run(graph, [*map(Value, data), *mark(primals, flags), *along]))
+            results = arrays_of(self.run(graph, [*mark(primals, flags), *along]))
             return results[: len(equation.outvars)], results[len(equation.outvars) :]
 
         function.defjvp(rule, symbolic_zeros=True)

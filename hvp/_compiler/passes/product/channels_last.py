@@ -11,25 +11,26 @@ import jax
 import numpy as np
 from jax import lax
 
-from hvp._compiler.ir.graph import Equation, Graph, Operand, trace_closed, types_of
-from hvp._compiler.ir.interpreter import Interpreter, Value, arrays_of, bind
+from hvp._compiler.ir.editor import Editor
+from hvp._compiler.ir.graph import Equation, Graph, Operand, variables
+from hvp._compiler.ir.interpreter import Value, arrays_of, bind
 from hvp._compiler.ir.patterns import strides_after
 from hvp._compiler.ir.primitives import ELEMENTWISE, REARRANGING
-from hvp._compiler.ir.strides import Strides
+from hvp._compiler.ir.strides import Strides, first_channel_axis
 from hvp._compiler.ir.structure import eliminate_common_subexpressions
-from hvp._compiler.passes.loss.common import first_channel_axis
+from hvp._compiler.passes.context import Context
 
 Order = tuple[int, ...]
 
 
-def with_channels_last(graph: Graph) -> Graph:
-    """The graph itself, if no image in it has its channels first."""
-    steps = list(graph.walk())
-    has_images = any(step.primitive.name == "conv_general_dilated" for step in steps)
-    if not has_images or not any(map(_puts_channels_first, steps)):
+def with_channels_last(graph: Graph, context: Context) -> Graph:
+    if not graph.contains("conv_general_dilated") or not any(
+        map(_puts_channels_first, graph.walk())
+    ):
         return graph
-    moved = trace_closed(lambda *arrays: _InMemoryOrder()(graph, arrays), types_of(graph.inputs))
-    return eliminate_common_subexpressions(moved)
+    moved = eliminate_common_subexpressions(_InMemoryOrder().edit(graph))
+    context.note("activations kept with channels last")
+    return moved
 
 
 def _puts_channels_first(equation: Equation) -> bool:
@@ -46,9 +47,13 @@ class _View(NamedTuple):
     strides: Strides
 
 
-class _InMemoryOrder(Interpreter):
+class _InMemoryOrder(Editor):
     def __init__(self) -> None:
         self._views: dict[int, _View] = {}
+
+    def wants(self, equation: Equation) -> bool:
+        arrays = map(self.draft.known.get, variables(equation.invars))
+        return _puts_channels_first(equation) or any(id(x) in self._views for x in arrays)
 
     def apply(self, equation: Equation, operands: list[Value]) -> list[Operand]:
         name, arrays = equation.primitive.name, arrays_of(operands)

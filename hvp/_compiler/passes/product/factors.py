@@ -12,20 +12,17 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from hvp._compiler.ir.editor import Editor
 from hvp._compiler.ir.graph import (
-    Atom,
     Equation,
     Graph,
     Operand,
     size_of,
-    trace_closed,
-    types_of,
     variables,
 )
 from hvp._compiler.ir.interpreter import Value, arrays_of, bind
 from hvp._compiler.ir.structure import eliminate_common_subexpressions
-from hvp._compiler.passes.loss.common import CountingInterpreter
-from hvp._compiler.passes.stage.scales import SMALLEST_NARROWED_FACTOR
+from hvp._compiler.passes.context import Context
 
 _MOST_TERMS = 6
 _SUMS = {"add": (1.0, 1.0), "add_any": (1.0, 1.0), "sub": (1.0, -1.0), "neg": (-1.0,)}
@@ -44,29 +41,33 @@ class _Sum(NamedTuple):
     read: dict[int, Operand]  # the large factors that computing `value` takes
 
 
-def collect_factors(graph: Graph, vector_count: int) -> Graph:
-    """Of a product, whose last inputs are the vector. The graph itself, if nothing is gained."""
-    sums = (step for step in graph.walk() if step.primitive.name == "reduce_sum")
-    collector = _Collector(set(variables(step.invars[0] for step in sums)))
-    first = len(graph.inputs) - vector_count
-
-    def run(*arrays: Operand) -> list[Operand]:
-        return arrays_of(collector.run(graph, [Value(x, i >= first) for i, x in enumerate(arrays)]))
-
-    collected = trace_closed(run, types_of(graph.inputs))
-    return eliminate_common_subexpressions(collected) if collector.has_gained else graph
+def collect_factors(graph: Graph, context: Context) -> Graph:
+    collector = _Collector(graph, context.target.tuned.smallest_narrowed_factor)
+    collected = collector.edit(graph)
+    if not collector.has_gained:
+        return graph
+    context.note("elementwise factors collected")
+    return eliminate_common_subexpressions(collected)
 
 
-class _Collector(CountingInterpreter):
-    def __init__(self, summed: set[Atom]) -> None:
-        super().__init__()
-        self._summed = summed
+class _Collector(Editor):
+    def __init__(self, graph: Graph, fewest_entries: int) -> None:
+        sums = (step for step in graph.walk() if step.primitive.name == "reduce_sum")
+        self._summed = set(variables(step.invars[0] for step in sums))
+        self._fewest_entries = fewest_entries
         self._sums: dict[int, _Sum] = {}
         self.has_gained = False
 
+    def wants(self, equation: Equation) -> bool:
+        if equation.primitive.name not in (*_SUMS, "mul", "div"):
+            return False
+        (out,) = equation.outvars
+        is_single = all(x.aval.dtype == np.float32 for x in (out, *equation.invars))
+        return is_single and out in self.draft.marked and size_of(out) >= self._fewest_entries
+
     def apply(self, equation: Equation, operands: list[Value]) -> list[Operand]:
         results = bind(equation, arrays_of(operands))
-        parts = _linear_parts(equation, operands)
+        parts = _linear_parts(equation, operands) if self.wants(equation) else []
         # A tangent that is broadcast, such as a mean's, would need a large factor of its own.
         if not parts or any(part.tangent.shape != results[0].shape for part in parts):
             return results
@@ -94,14 +95,8 @@ class _Collector(CountingInterpreter):
 
 
 def _linear_parts(equation: Equation, operands: list[Value]) -> list[_Term]:
-    """The equation as a sum of tangents times factors, if it is one and is large."""
+    """The equation as a sum of tangents times factors, if it is one."""
     name, flags = equation.primitive.name, [operand.marked for operand in operands]
-    if name not in (*_SUMS, "mul", "div"):
-        return []
-    (out,) = equation.outvars
-    is_single = all(x.aval.dtype == np.float32 for x in (out, *equation.invars))
-    if not is_single or size_of(out) < SMALLEST_NARROWED_FACTOR:
-        return []
     arrays = arrays_of(operands)
     if name in _SUMS and all(flags):
         return list(map(_Term, arrays, _SUMS[name]))

@@ -1,34 +1,45 @@
 """The precision of each matmul in a product, and the noise that follows from it."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import jax
 import numpy as np
 from jax import lax
 
-from hvp._compiler.config import Target
-from hvp._compiler.ir.graph import Equation, Graph, Operand, bodies, is_real, trace, types_of
-from hvp._compiler.ir.interpreter import Interpreter, Value, arrays_of, bind
+from hvp._compiler.ir.editor import Draft, Editor
+from hvp._compiler.ir.graph import Equation, Graph, bodies, is_real
+from hvp._compiler.ir.interpreter import Value, arrays_of, bind
 from hvp._compiler.ir.structure import eliminate_common_subexpressions
-from hvp._compiler.options import Precision
-from hvp._compiler.passes.product.transposes import fold_transposes
+from hvp._compiler.passes.context import Context
 from hvp._runtime.noise import BFLOAT16_NOISE, TF32_NOISE, rounding_noise
 
 _OPAQUE = re.compile(r"dot|matmul|mma|conv_|rnn|ffi_call")
 """The names of operations that may multiply matrices in a precision that they do not state."""
 
 
-class _PrecisionSetter(Interpreter):
+def set_precision(graph: Graph, context: Context) -> Graph:
+    setter = _PrecisionSetter(context)
+    graph = eliminate_common_subexpressions(setter.edit(graph))
+    context.findings.noise = setter.noise
+    return graph
+
+
+class _PrecisionSetter(Editor):
     """Marked values are tangents: those that depend on the vector."""
 
-    def __init__(self, precision: Precision, target: Target) -> None:
-        self._precision, self._target = precision, target
+    def __init__(self, context: Context) -> None:
+        self._precision, self._target = context.precision, context.target
         self.noise = 0.0
 
-    def run(self, graph: Graph, inputs: Sequence[Value]) -> list[Value]:
-        # Done in this pass, which reaches every body, to spare tracing them all once more.
-        return super().run(fold_transposes(graph), inputs)
+    def write(self, draft: Draft) -> None:
+        made = draft.marked.difference(draft.graph.inputs)
+        dtypes = {getattr(var.aval, "dtype", bool): var for var in made}
+        self.noise = max([self.noise, *(rounding_noise(x) for x in dtypes if is_real(dtypes[x]))])
+        super().write(draft)
+
+    def wants(self, equation: Equation) -> bool:
+        return _may_multiply(equation) or any(bodies(equation))
 
     def apply(self, equation: Equation, operands: list[Value]) -> list[jax.Array]:
         is_tangent = any(operand.marked for operand in operands)
@@ -47,8 +58,7 @@ class _PrecisionSetter(Interpreter):
 
     def _noise_of(self, equation: Equation, params: Mapping[str, object]) -> float:
         noises = [rounding_noise(var.aval.dtype) for var in equation.outvars if is_real(var)]
-        may_multiply = "precision" in params or _OPAQUE.search(equation.primitive.name)
-        if may_multiply and _is_single(equation):
+        if _may_multiply(equation) and _is_single(equation):
             noises.append(self._matmul_noise(params.get("precision")))
         return max(noises, default=0.0)
 
@@ -69,16 +79,5 @@ def _is_single(equation: Equation) -> bool:
     return any(dtype in (np.float32, np.complex64) for dtype in dtypes if dtype is not None)
 
 
-def set_precision(
-    graph: Graph, data: Sequence[Operand], vector_count: int, precision: Precision, target: Target
-) -> tuple[Graph, list[Operand], float]:
-    """The flat graph with its precision set, its data, and the noise of its products."""
-    setter = _PrecisionSetter(precision, target)
-
-    def run(*arrays: Operand) -> list[Operand]:
-        inputs = [*data, *arrays]
-        first = len(inputs) - vector_count
-        return arrays_of(setter.run(graph, [Value(x, i >= first) for i, x in enumerate(inputs)]))
-
-    flat, lifted = trace(run, types_of(graph.inputs[len(data) :]))
-    return eliminate_common_subexpressions(flat.pruned()), lifted, setter.noise
+def _may_multiply(equation: Equation) -> bool:
+    return "precision" in equation.params or bool(_OPAQUE.search(equation.primitive.name))

@@ -5,7 +5,6 @@ before the loop. One whose result the carry does not need runs after it. And the
 weights, which is a sum of one matmul a step, is a single matmul that also sums over the steps.
 """
 
-import collections
 import functools
 from collections.abc import Iterable, Sequence
 
@@ -14,6 +13,7 @@ from jax import lax
 from jax.extend.core import Literal
 
 from hvp._compiler.ir.dependence import among, downstream, scan_counts
+from hvp._compiler.ir.editor import Editor
 from hvp._compiler.ir.graph import (
     Atom,
     Equation,
@@ -25,22 +25,24 @@ from hvp._compiler.ir.graph import (
     variables,
 )
 from hvp._compiler.ir.interpreter import Interpreter, Known, Value, arrays_of, bind
-from hvp._compiler.ir.loops import retraced
 from hvp._compiler.ir.primitives import ARITHMETIC, FUSIBLE, MATMULS, MOVES, VIEWS, consists_of
+from hvp._compiler.ir.structure import eliminate_common_subexpressions
+from hvp._compiler.passes.context import Context
 from hvp._runtime.types import PyTree
 
 _SUMS = frozenset({"add", "add_any"})
 _LINEAR = _SUMS | (MOVES - {"iota", "pad"}) | {"sub", "neg", "reduce_sum"}
 
 
-def hoist_matmuls(graph: Graph) -> Graph:
-    """The graph itself if no matmul can leave a loop."""
+def hoist_matmuls(graph: Graph, context: Context) -> Graph:
     if not any(_Recurrence.of(equation) for equation in graph.walk()):
         return graph
-    return retraced(lambda *arrays: _Hoister()(graph, arrays), graph)
+    hoisted = eliminate_common_subexpressions(_Hoister().edit(graph))
+    context.note("matmuls moved out of recurrences")
+    return hoisted
 
 
-class _Hoister(Interpreter):
+class _Hoister(Editor):
     def step(self, equation: Equation, operands: list[Value]) -> list[Value]:
         if recurrence := _Recurrence.of(equation):
             with equation.ctx.manager:
@@ -55,10 +57,12 @@ class _Recurrence:
     def of(equation: Equation) -> "_Recurrence | None":
         if equation.primitive.name != "scan" or equation.effects:
             return None
-        (body, data), counts = from_jaxpr(equation.params["jaxpr"]), scan_counts(equation)
+        body, counts = from_jaxpr(equation.params["jaxpr"]), scan_counts(equation)
         names = {step.primitive.name for step in body.equations}
         # A barrier is what is left of a checkpoint, which is there to hold only one step at a time.
-        if data or counts is None or "optimization_barrier" in names or names.isdisjoint(MATMULS):
+        if body.closure or counts is None or "optimization_barrier" in names:
+            return None
+        if names.isdisjoint(MATMULS):
             return None
         recurrence = _Recurrence(equation, body, *counts)
         return recurrence if recurrence._moves_a_matmul() else None
@@ -72,9 +76,7 @@ class _Recurrence:
         matmuls = [eq for eq in body.equations if eq.primitive.name in MATMULS]
         operands = [x for eq in matmuls for x in variables(eq.invars) if x in self._varying]
         self._largest_stackable = max(map(size_of, operands), default=0)
-        self._readers = collections.Counter(
-            variables([*(x for eq in body.equations for x in eq.invars), *body.outputs])
-        )
+        self._readers = body.readers
         self._sums = {var: terms for var in self._next if (terms := self._terms(var))}
         self._carried = [var for var in self._next if var not in self._sums]
 

@@ -8,44 +8,47 @@ without loops does with its residuals.
 
 import collections
 import itertools
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import cast
 
 from jax.extend.core import Literal, gensym
 
+from hvp._compiler.config import Thresholds
 from hvp._compiler.ir.dependence import among, downstream, scan_counts
 from hvp._compiler.ir.graph import Atom, Equation, Graph, bytes_of, from_jaxpr, variables
-from hvp._compiler.ir.loops import Carry, Loop, Stacked, can_open
+from hvp._compiler.ir.loops import Carry, Loop, Stacked, can_open, close, has_scans
 from hvp._compiler.ir.primitives import FUSIBLE, consists_of
 from hvp._compiler.ir.structure import value_key
-
-Cut = Callable[[Graph, set[Atom], Iterable[Atom]], list[Atom]]
-"""From a graph, the variables of its later part, and those that cost nothing, to what is kept."""
-
-LONGEST_UNROLLED = 8
-MOST_UNROLLED_EQUATIONS = 20_000
-FEWEST_UNROLLED_BYTES = 2**26
+from hvp._compiler.passes import residuals
+from hvp._compiler.passes.context import Context
 
 
-def has_scans(graph: Graph) -> bool:
-    return any(map(can_open, graph.equations))
+def stack_the_least(graph: Graph, context: Context) -> Graph:
+    if not has_scans(graph):
+        return graph
+    opened, may_unroll = restack(graph, context), context.memory == "keep" and context.is_gpu
+    lengths = _lengths_to_unroll(opened, context.target.tuned) if may_unroll else []
+    closed = close(opened, lengths)
+    for length in lengths:
+        context.note(f"scans of {length} large steps unrolled")
+    return closed
 
 
-def restack(graph: Graph, vector_count: int, cut: Cut) -> Graph:
-    """The graph with its outermost scans as open loops, which stack only what `cut` chooses."""
-    joined = _Joined(graph, downstream(graph, graph.inputs[-vector_count:]))
+def restack(graph: Graph, context: Context) -> Graph:
+    """The graph with its outermost scans as open loops, which stack only what the plan keeps."""
+    joined = _Joined(graph, downstream(graph, graph.vector))
     live = set(variables(graph.outputs))
     equations = []
     for equation in reversed(joined.equations):
-        planned = joined.plan(equation, live, cut) if isinstance(equation, Loop) else equation
+        planned = joined.plan(equation, live, context) if isinstance(equation, Loop) else equation
         if planned.effects or not live.isdisjoint(planned.outvars):
             equations.append(planned)
             live.update(variables(planned.invars))
-    return Graph(graph.inputs, tuple(reversed(equations)), graph.outputs)
+    return replace(graph, equations=tuple(reversed(equations)))
 
 
-def lengths_to_unroll(graph: Graph) -> list[int]:
+def _lengths_to_unroll(graph: Graph, tuned: Thresholds) -> list[int]:
     """Of loops with a few large steps. A matmul cannot read or write a step's place in a stack, so
     each operand is copied, which costs such loops more than compiling every step does.
     """
@@ -57,9 +60,9 @@ def lengths_to_unroll(graph: Graph) -> list[int]:
     return [
         length
         for length, count in equations.items()
-        if length <= LONGEST_UNROLLED
-        and count <= MOST_UNROLLED_EQUATIONS
-        and copied[length] >= FEWEST_UNROLLED_BYTES
+        if length <= tuned.longest_unrolled
+        and count <= tuned.most_unrolled_equations
+        and copied[length] >= tuned.fewest_unrolled_bytes
     ]
 
 
@@ -88,7 +91,7 @@ class _Joined:
 
     def _open(self, scan: Equation) -> list[Equation]:
         """The equations that are the same in every step, then two loops with no bodies yet."""
-        params, body = scan.params, from_jaxpr(scan.params["jaxpr"])[0]
+        params, body = scan.params, from_jaxpr(scan.params["jaxpr"])
         fixed, carried = cast(tuple[int, int], scan_counts(scan))
         whole, is_linear = fixed + carried, scan.outvars[0] in self._tangents
         current = [self._new_variable(var.aval) for var in body.inputs[fixed:whole]]
@@ -146,7 +149,7 @@ class _Joined:
             names.update(zip(equation.outvars, results, strict=True))
         return self._step_equations[start:]
 
-    def plan(self, loop: Loop, live: set[Atom], cut: Cut) -> Loop:
+    def plan(self, loop: Loop, live: set[Atom], context: Context) -> Loop:
         """The loop with a body, given all that is read after it."""
         own = self._own[loop]
         passed_on = [Stacked(var, self._stacks[var]) for var in own if var in self._stacks]
@@ -158,7 +161,7 @@ class _Joined:
         needed = Graph((), tuple(self._step_equations), ()).between((), results)
         is_linear = not self._tangents.isdisjoint(own)
         free = self._stacked_for_products if is_linear else self._stacked_for_any
-        kept = cut(needed, set(own), free)
+        kept = residuals.choose(needed, set(own), free, context)
         sliced = [var for var in kept if var in self._varying]
         self._stacked_for_any.update(sliced)
         self._stacked_for_products.update(sliced * is_linear)

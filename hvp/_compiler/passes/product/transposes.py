@@ -4,44 +4,54 @@ JAX computes a weight's gradient transposed, and then turns it. XLA undoes that 
 not for the sum of two that the gradient's tangent is.
 """
 
-import collections
-
-from jax.extend.core import Var
-
-from hvp._compiler.ir.graph import Atom, Equation, Graph, renamed, variables
+from hvp._compiler.ir.editor import Draft, Editor
+from hvp._compiler.ir.graph import Atom, Equation, Graph, Operand
+from hvp._compiler.ir.interpreter import Value, arrays_of, bind
+from hvp._compiler.passes.context import Context
 
 _SUMS = ("add", "add_any")
 
 
-def fold_transposes(graph: Graph) -> Graph:
-    """The graph without the transposes of sums of matmuls. Its bodies are left as they are."""
-    producers = graph.producers()
-    read = (atom for equation in graph.equations for atom in equation.invars)
-    readers = collections.Counter(variables([*read, *graph.outputs]))
+def fold_transposes(graph: Graph, context: Context) -> Graph:
+    return _Folder().edit(graph)
 
-    def terms(var: Atom, permutation: tuple[int, ...]) -> list[Atom] | None:
-        """All the values of a sum, if its terms can be transposed and nothing else reads any."""
-        equation = producers.get(var) if isinstance(var, Var) and readers[var] == 1 else None
-        if equation is None or equation.primitive.name not in _SUMS:
-            return [var] if equation and _exchange(equation) == permutation else None
-        first, second = (terms(atom, permutation) for atom in equation.invars)
-        is_whole = all(atom.aval.shape == var.aval.shape for atom in equation.invars)
-        return [var, *first, *second] if first and second and is_whole else None
 
-    turned: dict[Atom, Atom] = {}
-    for equation in graph.equations:
-        is_transpose = equation.primitive.name == "transpose"
-        if is_transpose and (found := terms(equation.invars[0], equation.params["permutation"])):
-            (out,) = equation.outvars
-            turned |= {var: Var(out.aval) for var in found[1:]} | {found[0]: out}
+class _Folder(Editor):
+    """The array of each matmul and sum that it wants is the transpose of what the graph had."""
 
-    equations = []
-    for equation in graph.equations:
-        if not turned.keys().isdisjoint(equation.outvars):
-            equations.append(_transposed(equation, turned))
-        elif turned.keys().isdisjoint(variables(equation.invars)):
-            equations.append(equation)
-    return Graph(graph.inputs, tuple(equations), graph.outputs)
+    def __init__(self) -> None:
+        self._turned: set[Atom] = set()
+
+    def write(self, draft: Draft) -> None:
+        producers = draft.graph.producers()
+
+        def terms(atom: Atom, permutation: tuple[int, ...]) -> list[Atom] | None:
+            """All the values of a sum, if its terms can be transposed and have no other reader."""
+            equation = producers.get(atom) if self.has_one_reader(atom) else None
+            if equation is None or equation.primitive.name not in _SUMS:
+                return [atom] if equation and _exchange(equation) == permutation else None
+            first, second = (terms(x, permutation) for x in equation.invars)
+            is_whole = all(x.aval.shape == atom.aval.shape for x in equation.invars)
+            return [atom, *first, *second] if first and second and is_whole else None
+
+        for step in draft.graph.equations:
+            is_transpose = step.primitive.name == "transpose"
+            if is_transpose and (found := terms(step.invars[0], step.params["permutation"])):
+                self._turned.update(found, step.outvars)
+        super().write(draft)
+
+    def wants(self, equation: Equation) -> bool:
+        return not self._turned.isdisjoint(equation.outvars)
+
+    def apply(self, equation: Equation, operands: list[Value]) -> list[Operand]:
+        name, params, arrays = equation.primitive.name, equation.params, arrays_of(operands)
+        if name in _SUMS or not self.wants(equation):
+            return bind(equation, arrays)
+        if name == "transpose":
+            return arrays
+        numbers = tuple(pair[::-1] for pair in params["dimension_numbers"])
+        precision = params["precision"] and params["precision"][::-1]
+        return bind(equation, arrays[::-1], dimension_numbers=numbers, precision=precision)
 
 
 def _exchange(equation: Equation) -> tuple[int, ...] | None:
@@ -53,13 +63,3 @@ def _exchange(equation: Equation) -> tuple[int, ...] | None:
     (contracted, _), (batch, _) = equation.params["dimension_numbers"]
     middle, end = equation.invars[0].aval.ndim - len(contracted), equation.outvars[0].aval.ndim
     return (*range(len(batch)), *range(middle, end), *range(len(batch), middle))
-
-
-def _transposed(equation: Equation, turned: dict[Atom, Atom]) -> Equation:
-    outvars, params = renamed(equation.outvars, turned), equation.params
-    if equation.primitive.name in _SUMS:
-        return equation.replace(invars=renamed(equation.invars, turned), outvars=outvars)
-    numbers = tuple(pair[::-1] for pair in params["dimension_numbers"])
-    precision = params["precision"] and params["precision"][::-1]
-    params = params | {"dimension_numbers": numbers, "precision": precision}
-    return equation.replace(invars=equation.invars[::-1], outvars=outvars, params=params)

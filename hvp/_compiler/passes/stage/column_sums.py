@@ -12,26 +12,41 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import lax
 
+from hvp._compiler.config import Thresholds
+from hvp._compiler.ir.editor import Draft, Editor
 from hvp._compiler.ir.graph import Atom, Equation, Graph, Operand, is_real, size_of, variables
-from hvp._compiler.ir.interpreter import Interpreter, Value, arrays_of, bind
+from hvp._compiler.ir.interpreter import Value, arrays_of, bind
+from hvp._compiler.passes.context import Context
+from hvp._compiler.passes.product.derived_sums import has_long_columns, is_column_sum
 
-_FEWEST_ENTRIES, _SHORTEST_COLUMN = 2**18, 1024
-_LONGEST_UNSPLIT, _PARTS = 4096, 32  # XLA splits longer columns itself
+_PARTS = 32
 _NARROWEST_MATMUL = 8
 
 
-class ColumnSumsApart(Interpreter):
-    def __init__(self) -> None:
-        self._stored: set[Atom] = set()
+def set_apart(graph: Graph, context: Context) -> Graph:
+    tuned = context.target.tuned
+    if any(is_column_sum(x, tuned) or _vector_side(x, tuned) is not None for x in graph.walk()):
+        return _SumsApart(tuned).edit(graph)
+    return graph
 
-    def run(self, graph: Graph, inputs: Sequence[Value]) -> list[Value]:
-        self._stored |= _terms_to_store(graph)
-        return super().run(graph, inputs)
+
+class _SumsApart(Editor):
+    def __init__(self, tuned: Thresholds) -> None:
+        self._tuned, self._stored = tuned, set[Atom]()
+
+    def write(self, draft: Draft) -> None:
+        self._stored |= _terms_to_store(draft.graph, self._tuned)
+        super().write(draft)
+
+    def wants(self, equation: Equation) -> bool:
+        is_matmul = _vector_side(equation, self._tuned) is not None
+        is_stored = not self._stored.isdisjoint(equation.outvars)
+        return is_matmul or is_stored or _needs_splitting(equation, self._tuned)
 
     def apply(self, equation: Equation, operands: list[Value]) -> list[Operand]:
-        if _needs_splitting(equation):
+        if _needs_splitting(equation, self._tuned):
             arrays = [_in_two_steps(operands[0].array, equation.outvars[0].aval.shape)]
-        elif (side := _vector_side(equation)) is not None:
+        elif (side := _vector_side(equation, self._tuned)) is not None:
             arrays = [_as_a_matmul(equation, arrays_of(operands), side)]
         else:
             arrays = super().apply(equation, operands)
@@ -40,31 +55,24 @@ class ColumnSumsApart(Interpreter):
         return [lax.optimization_barrier(x) if var in self._stored else x for var, x in results]
 
 
-def is_column_sum(equation: Equation) -> bool:
-    is_sum = equation.primitive.name == "reduce_sum"
-    return is_sum and _has_long_columns(equation.invars[0], equation.params["axes"])
-
-
-def _has_long_columns(terms: Atom, axes: Sequence[int]) -> bool:
-    shape = terms.aval.shape
-    length = math.prod(shape[axis] for axis in axes)
-    is_long = length >= _SHORTEST_COLUMN and size_of(terms) >= max(_FEWEST_ENTRIES, length + 1)
-    return is_long and max(axes) < len(shape) - 1
-
-
-def _needs_splitting(equation: Equation) -> bool:
-    if not is_column_sum(equation) or not _is_off_any_mesh(equation):
+def _needs_splitting(equation: Equation, tuned: Thresholds) -> bool:
+    if not is_column_sum(equation, tuned) or not _is_off_any_mesh(equation):
         return False
     axes, length = equation.params["axes"], size_of(*equation.invars) // size_of(*equation.outvars)
     are_leading = max(axes) == len(axes) - 1
     is_single = equation.invars[0].aval.dtype == "float32"
-    return is_single and are_leading and length <= _LONGEST_UNSPLIT and length % _PARTS == 0
+    return (
+        is_single
+        and are_leading
+        and length <= tuned.longest_unsplit_column
+        and length % _PARTS == 0
+    )
 
 
-def _terms_to_store(graph: Graph) -> set[Atom]:
+def _terms_to_store(graph: Graph, tuned: Thresholds) -> set[Atom]:
     producers, found = graph.producers(), set()
     readers = collections.Counter(var for x in graph.equations for var in variables(x.invars))
-    for equation in filter(is_column_sum, graph.equations):
+    for equation in (x for x in graph.equations if is_column_sum(x, tuned)):
         var = equation.invars[0]
         # A value that is stored in float16 is summed from there.
         while readers[var] == 1 and var in producers and (source := _rescaled(producers[var])):
@@ -74,14 +82,14 @@ def _terms_to_store(graph: Graph) -> set[Atom]:
     return found
 
 
-def _vector_side(equation: Equation) -> int | None:
+def _vector_side(equation: Equation, tuned: Thresholds) -> int | None:
     """Where a matmul has a vector, if XLA would turn it into a column sum."""
     if equation.primitive.name != "dot_general" or not _is_off_any_mesh(equation):
         return None
     for side, axes in enumerate(equation.params["dimension_numbers"][0]):
         matrix, other = equation.invars[side], equation.invars[1 - side]
         length = math.prod(matrix.aval.shape[axis] for axis in axes)
-        if size_of(other) == length and is_real(matrix) and _has_long_columns(matrix, axes):
+        if size_of(other) == length and is_real(matrix) and has_long_columns(matrix, axes, tuned):
             return 1 - side
     return None
 

@@ -10,61 +10,83 @@ an open loop has one scale for all steps.
 """
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from hvp._compiler.ir.graph import Atom, Equation, Graph, size_of, trace_closed, types_of
-from hvp._compiler.ir.interpreter import Known, evaluate_in, lookup
-from hvp._compiler.ir.loops import Loop, dependents_in_loops, flat_equations
-from hvp._compiler.ir.primitives import ATTENTION
-from hvp._compiler.passes.stage.half_run import HalfRun
-from hvp._compiler.passes.stage.scales import Scaling, Sites, find_sites
+from hvp._compiler.ir.graph import (
+    Atom,
+    Equation,
+    Graph,
+    Name,
+    size_of,
+    trace,
+    types_of,
+)
+from hvp._compiler.ir.interpreter import Known, bind, evaluate, evaluate_in, lookup
+from hvp._compiler.ir.loops import (
+    Loop,
+    close,
+    dependents_in_loops,
+    flat_equations,
+    has_scans,
+    open_as_written,
+)
+from hvp._compiler.ir.primitives import ATTENTION, VIEWS
+from hvp._compiler.passes.context import Context
+from hvp._compiler.passes.product.stacks import restack
+from hvp._compiler.passes.stage.scales import Sites, find_sites
 from hvp._params import vectors
 
-
-class Narrowed(NamedTuple):
-    measuring: Graph  # residuals, vector -> the magnitudes, and the product in true float32
-    half: Graph  # residuals, scales, a factor, vector -> the product in float16, times the factor
-    scaling: Scaling
+HALF = jnp.float16
 
 
-def narrow(graph: Graph, vector_count: int) -> Narrowed | None:
-    """From a graph whose last inputs are the vector, and last outputs the product.
+def narrow(graph: Graph, context: Context) -> Graph:
+    """The new graph also takes the scales, and a factor for its product."""
+    if has_scans(graph):
+        with context.optional("float16 in a scan"):
+            opened = restack(graph, context) if context.is_kept else open_as_written(graph)
+            if (half := _narrowed(opened, context)) is opened:
+                return graph
+            # Residuals are narrowed where they are read. This moves that out of the products.
+            return close(restack(half, context)) if context.is_kept else half
+    return _narrowed(graph, context)
 
-    None if no matmul can be narrowed.
-    """
-    residuals, vector = graph.inputs[:-vector_count], graph.inputs[-vector_count:]
-    summary, product = graph.outputs[:-vector_count], graph.outputs[-vector_count:]
-    tangents = dependents_in_loops(graph.equations, vector)
-    sites = find_sites(list(flat_equations(graph.equations)), tangents, sum(map(size_of, vector)))
+
+def _narrowed(graph: Graph, context: Context) -> Graph:
+    vector, count = graph.vector, len(graph.inputs) - len(graph.vector)
+    tangents, equations = dependents_in_loops(graph.equations, vector), graph.equations
+    size = sum(map(size_of, vector))
+    sites = find_sites(list(flat_equations(equations)), tangents, size, context.target.tuned)
     if not sites.matmuls:
-        return None
+        return graph
 
-    def measure(*arrays: jax.Array) -> list[jax.Array]:
+    def measure(*arrays: jax.Array) -> dict[Name, list[jax.Array]]:
         known = dict(zip(graph.inputs, arrays, strict=True))
-        found = _measuring_run(graph.equations, graph.inputs, known, sites, {})
-        magnitudes = jnp.stack([found[var] for var in (*sites.roots, *sites.matmuls)])
-        return [magnitudes, *(lookup(known, atom) for atom in product)]
+        found = _measuring_run(equations, graph.inputs, known, sites, {})
+        sizes = jnp.stack([found[var] for var in (*sites.roots, *sites.matmuls)])
+        return {"sizes": [sizes], "product": [lookup(known, atom) for atom in graph.product]}
 
-    def in_float16(*arrays: jax.Array) -> list[jax.Array]:
-        scales, factor, *pieces = arrays[len(residuals) :]
+    def in_float16(*arrays: jax.Array) -> dict[Name, list[jax.Array]]:
+        scales, factor, *pieces = arrays[count:]
         norm = vectors.norm(tuple(pieces))
         unit = vectors.scale(1 / jnp.where(norm == 0, 1, norm), tuple(pieces))
-        known = dict(zip(graph.inputs, [*arrays[: len(residuals)], *unit], strict=True))
-        half = HalfRun(sites, tangents, scales, known)
-        half.run(graph.equations)
-        return [*map(half.read, summary), *(half.read(atom) * (norm * factor) for atom in product)]
+        known = dict(zip(graph.inputs, [*arrays[:count], *unit], strict=True))
+        half = _HalfRun(sites, tangents, scales, known)
+        half.run(equations)
+        value = list(map(half.read, graph.outputs_named("value")))
+        return {"value": value, "product": [half.read(x) * (norm * factor) for x in graph.product]}
 
-    numbers = [jax.ShapeDtypeStruct(x, np.float32) for x in ((sites.scaling.scale_count,), ())]
-    return Narrowed(
-        trace_closed(measure, types_of(graph.inputs)),
-        trace_closed(in_float16, [*types_of(residuals), *numbers, *types_of(vector)]),
-        sites.scaling,
+    types, names = types_of(graph.inputs), list(graph.input_names)
+    context.findings.trial = trace(measure, types, names).pruned(), sites.scaling
+    types[count:count] = (
+        jax.ShapeDtypeStruct(x, np.float32) for x in ((sites.scaling.scale_count,), ())
     )
+    names[count:count] = "scales", "scales"
+    return trace(in_float16, types, names).pruned()
 
 
 def _measuring_run(
@@ -118,3 +140,98 @@ def _in_true_float32(equation: Equation, sites: Sites) -> Equation:
     if not is_site and equation.primitive.name != ATTENTION:
         return equation
     return equation.replace(params=equation.params | {"precision": (lax.Precision.HIGHEST,) * 2})
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _Half:
+    array: jax.Array
+    place: int = field(metadata={"static": True})  # of its scale
+
+
+@dataclass(frozen=True)
+class _HalfRun:
+    """One product. Once a tangent is narrowed all its readers use that copy, the only one kept."""
+
+    sites: Sites
+    tangents: set[Atom]
+    scales: jax.Array
+    known: Known
+    narrowed_residuals: dict[Atom, _Half] = field(default_factory=dict)
+
+    def read(self, atom: Atom) -> jax.Array:
+        return self._widen(lookup(self.known, atom))
+
+    def run(self, equations: Iterable[Equation]) -> None:
+        for equation in equations:
+            if isinstance(equation, Loop):
+                self._loop(equation)
+            else:
+                self.known.update(zip(equation.outvars, self._results(equation), strict=True))
+            self._narrow_tangents(equation.outvars)
+
+    def _loop(self, loop: Loop) -> None:
+        def run_body(inner: Known) -> None:
+            residuals = dict(self.narrowed_residuals)
+            _HalfRun(self.sites, self.tangents, self.scales, inner, residuals).run(loop.equations)
+
+        loop.run(self.known, run_body, self._widen)
+
+    def _narrow_tangents(self, results: Iterable[Atom]) -> None:
+        for var in results:
+            if var in self.sites.roots and var in self.tangents:
+                self._half(var)
+
+    def _results(self, equation: Equation) -> list[jax.Array] | list[_Half]:
+        sites, out = self.sites, next(iter(equation.outvars), None)
+        if out in sites.matmuls:
+            return [self._matmul(equation, sites.matmuls[out])]
+        if out in sites.factors:
+            arrays = [
+                self.read(var) if var in self.tangents else self._widen(self._half(var))
+                for var in equation.invars
+            ]
+            return evaluate(equation, arrays)
+        if equation.primitive.name in (*VIEWS, "reduce_sum"):
+            source = lookup(self.known, equation.invars[0])
+            if isinstance(source, _Half) and equation.primitive.name in VIEWS:
+                return [_viewed(equation, source)]
+            if isinstance(source, _Half):
+                # Scaled afterwards, or XLA joins the sum with other kernels that read the scales.
+                return [self._widen(_viewed(equation, source, np.float32))]
+        return evaluate(equation, [self.read(atom) for atom in equation.invars])
+
+    def _matmul(self, equation: Equation, index: int) -> jax.Array:
+        kind = HALF if self.sites.scaling.has_half_result[index] else np.float32
+        operands = [self._half(var).array for var in equation.invars]
+        with equation.ctx.manager:
+            (result,) = bind(
+                equation, operands, preferred_element_type=np.dtype(kind), precision=None
+            )
+        return result.astype(np.float32) * self._scale(2 * len(self.sites.roots) + index)
+
+    def _half(self, var: Atom) -> _Half:
+        root = self.sites.root_of[var]
+        place, store = self.sites.roots[root], self.known
+        if var not in self.tangents:
+            store = self.narrowed_residuals
+        # A loop can be handed a stack that has another scale, or a view without its source.
+        if not (isinstance(store.get(var), _Half) and store[var].place == place):
+            view = None if var is root else self.sites.producers[var]
+            if view is not None and view.invars[0] in self.known:
+                store[var] = _viewed(view, self._half(view.invars[0]))
+            else:
+                store[var] = _Half((self.read(var) * self._scale(place)).astype(HALF), place)
+        return store[var]
+
+    def _widen(self, value: jax.Array | _Half) -> jax.Array:
+        if not isinstance(value, _Half):
+            return value
+        return value.array.astype(np.float32) * self._scale(len(self.sites.roots) + value.place)
+
+    def _scale(self, index: int) -> jax.Array:
+        return lax.index_in_dim(self.scales, index, keepdims=False)
+
+
+def _viewed(linear: Equation, source: _Half, dtype: type = HALF) -> _Half:
+    return _Half(evaluate(linear, [source.array.astype(dtype)])[0], source.place)

@@ -1,30 +1,51 @@
-"""Running a graph so that XLA cannot trade memory for freedom of order.
+"""Writing a stage so that XLA cannot trade memory for freedom of order.
 
 Left alone, XLA starts every convolution whose operands are ready and finishes weight gradients
 last, which can double the memory. Barriers hold the matmuls to the graph's own order.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Container, Sequence
 
 from jax import lax
 from jax.extend.core import Literal
 
-from hvp._compiler.ir.graph import Atom, Equation, Graph, size_of, variables
-from hvp._compiler.ir.interpreter import Interpreter, evaluate, evaluate_in
+from hvp._compiler.ir.dependence import downstream
+from hvp._compiler.ir.editor import Draft, Editor
+from hvp._compiler.ir.graph import Atom, Equation, Graph, Operand, size_of, variables
+from hvp._compiler.ir.interpreter import Interpreter, evaluate
 from hvp._compiler.ir.primitives import FUSIBLE, MATMULS, VIEWS, consists_of
+from hvp._compiler.passes.context import Context
 
 _LONGEST_RECIPE = 48  # equations
 
 
-class OrderedRun:
-    """With `recomputes`, a matmul's elementwise operand is made anew for each use, unless it is a
+def hold_to_order(graph: Graph, context: Context) -> Graph:
+    is_tied = bool(graph.vector) and context.memory != "keep"
+    return _Orderer(context, is_tied).edit(graph) if context.is_ordered or is_tied else graph
+
+
+class _Orderer(Editor):
+    """Unless all is kept, a matmul's elementwise operand is made anew for each use, if it is no
     tangent. Otherwise it would be held, beside its source, from the forward to the backward pass.
     """
 
-    def __init__(self, graph: Graph, tangents: set[Atom], recomputes: bool) -> None:
-        self._graph, self._tangents, self._recomputes = graph, tangents, recomputes
-        self._inputs = set(graph.inputs)
+    enters_bodies = False
+
+    def __init__(self, context: Context, is_tied: bool) -> None:
+        self._is_ordered, self._is_tied = context.is_ordered, is_tied
+        self._recomputes = context.memory != "keep"
+        self._unread: dict[Atom, None] = {}  # results that the next matmul must wait for
+
+    def write(self, draft: Draft) -> None:
+        graph = draft.graph
+        # Tied to the vector, the recomputation cannot be hoisted out of a solver's loop.
+        if self._is_tied:
+            draft.define(graph.inputs, lax.optimization_barrier(draft.arrays(graph.inputs)))
+        if not self._is_ordered:
+            super().write(draft)
+            return
+        self._tangents = downstream(graph, graph.vector)
+        self._inputs, self._ready = set(graph.inputs), set(graph.inputs)
         self._position = {id(equation): i for i, equation in enumerate(graph.equations)}
         self._fusible = {
             var: equation
@@ -32,33 +53,28 @@ class OrderedRun:
             if consists_of(equation, FUSIBLE) and not equation.effects
             for var in equation.outvars
         }
-        self._known: dict[Atom, Any] = {}
-        self._unread: dict[Atom, None] = {}  # results that the next matmul must wait for
-
-    def __call__(self, arrays: Sequence[Any]) -> list[Any]:
-        self._known = dict(zip(self._graph.inputs, arrays, strict=True))
-        for equation in self._graph.equations:
+        for equation in graph.equations:
             if equation.outvars and equation.outvars[0] in self._fusible:
-                continue  # computed when it is needed, so that it reads what a barrier returned
-            if equation.primitive.name in MATMULS:
-                operands = self._operands_in_turn(equation)
+                continue  # It is added when it is needed, so that it reads what a barrier returned.
+            has_literal = any(isinstance(atom, Literal) for atom in equation.invars)
+            if equation.primitive.name in MATMULS and not has_literal:
+                draft.define(equation.outvars, evaluate(equation, self._operands_in_turn(equation)))
             else:
-                operands = [self._read(atom) for atom in equation.invars]
-            self._known.update(zip(equation.outvars, evaluate(equation, operands), strict=True))
+                self._make_ready(equation.invars)
+                draft.add(equation)
             self._unread.update(dict.fromkeys(var for var in equation.outvars if size_of(var)))
-        return [self._read(atom) for atom in self._graph.outputs]
+        self._make_ready(graph.outputs)
 
-    def _read(self, atom: Atom) -> Any:
-        if isinstance(atom, Literal):
-            return atom.val
-        recipe = self._recipe(atom, self._known)
-        for var in recipe.inputs:
-            self._unread.pop(var, None)
-        for equation in recipe.equations:
-            evaluate_in(equation, self._known)
-        return self._known[atom]
+    def _make_ready(self, atoms: Sequence[Atom]) -> None:
+        for goal in variables(atoms):
+            recipe = self._recipe(goal, self._ready)
+            for var in recipe.inputs:
+                self._unread.pop(var, None)
+            for equation in recipe.equations:
+                self.draft.add(equation)
+                self._ready.update(equation.outvars)
 
-    def _recipe(self, goal: Atom, ready: Any) -> Graph:
+    def _recipe(self, goal: Atom, ready: Container[Atom]) -> Graph:
         """The fusible equations that lead to `goal` from the values that are `ready` or unfused."""
         sources: dict[Atom, None] = {}
         equations: dict[int, Equation] = {}
@@ -72,15 +88,13 @@ class OrderedRun:
                 wanted.extend(variables(self._fusible[var].invars))
         return Graph(tuple(sources), tuple(equations[i] for i in sorted(equations)), (goal,))
 
-    def _operands_in_turn(self, equation: Equation) -> list[Any]:
-        if any(isinstance(atom, Literal) for atom in equation.invars):
-            return [self._read(atom) for atom in equation.invars]
+    def _operands_in_turn(self, equation: Equation) -> list[Operand]:
         recipes = [self._after_the_barrier(var) for var in equation.invars]
         sources = list(dict.fromkeys(var for recipe in recipes for var in recipe.inputs))
-        arrays = [self._read(var) for var in sources]
+        self._make_ready(sources)
         waiting = list(self._unread)
-        tied = lax.optimization_barrier([*arrays, *(self._known[var] for var in waiting)])
-        self._known.update(zip(waiting, tied[len(sources) :], strict=True))
+        tied = lax.optimization_barrier(self.draft.arrays([*sources, *waiting]))
+        self.draft.define(waiting, tied[len(sources) :])
         self._unread.clear()
         given = dict(zip(sources, tied, strict=False))
         return [

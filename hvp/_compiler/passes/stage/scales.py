@@ -8,11 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from hvp._compiler.config import Thresholds
 from hvp._compiler.ir.graph import Atom, Equation, size_of, variables
 from hvp._compiler.ir.primitives import MATMULS, VIEWS, viewed
-
-SMALLEST_NARROWED_FACTOR = 2**16  # entries; narrowing a smaller elementwise factor saves nothing
-_SMALLEST_NARROWED_DEPTHWISE = 2**22
 
 
 class Scaling(NamedTuple):
@@ -44,7 +42,9 @@ class Sites(NamedTuple):
     factors: set[Atom]  # the results of products of a tangent and a narrowed residual
 
 
-def find_sites(equations: Sequence[Equation], tangents: set[Atom], vector_size: int) -> Sites:
+def find_sites(
+    equations: Sequence[Equation], tangents: set[Atom], vector_size: int, tuned: Thresholds
+) -> Sites:
     producers = {var: equation for equation in equations for var in equation.outvars}
     roots: dict[Atom, int] = {}
     root_of: dict[Atom, Atom] = {}
@@ -69,7 +69,7 @@ def find_sites(equations: Sequence[Equation], tangents: set[Atom], vector_size: 
         if any(var.aval.dtype != np.float32 or not size_of(var) for var in (*inputs, out)):
             continue
         name = equation.primitive.name
-        if name in MATMULS and not _is_small_and_depthwise(equation):
+        if name in MATMULS and not _is_small_and_depthwise(equation, tuned):
             matmuls[out] = len(matmuls)
             operands.append(tuple(map(place, inputs)))
             # cuDNN cannot write float32 from float16. A matmul can, and does if that is cheap.
@@ -79,7 +79,7 @@ def find_sites(equations: Sequence[Equation], tangents: set[Atom], vector_size: 
             (residual,) = (var for var in inputs if var not in tangents)
             origin = producers.get(residual)
             is_spread = origin is not None and origin.primitive.name == "broadcast_in_dim"
-            if size_of(residual) >= SMALLEST_NARROWED_FACTOR and not is_spread:
+            if size_of(residual) >= tuned.smallest_narrowed_factor and not is_spread:
                 factors.add(out)
                 place(residual)
     is_tangent = tuple(root in tangents for root in roots)
@@ -87,14 +87,17 @@ def find_sites(equations: Sequence[Equation], tangents: set[Atom], vector_size: 
     return Sites(producers, roots, root_of, matmuls, scaling, factors)
 
 
-def _is_small_and_depthwise(matmul: Equation) -> bool:
+def _is_small_and_depthwise(matmul: Equation, tuned: Thresholds) -> bool:
     """It uses no tensor cores, so float16 would add rounding and save only a few bytes."""
     if matmul.primitive.name != "conv_general_dilated":
         return False
     params, (out,) = matmul.params, matmul.outvars
     groups = params["feature_group_count"] * params["batch_group_count"]
     is_depthwise = 1 < groups == out.aval.shape[params["dimension_numbers"].out_spec[1]]
-    return is_depthwise and max(map(size_of, (*matmul.invars, out))) < _SMALLEST_NARROWED_DEPTHWISE
+    return (
+        is_depthwise
+        and max(map(size_of, (*matmul.invars, out))) < tuned.smallest_narrowed_depthwise
+    )
 
 
 def choose_scales(scaling: Scaling, largest: jax.Array) -> jax.Array:
