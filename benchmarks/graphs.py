@@ -24,6 +24,7 @@ from jax.extend.core import Jaxpr, jaxprs_in_params
 import hvp
 from benchmarks import workloads
 from hvp._compiler.config import configured
+from hvp._compiler.ir.calls import inline_calls, is_plain_call
 from hvp._compiler.ir.graph import from_jaxpr
 from hvp._compiler.ir.inspection import lines_of
 from hvp._operators import interface
@@ -115,7 +116,8 @@ def describe(build: Build, loss: Callable[..., Any], *arrays: Any) -> str:
         return [A @ jnp.zeros(built.shape[0]) for A in both]
 
     programs = dict.fromkeys(_programs(jax.make_jaxpr(run)(*arrays).jaxpr))
-    return "\n\n".join([*plans, *("\n".join(lines_of(from_jaxpr(x))) for x in programs)]) + "\n"
+    flat = (inline_calls(from_jaxpr(x), is_plain_call) for x in programs)  # as XLA has them
+    return "\n\n".join([*plans, *("\n".join(lines_of(x)) for x in flat)]) + "\n"
 
 
 def _programs(jaxpr: Jaxpr) -> Iterator[Jaxpr]:

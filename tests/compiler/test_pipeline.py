@@ -188,6 +188,6 @@ def test_an_editor_reaches_into_loops_and_leaves_the_other_equations_untraced():
 def test_recorded_graphs_differ_only_if_a_pass_does(tmp_path, configure):
     for folder in ("first", "second", "third"):
         configure(off=frozenset({"pooling"} if folder == "third" else ()))
-        graphs.record(tmp_path / folder, "^lenet-mixed-keep")
+        graphs.record(tmp_path / folder, "^channels-first-mixed-keep")
     assert graphs.compare(tmp_path / "first", tmp_path / "second")
     assert not graphs.compare(tmp_path / "first", tmp_path / "third")

@@ -116,11 +116,13 @@ class _Outermost(Draft):
         self._trace = find_top_trace(())
         self._steps: list[Equation | _Seam] = []
         self._constants: set[Atom] = set()
+        self._may_have_traced = False  # since the last seam
         self.results: list[Operand] = []
 
     def __getitem__(self, atom: Atom) -> Operand:
         if not isinstance(atom, Literal) and atom not in self.known:
             (self.known[atom],) = self._add_seam(_Seam(read=[atom]))
+        self._may_have_traced = True
         return super().__getitem__(atom)
 
     def define(self, atoms: Sequence[Atom], arrays: Sequence[Operand]) -> None:
@@ -136,11 +138,14 @@ class _Outermost(Draft):
         # Tracing folds the cast of what has become a constant.
         if is_wanted or not self._constants.isdisjoint(variables(equation.invars)):
             super().add(equation)
-        else:
-            self._steps.append(_with_own_literals(equation))
+            return
+        if self._may_have_traced:
+            self._add_seam(_Seam())
+        self._steps.append(_with_own_literals(equation))
 
     def _add_seam(self, seam: _Seam) -> list[Operand]:
         self._steps.append(seam)
+        self._may_have_traced = False
         with set_current_trace(self._trace):  # The editor may be inside a loop of its own.
             return _seam.bind(types=tuple(var.aval for var in seam.read))
 
