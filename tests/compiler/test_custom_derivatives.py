@@ -173,3 +173,49 @@ def test_methods_without_a_residual_refuse_an_asymmetric_hessian():
     for call in (hvp.density, hvp.logdet, lambda A: hvp.funm(A, jnp.exp, w)):
         with pytest.raises(ValueError, match="must be symmetric"):
             call(H.shift(1.0))
+
+
+@jax.custom_jvp
+def straight_through(x):
+    return jnp.round(x)
+
+
+straight_through.defjvp(lambda x, dx: (straight_through(x[0]), dx[0]))
+
+
+@jax.custom_jvp
+def with_its_value_as_slope(x):
+    return jnp.floor(x), x > 0
+
+
+@with_its_value_as_slope.defjvp
+def _(x, dx):
+    value, sign = with_its_value_as_slope(x[0])
+    return (value, sign), (value * dx[0], np.zeros(sign.shape, jax.float0))
+
+
+RULED = {
+    "straight through": straight_through,
+    "relu at zero": lambda x: jax.nn.relu(x - jax.lax.stop_gradient(x)) + x,
+    "a rule that calls itself": lambda x: jnp.sin(with_its_value_as_slope(x)[0]),
+}
+BODIES = {
+    "scan": lambda f, x: jax.lax.scan(lambda x, _: (f(x), None), x, length=1)[0],
+    "cond": lambda f, x: jax.lax.cond(x[0] < 100, f, jnp.sin, x),
+    "checkpoint": lambda f, x: jax.checkpoint(f)(x),
+}
+
+
+@pytest.mark.parametrize("body", BODIES)
+@pytest.mark.parametrize("rule", RULED)
+def test_a_rule_in_a_body_serves_the_second_derivative_too(rule, body):
+    def layer(x):
+        return jnp.sin(RULED[rule](3 * x) * x)
+
+    def loss(w):
+        return jnp.sum(BODIES[body](layer, w) ** 3)
+
+    w, v = normal(0, 5), normal(1, 5)
+    expected = jax.jvp(jax.grad(lambda w: jnp.sum(layer(w) ** 3)), (w,), (v,))[1]
+    assert error(hvp.hvp(loss, w, v), expected) < 1e-5
+    assert error(hvp.Hessian(loss, w) @ v, expected) < 1e-5

@@ -12,6 +12,7 @@ from jax.core import ShapedArray
 from hvp._compiler import pipeline
 from hvp._compiler.frontend import emptiness, returns
 from hvp._compiler.frontend.call import Call, shared_copy
+from hvp._compiler.frontend.custom_rules import KeepingRules
 from hvp._compiler.frontend.differentiation import Arrays, Differentiation, Mode, multiply
 from hvp._compiler.frontend.fresh import resuming, trace_afresh
 from hvp._compiler.frontend.obstacles import (
@@ -23,7 +24,6 @@ from hvp._compiler.frontend.written import Written
 from hvp._compiler.ir.calls import inline_calls, is_plain_call
 from hvp._compiler.ir.dependence import downstream
 from hvp._compiler.ir.graph import Graph, Name, trace, types_of, variables
-from hvp._compiler.ir.interpreter import Interpreter
 from hvp._compiler.ir.primitives import runs_a_body
 from hvp._compiler.options import Curvature, Options
 from hvp._compiler.passes.context import Context
@@ -267,4 +267,4 @@ def as_arguments(graph: Graph, arrays: Sequence[jax.Array]) -> Arrays:
 
 
 def evaluated(graph: Graph, arrays: Sequence[jax.Array]) -> Arrays:
-    return Interpreter()(graph, as_arguments(graph, arrays))
+    return KeepingRules()(graph, as_arguments(graph, arrays))

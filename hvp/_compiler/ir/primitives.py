@@ -6,7 +6,10 @@ MATMULS = frozenset({"dot_general", "conv_general_dilated"})
 
 CUSTOM_CALLS = frozenset({"custom_jvp_call", "custom_vjp_call"})
 
-PLAIN_CALLS = frozenset({"jit", "closed_call", "core_call", "call", "eval_jaxpr"})
+RULED_CALL = "hvp_ruled_call"
+"""This library's own call around a custom_jvp, which hides it from JAX's partial evaluation."""
+
+PLAIN_CALLS = frozenset({"jit", "closed_call", "core_call", "call", "eval_jaxpr", RULED_CALL})
 
 VIEWS = frozenset({"reshape", "transpose", "squeeze", "rev", "copy"})
 """The same entries in another arrangement, which XLA folds into a matmul or convolution."""
