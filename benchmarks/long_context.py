@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from hvp._compiler.ir.program import Program
 
 import hvp
 from benchmarks.timing import (
@@ -20,7 +21,6 @@ from benchmarks.timing import (
 from benchmarks.workloads import problem
 from hvp._compiler.ir.graph import Graph, variables
 from hvp._compiler.ir.primitives import ATTENTION
-from hvp._compiler.ir.program import Program
 
 Rows = Iterator[dict[str, Any]]
 
@@ -43,7 +43,7 @@ def attention(length: int, tiny: bool) -> Rows:
     exact = hvp.Hessian(loss, params, target, precision="highest", memory_limit="8GiB")
     row = {"ms": milliseconds(lambda: H @ v), "error": relative_error(H @ v, exact @ v)}
     yield {"method": "mixed", "plan": H.plan.memory, **row}
-    if time := _kernels_alone(H._inner, v):  # type: ignore[attr-defined]
+    if time := _kernels_alone(H._source, v):  # type: ignore[attr-defined]
         yield {"method": "kernels", "ms": time}
 
 

@@ -34,7 +34,7 @@ def milliseconds(function: Callable[[], Any]) -> float:
 
 def compiled_product(H: Any, v: Any) -> Any:
     """The program that `H @ v` runs."""
-    return H._inner._linear_part.program.lower(*H._inner._residuals, v).compile()
+    return H._source._linear_part.program.lower(*H._source._residuals, v).compile()
 
 
 def program_gib(compiled: Any) -> float:

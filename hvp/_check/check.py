@@ -15,7 +15,8 @@ from hvp._compiler.frontend.call import Call
 from hvp._compiler.frontend.objective import Objective
 from hvp._compiler.options import Curvature, Options
 from hvp._operators import interface
-from hvp._operators.hosted import Hosted
+from hvp._operators.planned import Planned
+from hvp._operators.sources import Hosted
 from hvp._problems.frameworks import problem_of
 from hvp._problems.options import read_options
 from hvp._problems.protocol import NoSecondDerivative, NotCompiled, Problem, RandomLoss
@@ -101,13 +102,13 @@ def _untranslated(instead: NotCompiled) -> list[Finding]:
     remedy = "Nothing: operators then use PyTorch's own products, which are slower."
     findings = [Finding(TRANSLATION, False, problem, remedy)]
     try:
-        H = Hosted(instead.host(warns=False))
+        source = Hosted(instead.host(warns=False))
     except NoSecondDerivative as error:
         return [Finding(SECOND_DERIVATIVE, True, error.problem, error.remedy), *findings]
-    if hint := interface.non_finite_hint(H):
+    if hint := interface.traits_of(Planned(source)).non_finite_hint():
         findings.insert(0, Finding(non_finite.TOPIC, True, hint, "Mend that, and check again."))
-    elif H.asymmetry:
-        problem = f"A backward hook makes the matrix {H.asymmetry:.1%} from symmetric."
+    elif source.asymmetry:
+        problem = f"A backward hook makes the matrix {source.asymmetry:.1%} from symmetric."
         findings.insert(0, Finding(products.SYMMETRY, True, problem, "Remove the hook."))
     return findings
 

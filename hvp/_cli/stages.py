@@ -14,9 +14,9 @@ from hvp._cli.report import Report
 from hvp._cli.stopwatch import Duration, timed
 from hvp._compiler.plan.report import Plan
 from hvp._operators import interface
+from hvp._operators.structured import OneOfSeveral
 from hvp._params.space import zero_vector
-from hvp._runtime import processes
-from hvp._runtime.xla import compile_in_background
+from hvp._runtime import processes, scheduler
 
 DEFAULT_TOP = 10
 STAGES = ("top", "lowest", "trace", "density")
@@ -84,13 +84,13 @@ def solve(
 
     def wait_for(name: str) -> Any:
         if not started:
-            compile_in_background(partial(_compile_products, operator))
+            scheduler.in_background(partial(_compile_products, operator))
             for stage in names:
                 bar = {} if stage == name and processes.is_first() else {"progress": False}
-                started[stage] = pool.submit(solvers[stage], operator, **bar)
+                started[stage] = pool.submit(solvers[stage], OneOfSeveral(operator), **bar)
         return started[name].result()
 
-    with ThreadPoolExecutor(len(STAGES), "hvp", interface.is_one_of_several.set, (True,)) as pool:
+    with ThreadPoolExecutor(len(STAGES), "hvp") as pool:
         for name in names:
             if is_side_by_side:
                 with blaming_input("computing the spectrum"):

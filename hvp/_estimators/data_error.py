@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hvp._operators import interface
-from hvp._operators.interface import space_of
+from hvp._operators.base import Operator
+from hvp._operators.traits import OverBatches
 from hvp._params import draws
 from hvp._results.checkpoints import Checkpoint
 from hvp._runtime import processes
@@ -19,7 +19,7 @@ _MOST_PROBES = 32
 
 
 def probes_for(
-    A: Any, budget: int, checkpoint: Checkpoint | None, saved: dict[str, Any]
+    A: Operator, budget: int, checkpoint: Checkpoint | None, saved: dict[str, Any]
 ) -> tuple[int, int]:
     """How many blocks of how many probes to spend: at most a quarter of the budget, or two.
 
@@ -40,10 +40,10 @@ def probes_for(
 
 
 def data_stderr(
-    A: Any, seed: jax.Array, blocks: int, width: int, checkpoint: Checkpoint | None
+    A: OverBatches, seed: jax.Array, blocks: int, width: int, checkpoint: Checkpoint | None
 ) -> jax.Array:
     if A.traceable and checkpoint is None:
-        return _on_device(interface.for_compiling(A), seed, blocks, width)
+        return _on_device(A.for_compiling(), seed, blocks, width)
     phase = None
     if checkpoint is not None:
         order = [part["order"] for part in checkpoint.identity["contents"]["A"] if "order" in part]
@@ -53,7 +53,7 @@ def data_stderr(
 
 
 def _from_host(
-    A: Any, seed: jax.Array, blocks: int, width: int, checkpoint: Checkpoint | None
+    A: OverBatches, seed: jax.Array, blocks: int, width: int, checkpoint: Checkpoint | None
 ) -> jax.Array:
     found: list[tuple[jax.Array, jax.Array]] = []
     if checkpoint and (saved := checkpoint.read_identity()):
@@ -65,8 +65,8 @@ def _from_host(
         # None says that a row is not the same batch in all blocks.
         now["order"] = order if len(found) >= blocks or order == now["order"] else None
     while len(found) < blocks:
-        number = arguments.on_device(np.int32(len(found)), space_of(A))
-        probes = _probes(space_of(A), seed, number, width)
+        number = arguments.on_device(np.int32(len(found)), A.space)
+        probes = _probes(A.space, seed, number, width)
         found.append(_quadratics(A, probes) if A.traceable else A.batch_quadratics(probes))
         if checkpoint and (len(found) == blocks or checkpoint.is_due((len(found) + 1) * width)):
             checkpoint.save(len(found) * width, _beside(seed, found))
@@ -74,11 +74,11 @@ def _from_host(
     return _from_blocks(found, A.keeps_order and not is_mixed)
 
 
-def _types(A: Any, blocks: int, width: int, seed: jax.Array) -> Any:
+def _types(A: OverBatches, blocks: int, width: int, seed: jax.Array) -> Any:
     """Of what is known after some blocks."""
 
     def kind(*shape: int) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(shape, A.dtype, sharding=seed.sharding)
+        return jax.ShapeDtypeStruct(shape, A.space.dtype, sharding=seed.sharding)
 
     return [(kind(A.batch_count, width), kind(A.batch_count))] * blocks
 
@@ -92,9 +92,9 @@ def _draw(space: Any, seed: jax.Array, number: jax.Array, width: int) -> Any:
     return draws.sign_block(space, seed, arguments.MOST_PRODUCTS + number * width, width)
 
 
-def _measure(A: Any, seed: jax.Array, blocks: int, width: int) -> jax.Array:
+def _measure(A: OverBatches, seed: jax.Array, blocks: int, width: int) -> jax.Array:
     values, weights = jax.lax.map(
-        lambda number: A.batch_quadratics(_draw(space_of(A), seed, number, width)),
+        lambda number: A.batch_quadratics(_draw(A.space, seed, number, width)),
         jnp.arange(blocks, dtype=jnp.int32),
     )
     return _spread(list(zip(values, weights, strict=True)), keeps_order=True)

@@ -1,6 +1,5 @@
 """`density`: the distribution of eigenvalues, by stochastic Lanczos quadrature."""
 
-import functools
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -17,7 +16,6 @@ from hvp._params.space import Space, Vector
 from hvp._results import plots
 from hvp._results.archive import FilePath
 from hvp._results.base import Result
-from hvp._results.status import warn
 from hvp._runtime.caches import jit
 from hvp._runtime.types import Array, Key, Scalar
 from hvp._solvers.core import arguments, derivatives, recurrence
@@ -244,10 +242,6 @@ def density(
     solver = Quadrature(space, steps, probes // width, width, keep_basis)
     resumed = sized_as_before(solver, watch.saved_options(), "groups", "width")
     solver = resumed if resumed.groups * resumed.width == probes else solver
-    solve = functools.partial(run, solver, watch=watch)
-    ok, products, nodes, weights = derivatives.without_derivative("density", solve, A, seed)
-    if (fetched := arguments.fetch(ok)) and not fetched[0]:
-        warn(
-            "density met NaN or infinity in a product, so it is NaN.", arguments.non_finite_hint(A)
-        )
+    ok, products, nodes, weights = run(solver, A, seed, None, watch, derivatives.refused("density"))
+    arguments.warn_of_nan(A, "density met NaN or infinity in a product, so it is NaN.", ok)
     return DensityResult(ok, products, nodes, weights, space.size)

@@ -1,6 +1,5 @@
 """`diagonal`: the entries Aᵢᵢ, each with an error bar."""
 
-import functools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,7 +17,7 @@ from hvp._params.space import Space, Vector
 from hvp._results.archive import FilePath
 from hvp._results.base import Result
 from hvp._results.display import describe
-from hvp._results.status import Status, warn
+from hvp._results.status import Status
 from hvp._runtime.caches import jit
 from hvp._runtime.types import Array, Key, PyTree
 from hvp._solvers.core import arguments, derivatives
@@ -116,15 +115,11 @@ def diagonal(
     watch = read_watch(A, "diagonal", budget, progress, checkpoint, checkpoint_every)
     saved = watch.saved_options()
     solver, inputs = probing.prepare(A, "diagonal", "entry", budget, zero, zero, key, saved)
-    estimate = functools.partial(run, solver, watch=watch)
-    outcome = derivatives.without_derivative("diagonal", estimate, A, inputs)
+    outcome = run(solver, A, inputs, None, watch, derivatives.refused("diagonal"))
     ok = _is_finite(outcome.status)
-    if (fetched := arguments.fetch(ok)) and not fetched[0]:
-        warn(
-            "diagonal met NaN or infinity in a product, so it is NaN.", arguments.non_finite_hint(A)
-        )
+    arguments.warn_of_nan(A, "diagonal met NaN or infinity in a product, so it is NaN.", ok)
     value, stderr = outcome.value, outcome.stderr
-    if interface.is_gram_like(A):
+    if interface.traits_of(A).is_gram_like():
         value, stderr = _without_negatives(value, stderr, outcome.products)
     return DiagonalResult(ok, outcome.products, value, stderr, space_of(A))
 

@@ -260,8 +260,8 @@ def logdet(
     watch = read_watch(A, "logdet", None, progress, checkpoint, checkpoint_every)
     interface.reserve(A, width * each, "logdet", "choose fewer entries with wrt")
     solver = sized_as_before(LogQuadrature(space, width), watch.saved_options(), "width")
-    solve, rule = functools.partial(run, solver, watch=watch), functools.partial(_tangent, solver)
-    products, value, stderr, status, _ = derivatives.with_derivative(solve, rule, A, inputs)
+    rule = functools.partial(_tangent, solver)
+    products, value, stderr, status, _ = run(solver, A, inputs, None, watch, rule)
     if fetched := arguments.fetch(status, value, stderr):
         _report(A, *fetched)
     return LogdetResult(_has_converged(status), products, value, stderr, status)
@@ -277,7 +277,7 @@ def _tangent(
     outcome: Outcome,
 ) -> Outcome:
     """d log det = tr (A + damping·I)⁻¹·(dA + d damping·I)."""
-    (A, inputs), (dA, dinputs) = primals, tangents
+    (A, inputs, _), (dA, dinputs, _) = primals, tangents
     changes = [
         derivatives.directional(lambda x: x * outcome.slope, inputs.damping, dinputs.damping),
         derivatives.directional(_against_inverse(solver, A, inputs), A, dA),
@@ -298,7 +298,7 @@ def _against_inverse(
         (columns,) = space.to_form(ArrayForm.BLOCK, probes)
         solved = cg(A, columns, damping=inputs.damping, tol=inputs.eps**0.5)
         solutions = space.from_form(ArrayForm.BLOCK, [solved.x])
-        total = vectors.dot(solutions, interface.apply_inline(B, probes, is_block=True))
+        total = vectors.dot(solutions, interface.apply(B, probes, is_block=True))
         scale = 1 if solver.is_exhaustive else 1 / count
         # Rounding may stop a solve short of its tol, which is little beside the probes' scatter.
         is_near = (solved.status == Status.STAGNATED) & (solved.residual <= inputs.eps**0.25)
@@ -312,7 +312,7 @@ def _against_inverse(
 def _report(A: Operator, status: int, value: float, stderr: float) -> None:
     standing = f"at {value:.6g} ± {stderr:.2g}"
     if status == Status.NON_FINITE:
-        warn("logdet met NaN or infinity in a product.", arguments.non_finite_hint(A))
+        arguments.warn_of_nan(A, "logdet met NaN or infinity in a product.")
     elif status == Status.NEGATIVE_CURVATURE:
         warn(
             "logdet met an eigenvalue that is negative, or too small to tell from 0. Raise damping."

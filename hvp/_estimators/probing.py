@@ -44,7 +44,7 @@ _LARGEST_EXACT = 64  # a smaller operator costs less to read off than to sample
 class Inputs(NamedTuple):
     rtol: Array
     atol: Array
-    eps: Array  # of the best products
+    eps: Array  # of exact products
     noise: Array  # of the operator's own
     max_products: Array
     seed: Array
@@ -72,7 +72,7 @@ class State(NamedTuple):
     probes: jax.Array
     products: jax.Array
     status: jax.Array
-    is_exact: jax.Array | None = None  # whether true products have taken over from cheap ones
+    is_exact: jax.Array | None = None  # whether exact products have taken over from cheap ones
 
     @property
     def done(self) -> jax.Array:

@@ -121,7 +121,7 @@ def trace(
     names, groups = ([], None) if by is None else _read_parts(by, space_of(A))
     rtol = arguments.real(rtol, "rtol", A.dtype, least=0)
     atol = arguments.real(atol, "atol", A.dtype, least=0)
-    has_batches = interface.batch_term(A) is not None
+    has_batches = interface.traits_of(A).batch_term is not None
     budget = arguments.budget(max_products, 1000, least=4 if has_batches else 2)
     detail: probing.Detail = "leaf" if by else "total"
     watch = read_watch(A, "trace", None, progress, checkpoint, checkpoint_every)
@@ -135,12 +135,14 @@ def trace(
     def estimate(A: Operator, inputs: probing.Inputs) -> tuple[probing.Estimate, jax.Array | None]:
         inputs = arguments.on_device(inputs, space_of(A))
         outcome = run(solver, A, inputs, watch=watch)
-        if not blocks or (term := interface.batch_term(A)) is None:
+        if not blocks or (term := interface.traits_of(A).batch_term) is None:
             return outcome, None
-        error = data_error.data_stderr(term.operator, inputs.seed, blocks, width, watch.checkpoint)
-        return outcome, _scaled(*arguments.on_device((error, term.factor)))
+        error = data_error.data_stderr(term.batches, inputs.seed, blocks, width, watch.checkpoint)
+        return outcome, _scaled(*arguments.on_device((error, term.factors)))
 
-    outcome, data_stderr = derivatives.without_derivative("trace", estimate, A, inputs)
+    outcome, data_stderr = derivatives.with_derivative(
+        estimate, derivatives.refused("trace"), A, inputs
+    )
     ok, products, pairs = _summarize(outcome, blocks * width)
     value, stderr = outcome.value[0], outcome.stderr[0]
     if fetched := arguments.fetch(outcome.status, value, stderr, products, rtol, atol):
@@ -175,7 +177,12 @@ def _read_parts(by: object, space: Space) -> tuple[list[str], probing.Groups | N
     return list(by), tuple(groups)
 
 
-_scaled = jit(lambda error, factor: jnp.abs(jnp.asarray(factor, error.dtype)) * error)
+@jit
+def _scaled(error: jax.Array, factors: tuple[jax.Array, ...]) -> jax.Array:
+    factor: Scalar = 1.0
+    for outer in factors:
+        factor = outer * jnp.asarray(factor, outer.dtype)
+    return jnp.abs(jnp.asarray(factor, error.dtype)) * error
 
 
 def _summary(outcome: probing.Estimate, extra: int) -> tuple[PyTree, ...]:
@@ -191,7 +198,7 @@ def _report(
     A: Operator, status: int, value: float, stderr: float, products: int, rtol: float, atol: float
 ) -> None:
     if status == Status.NON_FINITE:
-        warn("trace met NaN or infinity in a product, so it is NaN.", arguments.non_finite_hint(A))
+        arguments.warn_of_nan(A, "trace met NaN or infinity in a product, so it is NaN.")
     elif status == Status.MAX_PRODUCTS:
         is_near_zero = abs(value) < 3 * stderr
         warn(

@@ -15,7 +15,7 @@ import numpy as np
 
 from hvp._influence.order import Ordered
 from hvp._influence.scoring import Scorer, Scores, Tally
-from hvp._influence.solving import Solved, System, joined, only_row
+from hvp._influence.solving import Solved, System, joined
 from hvp._influence.stored_format import migrated
 from hvp._operators.interface import space_of
 from hvp._params import vectors
@@ -154,9 +154,7 @@ class Run:
         if saved is None:
             return
         saved = migrated(saved, self._scorer.train, None if self._is_self else self._test)
-        if difference := identity.difference(saved, checkpoint.identity, self._system.A):
-            raise checkpoint.refusal(difference)
-        checkpoint.identity = identity.resumed(saved, checkpoint.identity)
+        identity.resume(checkpoint, saved, self._system.A)
         standing = saved["standing"]
         state = checkpoint.restore(self._types(standing["arrays"]))
         tally = Tally(self._scorer.space, self._scorer.top, state["tally"], standing["scored"])
@@ -179,7 +177,9 @@ class Run:
         inputs = {
             "damping": system.shift,
             "preconditioner": system.preconditioner,
-            "the gradient of losses": space_of(system.A).convert(only_row(gradient), scorer.space),
+            "the gradient of losses": space_of(system.A).convert(
+                vectors.only_row(gradient), scorer.space
+            ),
         }
         contents = {"losses on train": [self._contents(scorer.train)]}
         if not self._is_self:

@@ -58,7 +58,7 @@ class System:
         self.A, self.preconditioner = A, preconditioner
         self.tol, self.max_products = tol, max_products
         self._space, self._damping = space, damping
-        self._inverse = interface.damped_inverse(A, damping)
+        self._inverse = interface.traits_of(A).damped_inverse(damping)
         # A block is one (n, k) array, which would gather sharded parameters.
         self._takes_trees = space is interface.space_of(A) and bool(space.layout.apart)
 
@@ -86,7 +86,9 @@ class System:
         found = linear.solve(
             MinimalResidual,
             self.A,
-            space.from_vector(only_row(gradients) if self._takes_trees else gradients, form),
+            space.from_vector(
+                vectors.only_row(gradients) if self._takes_trees else gradients, form
+            ),
             damping=self._damping,
             tol=self.tol,
             x0=None,
@@ -97,7 +99,7 @@ class System:
             watching=watch,
         )
         if self._takes_trees:
-            solutions = _as_one_row(space.to_vector(found.x, "x")[0])
+            solutions = vectors.as_block(space.to_vector(found.x, "x")[0])
         else:
             solutions = _as_rows(space, found.x)
         ending = tuple(map(jnp.atleast_1d, (found.residual, found.converged, found.status)))
@@ -106,14 +108,12 @@ class System:
 
 
 _as_rows = jit(lambda space, columns: space.from_form(ArrayForm.BLOCK, [columns]), static_argnums=0)
-only_row = jit(lambda block: tuple(piece[0] for piece in block))
-_as_one_row = jit(lambda vector: tuple(piece[None] for piece in vector))
 _own_overlaps = jit(jax.vmap(vectors.dot))
 
 
 @functools.partial(jit, static_argnums=1)
 def _times(inverse: Operator, space: Space, block: Vector) -> Vector:
-    return interface.apply_between(inverse, space, space, block, True)
+    return interface.apply(inverse, block, True, space)
 
 
 def _closed(gradients: Vector, solutions: Vector) -> Solved:

@@ -1,15 +1,12 @@
-"""`LinearMap` and `Operator`, with their algebra."""
+"""`LinearMap` and `Operator`: what users may call. `expressions` computes what they build."""
 
-import abc
-import functools
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self, overload
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hvp._operators import blocks, exports, expressions, interface
+from hvp._operators import exports, expressions, interface
 from hvp._operators.expressions import (
     Composition,
     DiagonalShift,
@@ -18,18 +15,17 @@ from hvp._operators.expressions import (
     Shift,
     Sum,
     fold,
+    read_scalar,
 )
-from hvp._operators.products import BuiltIn, Products, call_on_flat
+from hvp._operators.products import BuiltIn, Products, by_vector, call_on_flat
 from hvp._params.diagonals import is_diagonal, read_diagonal
 from hvp._params.forms import ArrayForm
 from hvp._params.selection import subspace
-from hvp._params.space import Space, Vector
+from hvp._params.space import Vector
 from hvp._params.trees import is_array
-from hvp._runtime import scalars
 from hvp._runtime.caches import jit
 from hvp._runtime.tensors import in_the_form_of, tensors_in, to_arrays
 from hvp._runtime.types import Array, PyTree, Scalar, Wrt
-from hvp._runtime.xla import is_top_level
 
 if TYPE_CHECKING:
     import lineax
@@ -127,13 +123,13 @@ class LinearMap(Products):
         return self * -1.0
 
     def __mul__(self, factor: Scalar) -> Any:
-        return _applied(Scaling(_scalar(factor, self.dtype, "An operator's factor")), self)
+        return _applied(Scaling(read_scalar(factor, self.dtype, "An operator's factor")), self)
 
     __rmul__ = __mul__
 
     def __truediv__(self, divisor: Scalar) -> Any:
         least = float(np.finfo(self.dtype).tiny)
-        return self * _reciprocal(_scalar(divisor, self.dtype, "An operator's divisor", least))
+        return self * _reciprocal(read_scalar(divisor, self.dtype, "An operator's divisor", least))
 
     def to_dense(self) -> jax.Array:
         """The matrix as an array, from one product a column. Refused above 16,384² entries."""
@@ -209,7 +205,7 @@ class Operator(LinearMap):
         """A + sI, or A + diag(s) for a flat vector or a tree like params whose leaves broadcast."""
         if is_diagonal(s):
             return diagonally_shifted(self, read_diagonal(self._space, s, "The shift s"))
-        return _SymmetricExpression(Shift(_scalar(s, self.dtype, "The shift s")), self)
+        return _SymmetricExpression(Shift(read_scalar(s, self.dtype, "The shift s")), self)
 
     def block(self, wrt: Wrt) -> "Operator":
         """The rows and columns that `wrt` selects, such as one layer's.
@@ -234,60 +230,10 @@ class Operator(LinearMap):
 _reciprocal = jit(lambda x: 1 / x)
 
 
-def _scalar(value: Scalar, dtype: np.dtype, what: str, least: float = 0.0) -> jax.Array:
-    """A finite number of at least this size. One that is traced is taken on trust."""
-    scalars.require_real(value, what, " For a product, write A @ v.")
-    if not isinstance(value, jax.core.Tracer):
-        known = float(jax.device_get(value))
-        if not abs(known) <= float(np.finfo(dtype).max):
-            raise ValueError(f"{what} must be finite in {dtype}, but is {known}.")
-        if abs(known) < least:
-            raise ValueError(f"{what} must not be zero in {dtype}, but is {known}.")
-    if isinstance(value, jax.Array):
-        return value.astype(dtype)
-    return jax.device_put(np.array(value, dtype))
+# Each of these gives the public methods to a kind of matrix that the methods above build.
 
 
-class Combination(BuiltIn, LinearMap):
-    """A matrix made of others. Its products are written once, for a vector or a block."""
-
-    @abc.abstractmethod
-    def _combine(self, given: Vector, is_block: bool) -> Vector: ...
-
-    def _apply(self, vector: Vector) -> Vector:
-        return self._combine(vector, False)
-
-    def _apply_block(self, block: Vector) -> Vector:
-        return self._combine(block, True)
-
-    def _is_compiled(self) -> bool:
-        # Beside long products, it costs little to combine them one operation at a time.
-        return all(x._is_compiled() and interface.has_long_products(x) for x in self._operands())
-
-    def _settled(self) -> Self:
-        settled = super()._settled()
-        for old, new in zip(self._operands(), settled._operands(), strict=True):
-            if old._space.layout == self._space.layout != new._space.layout:
-                return settled._replace(_space=replace(self._space, layout=new._space.layout))
-        return settled
-
-
-class _Expression(Combination):
-    """An operation on matrices. It takes over the parts of those that are expressions."""
-
-    def __init__(self, operation: Operation, *operands: LinearMap) -> None:
-        self._space, self._image = operation.spaces(*map(expressions.node_of, operands))
-        self._parts: list[Products | Operation] = []
-        for operand in operands:
-            self._parts += operand._parts if isinstance(operand, _Expression) else [operand]
-        self._parts.append(operation)
-
-    def _operands(self) -> list[Products]:
-        return [part for part in self._parts if isinstance(part, Products)]
-
-    def _combine(self, given: Vector, is_block: bool) -> Vector:
-        return expressions.multiply(self._parts, given, is_block)
-
+class _Expression(expressions.Expression, LinearMap):
     @property
     def T(self) -> Any:
         def transposed(operation: Operation, *operands: LinearMap) -> LinearMap:
@@ -296,29 +242,27 @@ class _Expression(Combination):
 
         return fold(self._parts, lambda x: x.T, transposed)
 
-    def _settled(self) -> Self:
-        settled = self._with_operands(lambda operand: operand._settled())
-        root = expressions.root_of(settled._parts)
-        return settled._replace(_space=root.space, _image=root.image)
 
-    def _scalars(self) -> list[jax.Array]:
-        lists = (x.scalars() if isinstance(x, Operation) else x._scalars() for x in self._parts)
-        return [scalar for scalars in lists for scalar in scalars]
-
-    def _is_semidefinite(self) -> bool:
-        return fold(
-            self._parts, lambda x: x._is_semidefinite(), lambda x, *y: x.is_semidefinite(*y)
-        )
-
-    def _error_bound(self) -> Scalar | None:
-        return fold(self._parts, lambda x: x._error_bound(), lambda x, *y: x.error_bound(*y))
-
-    def _over_batches(self) -> tuple[Scalar, Products] | None:
-        return fold(self._parts, lambda x: x._over_batches(), lambda x, *y: x.over_batches(*y))
+class _SymmetricExpression(expressions.Expression, Operator):
+    pass
 
 
-class _SymmetricExpression(_Expression, Operator):
-    T = Operator.T
+class _Block(expressions.Block, Operator):
+    pass
+
+
+class _Transposed(BuiltIn, LinearMap):
+    def __init__(self, inner: LinearMap) -> None:
+        self._inner, self._space, self._image = inner, inner._image, inner._space
+
+    @by_vector
+    def _apply(self, vector: Vector) -> Vector:
+        name = f"{self._inner._name()}.rmatvec"
+        return call_on_flat(self._inner.rmatvec, name, self._space, self._image, vector)
+
+    @property
+    def T(self) -> LinearMap:
+        return self._inner
 
 
 def _applied(operation: Operation, *operands: LinearMap) -> Any:
@@ -329,61 +273,3 @@ def _applied(operation: Operation, *operands: LinearMap) -> Any:
 
 def diagonally_shifted(A: Operator, diagonal: Vector) -> Operator:
     return _SymmetricExpression(DiagonalShift(diagonal), A)
-
-
-class _Transposed(BuiltIn, LinearMap):
-    def __init__(self, inner: LinearMap) -> None:
-        self._inner, self._space, self._image = inner, inner._image, inner._space
-
-    def _apply(self, vector: Vector) -> Vector:
-        name = f"{self._inner._name()}.rmatvec"
-        return call_on_flat(self._inner.rmatvec, name, self._space, self._image, vector)
-
-    @property
-    def T(self) -> LinearMap:
-        return self._inner
-
-
-class _Block(Combination, Operator):
-    _MOST_WHOLE_BYTES = 2**28  # solvers size their blocks for the short vectors
-
-    def __init__(self, inner: Operator, space: Space) -> None:
-        self._inner, self._space = inner, space
-
-    def _combine(self, given: Vector, is_block: bool) -> Vector:
-        inner, whole = self._inner, self._inner._space
-        apply = interface.apply if is_top_level() else interface.apply_inline
-        product = apply(inner, _moved(whole, self._space, given, is_block), is_block)
-        return _moved(self._space, whole, product, is_block)
-
-    def _apply_block(self, block: Vector) -> Vector:
-        most = max(1, self._MOST_WHOLE_BYTES // self._inner._space.vector_bytes)
-        if len(block[0]) <= most:
-            return self._combine(block, True)
-        if not self.traceable:
-            return blocks.from_host(self._apply, block)
-        return blocks.in_blocks(self._apply, block, most)
-
-    def _is_compiled(self) -> bool:
-        return self._space.layout.mesh is None
-
-    def _shares_its_product(self) -> bool:
-        return True
-
-    def _is_semidefinite(self) -> bool:
-        return self._inner._is_semidefinite()
-
-    def _is_gram_like(self) -> bool:
-        return self._inner._is_gram_like()
-
-
-@functools.partial(jit, static_argnums=(0, 1, 3))
-def _moved(goal: Space, source: Space, given: Vector, is_block: bool) -> Vector:
-    """The entries that two spaces over the same parameters share, and zero for the others."""
-
-    def move(vector: Vector) -> Vector:
-        leaves = dict(zip(source.positions, source.to_leaves(vector), strict=True))
-        zeros = zip(goal.positions, goal.to_leaves(goal.zeros()), strict=True)
-        return goal.from_leaves([leaves.get(*pair) for pair in zeros])
-
-    return jax.vmap(move)(given) if is_block else move(given)

@@ -1,6 +1,6 @@
 """A function of one vector, applied to each vector of a block."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -10,14 +10,24 @@ from hvp._params.space import Vector
 Multiply = Callable[[Vector], Vector]
 
 
-def in_blocks(multiply: Multiply, block: Vector, block_size: int | None = None) -> Vector:
-    """At most `block_size` vectors at a time, and from one call site, so it is compiled once."""
-    if block_size != 1 or len(block[0]) == 0:
+def for_each(
+    multiply: Multiply,
+    given: Vector,
+    is_block: bool,
+    most: int | None = None,
+    traceable: bool = True,
+) -> Vector:
+    """A block goes at most `most` vectors at a time, from one call site, so it is compiled once."""
+    if not is_block:
+        return multiply(given)
+    if not traceable:
+        return stacked([multiply(vector) for vector in zip(*given, strict=True)]) or given
+    if most != 1 or len(given[0]) == 0:
         try:
-            return _vectorized(multiply, block, block_size or len(block[0]))
+            return _vectorized(multiply, given, most or len(given[0]))
         except NotImplementedError:
             pass  # some operation, such as `ragged_dot`, has no rule for `vmap`
-    return jax.lax.map(multiply, block)
+    return jax.lax.map(multiply, given)
 
 
 def _vectorized(multiply: Multiply, block: Vector, block_size: int) -> Vector:
@@ -35,10 +45,8 @@ def _vectorized(multiply: Multiply, block: Vector, block_size: int) -> Vector:
     return tuple(piece.reshape(rounds * width, *piece.shape[2:])[:count] for piece in products)
 
 
-def from_host(multiply: Multiply, block: Vector) -> Vector:
-    """One vector after another, for a function that JAX cannot trace."""
-    products = [multiply(vector) for vector in zip(*block, strict=True)]
-    return tuple(map(jnp.stack, zip(*products, strict=True))) if products else block
+def stacked(vectors: Sequence[Vector]) -> Vector:
+    return tuple(map(jnp.stack, zip(*vectors, strict=True)))
 
 
 def quadratics(block: Vector, products: Vector) -> jax.Array:

@@ -24,7 +24,7 @@ def contents_of(A: Products) -> list[Contents]:
     """An entry for each matrix in it, and for each that its Python code can reach."""
     found, waiting, seen = list[Contents](), [A], {id(A)}
     for whole in waiting:  # which grows as it goes
-        for part in whole._walk():
+        for part in _parts(whole):
             own, space = part._own_contents(), part._space
             seen.add(id(part))
             reached = read_hidden(own)
@@ -35,6 +35,13 @@ def contents_of(A: Products) -> list[Contents]:
             if own or not found or entries != found[-1]["entries"]:  # or it merely joins others
                 found.append(own | {"entries": entries})
     return found
+
+
+def _parts(A: Products) -> Iterator[Products]:
+    """The operands at any depth, each after its own, and last the matrix itself."""
+    for operand in A._operands():
+        yield from _parts(operand)
+    yield A
 
 
 def read_hidden(contents: Contents) -> list[Products]:

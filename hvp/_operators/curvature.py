@@ -3,151 +3,91 @@
 import inspect
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, Literal, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 import jax
 
 from hvp._compiler.frontend.emptiness import refuse_by_value
 from hvp._compiler.options import Curvature, Method, Options, Precision
-from hvp._compiler.plan.report import Plan
-from hvp._operators import interface
-from hvp._operators.base import Combination, Operator
 from hvp._operators.batches.resident import Resident
 from hvp._operators.batches.streamed import Streamed
-from hvp._operators.finite_differences import measure_noise
-from hvp._operators.hosted import Hosted
-from hvp._operators.one_batch import OneBatch
-from hvp._operators.planned import Compiled, Planned
-from hvp._operators.products import Products
-from hvp._params.space import Vector
+from hvp._operators.measuring import measure_noise
+from hvp._operators.planned import Planned, Source
+from hvp._operators.sources import Compiled, Hosted, OneBatch
 from hvp._problems.batches.problem import BatchProblem, Data, no_batches_error
 from hvp._problems.frameworks import problem_of
 from hvp._problems.options import read_options
 from hvp._problems.protocol import NotCompiled
 from hvp._runtime.types import Function, PyTree, Scalar, Wrt
 
+Matrix = TypeVar("Matrix", bound=Planned)
 Decorated = TypeVar("Decorated", bound=Callable[..., Any])
 
 
-class _Curvature(Combination, Operator):
-    """What the three matrices share, on one batch or over many."""
+def _on_batch(
+    functions: dict[str, Function], params: PyTree, args: Sequence[Any], wrt: Wrt, options: Options
+) -> Source:
+    try:
+        source: Source = problem_of(functions, params, wrt, options).on_batch(args, OneBatch)
+    except NotCompiled as instead:
+        source = Hosted(instead.host())
+    refuse_by_value(source.value, source.gradient, args, [*functions][-1])
+    return source
 
-    _kind: ClassVar[Curvature]
-    __slots__ = ("_stripped",)  # outside the pytree
 
-    def _hold(self, inner: Planned) -> Self:
-        self._inner, self._space = inner, inner._space
-        return self
+def _from_batches(
+    cls: type[Matrix],
+    functions: dict[str, Function],
+    params: PyTree,
+    batches: Iterable[PyTree],
+    *,
+    args: Sequence[Any] = (),
+    reduction: Literal["mean", "sum"] = "mean",
+    weight: Callable[[PyTree], Scalar] | None = None,
+    sharding: jax.NamedSharding | None = None,
+    wrt: Wrt = None,
+    precision: Precision | Literal["auto"] = "auto",
+    memory_limit: int | str | None = None,
+    has_aux: bool = False,
+    method: Method = "autodiff",
+) -> Matrix:
+    is_auto = isinstance(precision, str) and precision == "auto"
+    chosen = None if is_auto else precision
+    options = read_options(cls._kind, chosen, memory_limit, has_aux, method, True)
+    data = Data(batches, args, reduction, weight, sharding)
 
-    @property
-    def plan(self) -> Plan:
-        """What was chosen for precision, rewrites and memory, and why. Print it."""
-        return self._inner.plan
-
-    @property
-    def value(self) -> jax.Array:
-        """The loss at the parameters."""
-        return self._inner.value
-
-    @property
-    def gradient(self) -> PyTree:
-        """The loss's gradient, as a tree like the parameters."""
-        return self._space.from_vector(self._inner.gradient, self._space.template)
-
-    def _build(
-        self,
-        functions: dict[str, Function],
-        params: PyTree,
-        args: Sequence[Any],
-        wrt: Wrt,
-        options: Options,
-    ) -> None:
+    def build(problem: BatchProblem, options: Options) -> Compiled:
+        if problem.batches.is_loader:
+            return Streamed(problem, options)
+        if not (listed := list(problem.read())):
+            raise no_batches_error()
+        resident = replace(options, precision="mixed") if is_auto else options
         try:
-            self._hold(problem_of(functions, params, wrt, options).on_batch(args, OneBatch))
-        except NotCompiled as instead:
-            self._hold(Hosted(instead.host()))
-        refuse_by_value(self.value, self._inner.gradient, args, [*functions][-1])
+            return Resident(problem, listed, resident)
+        except MemoryError:
+            problem.batches.freeze()
+            return Streamed(problem, options, ", because they do not fit on the device")
 
-    @classmethod
-    def _from_batches(
-        cls,
-        functions: dict[str, Function],
-        params: PyTree,
-        batches: Iterable[PyTree],
-        *,
-        args: Sequence[Any] = (),
-        reduction: Literal["mean", "sum"] = "mean",
-        weight: Callable[[PyTree], Scalar] | None = None,
-        sharding: jax.NamedSharding | None = None,
-        wrt: Wrt = None,
-        precision: Precision | Literal["auto"] = "auto",
-        memory_limit: int | str | None = None,
-        has_aux: bool = False,
-        method: Method = "autodiff",
-    ) -> Self:
-        is_auto = isinstance(precision, str) and precision == "auto"
-        chosen = None if is_auto else precision
-        options = read_options(cls._kind, chosen, memory_limit, has_aux, method, True)
-        data = Data(batches, args, reduction, weight, sharding)
-
-        def build(problem: BatchProblem, options: Options) -> Compiled:
-            if problem.batches.is_loader:
-                return Streamed(problem, options)
-            if not (listed := list(problem.read())):
-                raise no_batches_error()
-            resident = replace(options, precision="mixed") if is_auto else options
-            try:
-                return Resident(problem, listed, resident)
-            except MemoryError:
-                problem.batches.freeze()
-                return Streamed(problem, options, ", because they do not fit on the device")
-
-        try:
-            inner: Planned = problem_of(functions, params, wrt, options).over_batches(data, build)
-        except NotCompiled as instead:
-            inner = Hosted(instead.host())
-        if data.weigher:
-            inner.plan = replace(inner.plan, notes=(*inner.plan.notes, data.weigher.note))
-        return cls.__new__(cls)._hold(inner)
-
-    def _operands(self) -> list[Products]:
-        return [self._inner]
-
-    def _for_compiling(self) -> Any:
-        # Kept, because on a small network this would be a tenth of each `H @ v`.
-        if not hasattr(self, "_stripped"):
-            self._stripped = self._inner._for_compiling()
-        return self._stripped
-
-    def _combine(self, given: Vector, is_block: bool) -> Vector:
-        return interface.apply_inline(self._inner, given, is_block)
-
-    def _is_compiled(self) -> bool:
-        return self._inner._is_compiled()
-
-    def _error_bound(self) -> Scalar | None:
-        return self._inner._error_bound()
-
-    def _is_semidefinite(self) -> bool:
-        return self._kind is Curvature.EMPIRICAL_FISHER  # a criterion need not be convex
-
-    def _is_gram_like(self) -> bool:
-        return self._kind is not Curvature.HESSIAN
-
-    def _over_batches(self) -> tuple[Scalar, Products] | None:
-        return (1.0, self._inner) if getattr(self._inner, "batch_count", None) else None
+    try:
+        source: Source = problem_of(functions, params, wrt, options).over_batches(data, build)
+    except NotCompiled as instead:
+        source = Hosted(instead.host())
+    if data.weigher:
+        source.plan = replace(source.plan, notes=(*source.plan.notes, data.weigher.note))
+    Planned.__init__(A := cls.__new__(cls), source)
+    return A
 
 
 def _with_batch_options(method: Decorated) -> Decorated:
     """Shows in `help` the keywords that `**options` stands for."""
-    own, shared = inspect.signature(method), inspect.signature(_Curvature._from_batches)
+    own, shared = inspect.signature(method), inspect.signature(_from_batches)
     leading = [p for p in own.parameters.values() if p.kind is not p.VAR_KEYWORD]
     keywords = [p for p in shared.parameters.values() if p.kind is p.KEYWORD_ONLY]
     method.__signature__ = own.replace(parameters=leading + keywords)  # type: ignore[attr-defined]
     return method
 
 
-class Hessian(_Curvature):
+class Hessian(Planned):
     """H = ∇²loss(params, *args), as an operator.
 
     A product H·v is the derivative of the gradient along v, after Pearlmutter, "Fast exact
@@ -184,9 +124,10 @@ class Hessian(_Curvature):
         method: Method = "autodiff",
     ) -> None:
         options = read_options(self._kind, precision, memory_limit, has_aux, method)
-        self._build({"loss": loss}, params, args, wrt, options)
+        source = _on_batch({"loss": loss}, params, args, wrt, options)
         if method == "finite_difference":
-            self._inner.plan = replace(self.plan, eps=measure_noise(self))
+            source.plan = replace(source.plan, eps=measure_noise(Planned(source)))
+        super().__init__(source)
 
     @classmethod
     @_with_batch_options
@@ -213,10 +154,10 @@ class Hessian(_Curvature):
             precision: "auto" is "mixed" on the device, and None when streamed.
             method: "pytorch" is as for `hvp`.
         """
-        return cls._from_batches({"loss": loss}, params, batches, **options)
+        return _from_batches(cls, {"loss": loss}, params, batches, **options)
 
 
-class GaussNewton(_Curvature):
+class GaussNewton(Planned):
     """G = Jᵀ·∇²criterion·J, where J is the Jacobian of `forward(params, *args)`.
 
     It is the Hessian without the curvature of the model itself, and its products are those of
@@ -248,7 +189,7 @@ class GaussNewton(_Curvature):
     ) -> None:
         options = read_options(self._kind, precision, memory_limit, has_aux, method)
         functions = {"forward": forward, "criterion": criterion}
-        self._build(functions, params, args, wrt, options)
+        super().__init__(_on_batch(functions, params, args, wrt, options))
 
     @classmethod
     @_with_batch_options
@@ -261,12 +202,12 @@ class GaussNewton(_Curvature):
         **options: Any,
     ) -> Self:
         """As `Hessian.from_batches`. Both functions take the batch as their second argument."""
-        return cls._from_batches(
-            {"forward": forward, "criterion": criterion}, params, batches, **options
+        return _from_batches(
+            cls, {"forward": forward, "criterion": criterion}, params, batches, **options
         )
 
 
-class EmpiricalFisher(_Curvature):
+class EmpiricalFisher(Planned):
     """F = (1/N)·Σᵢ ∇ℓᵢ·∇ℓᵢᵀ, where `losses(params, *args)` returns the N losses ℓᵢ.
 
     No gradient of a single example is formed. `.value` and `.gradient` are those of the mean loss,
@@ -295,7 +236,7 @@ class EmpiricalFisher(_Curvature):
         method: Method = "autodiff",
     ) -> None:
         options = read_options(self._kind, precision, memory_limit, has_aux, method)
-        self._build({"losses": losses}, params, args, wrt, options)
+        super().__init__(_on_batch({"losses": losses}, params, args, wrt, options))
 
     @classmethod
     @_with_batch_options
@@ -307,4 +248,4 @@ class EmpiricalFisher(_Curvature):
         **options: Any,
     ) -> Self:
         """As `Hessian.from_batches`, for `losses(params, batch, *args)`."""
-        return cls._from_batches({"losses": losses}, params, batches, **options)
+        return _from_batches(cls, {"losses": losses}, params, batches, **options)

@@ -85,7 +85,7 @@ def to_lineax(A: Products, positive_semidefinite: bool) -> "lineax.AbstractLinea
             "lineax traces its operators, but this one's products run from the host. "
             "Use hvp.cg or to_scipy()."
         )
-    is_semidefinite = positive_semidefinite or A._is_semidefinite()
+    is_semidefinite = positive_semidefinite or A._traits().is_semidefinite()
     return lineax.FunctionLinearOperator(
         jax.tree_util.Partial(interface.multiply, A),
         jax.ShapeDtypeStruct(A.shape[:1], A.dtype),

@@ -1,28 +1,30 @@
-"""Sums, products, factors and shifts of matrices, as a flat list in postfix order.
+"""Matrices that are made of others: sums, products, factors, shifts and blocks.
 
-A loop can build an expression that is deeper than Python's stack, so nothing here is recursive, and
-neither is the pytree that holds the list.
+A loop can build an expression that is deeper than Python's stack. So an expression is a flat list
+in postfix order, and neither the code here nor the pytree that holds the list is recursive.
 """
 
 import abc
+import functools
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hvp._operators import interface
+from hvp._operators import blocks, interface
 from hvp._operators.fields import Fields
-from hvp._operators.products import Products
+from hvp._operators.products import BuiltIn, Products
+from hvp._operators.traits import BatchTerm, Traits
 from hvp._params import vectors
 from hvp._params.space import Space, Vector
+from hvp._runtime import scalars
 from hvp._runtime.caches import jit
 from hvp._runtime.types import Scalar
 
 Answer = TypeVar("Answer")
-BatchTerm = tuple[Scalar, Products] | None
 
 Work = Generator[tuple["Node", Vector], Vector, Vector]
 """Yields an operand and a vector, is sent their product, and at last returns its own."""
@@ -38,9 +40,10 @@ class Node(NamedTuple):
 
 
 class Operation(Fields, abc.ABC):
-    """Its methods take an answer for each operand, and give the answer for the result."""
+    """Checkpoints hold the names of its subclasses, so those must stay."""
 
     arity = 1
+    keeps_semidefinite = True  # unless its scalar is negative
 
     @abc.abstractmethod
     def multiply(self, node: Node, given: Vector, is_block: bool) -> Work: ...
@@ -48,19 +51,10 @@ class Operation(Fields, abc.ABC):
     def spaces(self, *operands: Node) -> tuple[Space, Space]:
         return operands[0].space, operands[0].image
 
-    def is_semidefinite(self, *flags: bool) -> bool:
-        return False
-
-    def error_bound(self, *bounds: Scalar | None) -> Scalar | None:
-        return None
-
-    def over_batches(self, *terms: BatchTerm) -> BatchTerm:
+    def batch_term(self, *terms: BatchTerm | None) -> BatchTerm | None:
         # Two such terms may or may not be over the same data, so their errors cannot be joined.
         found = [term for term in terms if term]
         return found[0] if len(found) == 1 else None
-
-    def scalars(self) -> list[jax.Array]:
-        return []
 
 
 class Sum(Operation):
@@ -79,12 +73,10 @@ class Sum(Operation):
         is_square = left.space.size == left.image.size
         return space, space if is_square else _common_space(left.image, right.image, "add")
 
-    def is_semidefinite(self, *flags: bool) -> bool:
-        return all(flags)
-
 
 class Composition(Operation):
     arity = 2
+    keeps_semidefinite = False
 
     def multiply(self, node: Node, given: Vector, is_block: bool) -> Work:
         left, right = node.operands
@@ -102,32 +94,22 @@ class Composition(Operation):
         )
         return space, image
 
-    def over_batches(self, *terms: BatchTerm) -> BatchTerm:
+    def batch_term(self, *terms: BatchTerm | None) -> None:
         return None
 
 
 class _WithScalar(Operation):
-    def __init__(self, scalar: jax.Array) -> None:
+    def __init__(self, scalar: Any) -> None:
         self.scalar = scalar
-
-    def is_semidefinite(self, *flags: bool) -> bool:
-        is_known = flags[0] and not isinstance(self.scalar, jax.core.Tracer)
-        return is_known and bool(jax.device_get(self.scalar) >= 0)
-
-    def scalars(self) -> list[jax.Array]:
-        return [self.scalar]
 
 
 class Scaling(_WithScalar):
     def multiply(self, node: Node, given: Vector, is_block: bool) -> Work:
         return vectors.scale(self.scalar, (yield node.operands[0], given))
 
-    def error_bound(self, *bounds: Scalar | None) -> Scalar | None:
-        return bounds[0]
-
-    def over_batches(self, *terms: BatchTerm) -> BatchTerm:
+    def batch_term(self, *terms: BatchTerm | None) -> BatchTerm | None:
         (term,) = terms
-        return term and (_times(self.scalar, term[0]), term[1])
+        return term and BatchTerm(term.batches, (*term.factors, self.scalar))
 
 
 class Shift(_WithScalar):
@@ -135,23 +117,153 @@ class Shift(_WithScalar):
         return vectors.add((yield node.operands[0], given), self.scalar, given)
 
 
-class DiagonalShift(Operation):
-    def __init__(self, diagonal: Vector) -> None:
-        self.diagonal = diagonal
+class DiagonalShift(_WithScalar):
+    """Its scalar is a vector."""
+
+    keeps_semidefinite = False
 
     def multiply(self, node: Node, given: Vector, is_block: bool) -> Work:
         product = yield node.operands[0], given
-        return (_add_to_each if is_block else _add_diagonal)(product, self.diagonal, given)
-
-    def scalars(self) -> list[jax.Array]:
-        return [_checksum(self.diagonal)]
+        return (_add_to_each if is_block else _add_diagonal)(product, self.scalar, given)
 
 
-Parts = Sequence[Products | Operation]
+def read_scalar(value: Scalar, dtype: np.dtype, what: str, least: float = 0.0) -> jax.Array:
+    """A finite number of at least this size. One that is traced is taken on trust."""
+    scalars.require_real(value, what, " For a product, write A @ v.")
+    if not isinstance(value, jax.core.Tracer):
+        known = float(jax.device_get(value))
+        if not abs(known) <= float(np.finfo(dtype).max):
+            raise ValueError(f"{what} must be finite in {dtype}, but is {known}.")
+        if abs(known) < least:
+            raise ValueError(f"{what} must not be zero in {dtype}, but is {known}.")
+    if isinstance(value, jax.Array):
+        return value.astype(dtype)
+    return jax.device_put(np.array(value, dtype))
+
+
+class Expression(BuiltIn):
+    """An operation on matrices. It takes over the parts of those that are expressions."""
+
+    def __init__(self, operation: Operation, *operands: Products) -> None:
+        self._space, self._image = operation.spaces(*map(_node_of, operands))
+        self._parts: list[Products | Operation] = []
+        for operand in operands:
+            self._parts += operand._parts if isinstance(operand, Expression) else [operand]
+        self._parts.append(operation)
+
+    def _operands(self) -> list[Products]:
+        return [part for part in self._parts if isinstance(part, Products)]
+
+    def _apply(self, given: Vector, is_block: bool) -> Vector:
+        def whole() -> Work:
+            return (yield _root_of(self._parts), given)
+
+        waiting = [whole()]
+        product: Any = None
+        while waiting:
+            try:
+                node, vector = waiting[-1].send(product)
+            except StopIteration as end:
+                waiting.pop()
+                product = end.value
+                continue
+            if isinstance(node.part, Operation):
+                waiting.append(node.part.multiply(node, vector, is_block))
+                product = None
+            else:
+                product = node.part._apply(vector, is_block)
+        return tuple(product)
+
+    def _traits(self) -> Traits:
+        parts: list[Any] = [x if isinstance(x, Operation) else x._traits() for x in self._parts]
+        operands = [x for x in parts if isinstance(x, Traits)]
+        operations = [x for x in parts if isinstance(x, Operation)]
+        is_semidefinite = all(x.semidefinite for x in operands)
+        is_semidefinite &= all(x.keeps_semidefinite for x in operations)
+        traits = Traits.inherited(
+            operands,
+            is_compiled=all(x.is_queued for x in operands),
+            semidefinite=is_semidefinite,
+            gram_like=is_semidefinite,
+            batch_term=fold(parts, lambda x: x.batch_term, lambda x, *y: x.batch_term(*y)),
+        )
+        if all(isinstance(x, Scaling) for x in operations):
+            traits = traits._replace(error_bound=operands[0].error_bound)
+        # Checkpoints hold the scalars in this order.
+        each = (
+            (x.scalar,) if isinstance(x, _WithScalar) else getattr(x, "scalars", ()) for x in parts
+        )
+        return traits._replace(scalars=tuple(scalar for found in each for scalar in found))
+
+    def _settled(self) -> Self:
+        settled = super()._settled()
+        root = _root_of(settled._parts)
+        return settled._replace(_space=root.space, _image=root.image)
+
+
+class Wrapper(BuiltIn):
+    """A square matrix whose products are those of one other."""
+
+    def __init__(self, inner: Products, space: Space | None = None) -> None:
+        self._inner, self._space = inner, space or inner._space
+
+    def _apply(self, given: Vector, is_block: bool) -> Vector:
+        product = self._inner._apply(given, is_block)
+        return interface.converted(self._space, product, self._inner._image, is_block)
+
+    def _traits(self) -> Traits:
+        inner = self._inner._traits()
+        return Traits.inherited([inner], is_compiled=inner.is_queued)
+
+    def _settled(self) -> Self:
+        settled = super()._settled()
+        layout = settled._inner._space.layout
+        if self._inner._space.layout == self._space.layout != layout:
+            return settled._replace(_space=replace(self._space, layout=layout))
+        return settled
+
+
+class Block(Wrapper):
+    _MOST_WHOLE_BYTES = 2**28  # solvers size their blocks for the short vectors
+
+    def _apply(self, given: Vector, is_block: bool) -> Vector:
+        whole = self._inner._space
+        if is_block and len(given[0]) > (
+            most := max(1, self._MOST_WHOLE_BYTES // whole.vector_bytes)
+        ):
+            return blocks.for_each(
+                lambda v: self._apply(v, False), given, True, most, self.traceable
+            )
+        product = interface.apply(
+            self._inner, _moved(whole, self._space, given, is_block), is_block
+        )
+        return _moved(self._space, whole, product, is_block)
+
+    def _traits(self) -> Traits:
+        # All blocks of an operator run the same product, which no solver should compile again.
+        inner = self._inner._traits()
+        return Traits.inherited(
+            [inner._replace(is_own_program=True)],
+            is_compiled=self._space.layout.mesh is None,
+            semidefinite=inner.semidefinite,
+            gram_like=inner.gram_like,
+        )
+
+
+@functools.partial(jit, static_argnums=(0, 1, 3))
+def _moved(goal: Space, source: Space, given: Vector, is_block: bool) -> Vector:
+    """The entries that two spaces over the same parameters share, and zero for the others."""
+
+    def move(vector: Vector) -> Vector:
+        leaves = dict(zip(source.positions, source.to_leaves(vector), strict=True))
+        zeros = zip(goal.positions, goal.to_leaves(goal.zeros()), strict=True)
+        return goal.from_leaves([leaves.get(*pair) for pair in zeros])
+
+    return jax.vmap(move)(given) if is_block else move(given)
 
 
 def fold(
-    parts: Parts, of_matrix: Callable[[Any], Answer], of_operation: Callable[..., Answer]
+    parts: Sequence[Any], of_matrix: Callable[[Any], Answer], of_operation: Callable[..., Answer]
 ) -> Answer:
     """`of_operation` takes an operation, and then the answers for its operands."""
     answers: list[Answer] = []
@@ -163,40 +275,18 @@ def fold(
     return answers[0]
 
 
-def node_of(matrix: Products) -> Node:
+def _node_of(matrix: Products) -> Node:
     return Node(matrix, (), matrix._space, matrix._image)
 
 
-def root_of(parts: Parts) -> Node:
-    return fold(parts, node_of, lambda part, *below: Node(part, below, *part.spaces(*below)))
-
-
-def multiply(parts: Parts, given: Vector, is_block: bool) -> Vector:
-    def whole() -> Work:
-        return (yield root_of(parts), given)
-
-    waiting = [whole()]
-    product: Any = None
-    while waiting:
-        try:
-            node, vector = waiting[-1].send(product)
-        except StopIteration as end:
-            waiting.pop()
-            product = end.value
-            continue
-        if isinstance(node.part, Operation):
-            waiting.append(node.part.multiply(node, vector, is_block))
-            product = None
-        else:
-            product = interface.apply_inline(node.part, vector, is_block)
-    return tuple(product)
+def _root_of(parts: Sequence[Any]) -> Node:
+    return fold(parts, _node_of, lambda part, *below: Node(part, below, *part.spaces(*below)))
 
 
 def _between(node: Node, source: Space, goal: Space, given: Vector, is_block: bool) -> Work:
     """An operand's product, for vectors that are stored as in other spaces of the same sizes."""
-    convert: Any = jax.vmap(Space.convert, in_axes=(None, 0, None)) if is_block else Space.convert
-    product = yield node, convert(node.space, given, source)
-    return tuple(convert(goal, product, node.image))
+    product = yield node, interface.converted(node.space, given, source, is_block)
+    return interface.converted(goal, product, node.image, is_block)
 
 
 def _shape(node: Node) -> tuple[int, int]:
@@ -220,19 +310,9 @@ def _common_space(left: Space, right: Space, verb: str) -> Space:
     return _in_dtype(chosen, np.result_type(left.dtype, right.dtype))
 
 
-_times = jit(lambda a, b: a * jnp.asarray(b, a.dtype))
-
-
 @jit
 def _add_diagonal(product: Vector, diagonal: Vector, vector: Vector) -> Vector:
     return vectors.add(product, 1, vectors.multiply(diagonal, vector))
 
 
 _add_to_each = jax.vmap(_add_diagonal, in_axes=(0, None, 0))
-
-
-@jit
-def _checksum(vector: Vector) -> jax.Array:
-    """Of integers, whose sum is the same in any order. The modulus is a prime."""
-    bits = [jax.lax.bitcast_convert_type(piece, np.uint32) % 65521 for piece in vector]
-    return jnp.stack([piece.sum(dtype=np.uint32) for piece in bits]).sum(dtype=np.uint32)

@@ -15,12 +15,12 @@ from hvp._compiler.frontend import returns
 from hvp._compiler.frontend.call import Call
 from hvp._compiler.options import Curvature, Method, Options, Precision
 from hvp._compiler.plan.report import Plan
-from hvp._operators import blocks, interface
+from hvp._operators import blocks
 from hvp._operators.base import LinearMap
-from hvp._operators.hosted import Hosted
-from hvp._operators.one_batch import OneBatch
-from hvp._operators.planned import Planned
+from hvp._operators.planned import Planned, Source
 from hvp._operators.products import BuiltIn
+from hvp._operators.sources import Hosted, OneBatch
+from hvp._operators.traits import Traits
 from hvp._params.space import Space, Vector
 from hvp._problems.frameworks import problem_of
 from hvp._problems.options import read_options
@@ -35,19 +35,19 @@ class _Half(BuiltIn, LinearMap):
         self._both, self._space, self._image = both, space, image
         self._is_transposed = is_transposed
 
-    def _apply(self, vector: Vector) -> Vector:
-        if not isinstance(self._both, Hosted):
-            return _half_product(interface.for_compiling(self._both), self._is_transposed, vector)
-        host = self._both.host
+    def _apply(self, given: Vector, is_block: bool) -> Vector:
+        most = self._both._source.block_size
+        return blocks.for_each(self._product, given, is_block, most, self.traceable)
+
+    def _product(self, vector: Vector) -> Vector:
+        if not isinstance(source := self._both._source, Hosted):
+            return _half_product(source.for_compiling(), self._is_transposed, vector)
+        host = source.host
         return host.pull_back(*vector) if self._is_transposed else host.multiply([vector])[0]
 
-    def _apply_block(self, block: Vector) -> Vector:
-        if not self.traceable:
-            return blocks.from_host(self._apply, block)
-        return blocks.in_blocks(self._apply, block, self._both.block_size)
-
-    def _is_compiled(self) -> bool:
-        return self._both._is_compiled()
+    def _traits(self) -> Traits:
+        both = self._both._traits()
+        return Traits.inherited([both], is_compiled=both.is_compiled)
 
     def rmatvec(self, u: jax.Array) -> jax.Array:
         return self.T @ u
@@ -58,15 +58,15 @@ class _Half(BuiltIn, LinearMap):
 
 
 @functools.partial(jit, static_argnums=1)
-def _half_product(both: Planned, is_transposed: bool, vector: Vector) -> Vector:
-    zeros = both._space.zeros()
+def _half_product(both: Source, is_transposed: bool, vector: Vector) -> Vector:
+    zeros = both.space.zeros()
     if is_transposed:
-        return both._apply((*zeros[:-1], *vector))[:-1]
-    return both._apply((*vector, zeros[-1]))[-1:]
+        return both.multiply((*zeros[:-1], *vector), False)[:-1]
+    return both.multiply((*vector, zeros[-1]), False)[-1:]
 
 
 class _Linearized(OneBatch):
-    """The symmetric operator, on the parameters' `space` and then the outputs."""
+    """The symmetric operator, on the parameters' entries and then the outputs."""
 
     def __init__(self, call: Call, options: Options) -> None:
         def outputs(*arrays: jax.Array) -> list[jax.Array]:
@@ -77,14 +77,14 @@ class _Linearized(OneBatch):
         size = sum(math.prod(kind.shape) for kind in jax.eval_shape(outputs, *call.arrays))
         if not size:
             raise ValueError("forward returned only empty arrays, so its Jacobian has no rows.")
-        self.space = call.space
+        self.of_params = call.space
         call.count_outputs(size)
         super().__init__(call, options)
 
     def evidence(self) -> Evidence:
         outputs = self.gradient[-1]
         weights = to_device(output_weights(np.arange(len(outputs))).astype(outputs.dtype))
-        gradient = _half_product(interface.for_compiling(self), True, (weights,))
+        gradient = _half_product(self.for_compiling(), True, (weights,))
         return Evidence([outputs], gradient, self.plan.arithmetic not in ("float32", "float64"))
 
 
@@ -116,14 +116,14 @@ class Jacobian(_Half):
     ) -> None:
         options = read_options(Curvature.JACOBIAN, precision, memory_limit, has_aux, method)
         problem = problem_of({"forward": forward}, params, wrt, options)
-        both: Planned
+        both: Source
         try:
             both = linearized = problem.on_batch(args, _Linearized)
-            space, outputs = linearized.space, both.gradient[-1]
+            space, outputs = linearized.of_params, both.gradient[-1]
         except NotCompiled as instead:
             both = Hosted(instead.host())
-            space, outputs = both._space, both.value.astype(both.dtype)
-        super().__init__(both, space, Space.flat(len(outputs), space.dtype), False)
+            space, outputs = both.space, both.value.astype(both.space.dtype)
+        super().__init__(Planned(both), space, Space.flat(len(outputs), space.dtype), False)
         self._outputs = outputs
 
     @property

@@ -7,7 +7,8 @@ from hvp._compiler.frontend.emptiness import refuse_by_value
 from hvp._compiler.options import Curvature, Method, Precision
 from hvp._operators import interface
 from hvp._operators.curvature import Hessian
-from hvp._operators.hosted import Hosted
+from hvp._operators.planned import Planned
+from hvp._operators.sources import Hosted
 from hvp._problems.direct import OneProduct
 from hvp._problems.frameworks import problem_of
 from hvp._problems.options import read_options
@@ -72,4 +73,4 @@ def hvp(
         problem.space.accept(v, "v")
         hosted = Hosted(instead.host())
         refuse_by_value(hosted.value, hosted.gradient, args, "loss")
-        return hosted @ v
+        return Planned(hosted) @ v

@@ -1,27 +1,39 @@
-"""How a matrix computes, beneath its algebra: the hooks that `interface` calls, and their defaults.
+"""How a matrix computes, beneath its algebra.
 
-A user's subclass has only public members, so the defaults go through `matvec` and `shape`, and
-inherit all else from the matrices among its fields. The library's own classes replace the hooks.
+It gives products (`_apply`), says what is known of it (`_traits`, `_own_contents`), and makes three
+variants of itself (`_exact`, `_settled`, `_for_compiling`). A user's subclass has only public
+members, so the defaults go through `matvec` and `shape`, and inherit all else from the matrices
+among its fields.
 """
 
 import abc
-from collections.abc import Callable, Iterable, Iterator
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 import jax
 import numpy as np
 
 from hvp._compiler.frontend.guard import summarize
-from hvp._compiler.plan.report import Plan
 from hvp._operators import blocks
 from hvp._operators.fields import Fields, default
+from hvp._operators.traits import Traits
 from hvp._params.forms import ArrayForm
 from hvp._params.space import Space, Vector
 from hvp._results.checkpoints import Contents
 from hvp._runtime import residency
 from hvp._runtime.checksums import checksum, digest
 from hvp._runtime.noise import rounding_noise
-from hvp._runtime.types import PyTree, Scalar
+
+
+def by_vector(multiply: Callable[[Any, Vector], Vector]) -> Callable[[Any, Vector, bool], Vector]:
+    """Makes an `_apply` of a method that takes only one vector."""
+
+    def apply(A: Any, given: Vector, is_block: bool) -> Vector:
+        one = functools.partial(multiply, A)
+        return blocks.for_each(one, given, is_block, traceable=not is_block or A.traceable)
+
+    return apply
 
 
 class Products(Fields, abc.ABC):
@@ -71,36 +83,18 @@ class Products(Fields, abc.ABC):
             )
         return int(shape[0]), int(shape[1])
 
+    @by_vector
     def _apply(self, vector: Vector) -> Vector:
-        """One product, in the library's own form of vectors."""
+        """`_apply(given, is_block)` multiplies a vector, or those stacked along the first axis."""
         name = f"{type(self).__name__}.matvec"
         return call_on_flat(self.matvec, name, self._space, self._image, vector)
 
-    def _apply_block(self, block: Vector) -> Vector:
-        """Products with vectors stacked along the first axis."""
-        return (blocks.in_blocks if self.traceable else blocks.from_host)(self._apply, block)
+    def _traits(self) -> Traits:
+        return Traits.inherited([operand._traits() for operand in self._operands()])
 
-    def _is_compiled(self) -> bool:
-        """Whether `_apply` needs no `jit` around it, which would compile its product again."""
-        return False
-
-    def _operands(self) -> list["Products"]:
-        """The matrices that this one is made of."""
-        return list(
-            filter(_is_matrix, jax.tree.leaves(list(self._split()[0].values()), _is_matrix))
-        )
-
-    def _walk(self) -> Iterator["Products"]:
-        """The operands at any depth, each after its own, and last the matrix itself."""
-        for operand in self._operands():
-            yield from operand._walk()
-        yield self
-
-    def _with_operands(self, change: Callable[[Any], "Products"]) -> Self:
-        def changed(leaf: Any) -> Any:
-            return change(leaf) if _is_matrix(leaf) else leaf
-
-        return self._replace(**jax.tree.map(changed, self._split()[0], is_leaf=_is_matrix))
+    def _own_contents(self) -> Contents:
+        """What it consists of, apart from its operands. Code under "hidden" is read as it is."""
+        return {"hidden": [self]}
 
     def _exact(self) -> Self:
         """The same matrix with true float32 products. Nothing is traced until it is used."""
@@ -116,60 +110,20 @@ class Products(Fields, abc.ABC):
         static = [x for name, x in self._split()[1].items() if name != "_reads"]
         return copy._replace(_reads=_Reads([type(self), *static])) if self.traceable else copy
 
-    def _own_plan(self) -> Plan | None:
-        return None
+    def _operands(self) -> list["Products"]:
+        """The matrices that this one is made of."""
+        nodes = jax.tree.leaves(list(self._split()[0].values()), _is_matrix)
+        return list(filter(_is_matrix, nodes))
 
-    def _own_callbacks(self) -> tuple[str, ...]:
-        """The kinds of host callback that a product makes, apart from its operands'."""
-        return ()
+    def _with_operands(self, change: Callable[[Any], "Products"]) -> Self:
+        def changed(leaf: Any) -> Any:
+            return change(leaf) if _is_matrix(leaf) else leaf
 
-    def _scalars(self) -> list[jax.Array]:
-        """Its shifts and factors at any depth, with a number that stands for each diagonal."""
-        return [scalar for operand in self._operands() for scalar in operand._scalars()]
-
-    def _own_contents(self) -> Contents:
-        """What it consists of, apart from its operands. Code under "hidden" is read as it is."""
-        return {"hidden": [self]}
-
-    def _non_finite_hint(self) -> str:
-        """A sentence on where NaN or infinity comes from, for warnings. Never called under jit."""
-        return next(filter(None, (x._non_finite_hint() for x in self._operands())), "")
-
-    def _error_bound(self) -> Scalar | None:
-        """What `eps` is known to be, or None if operands that cancel could make it any larger."""
-        return None
-
-    def _is_semidefinite(self) -> bool:
-        """Whether it is known, from how it was built, to have no negative eigenvalue."""
-        return False
-
-    def _is_gram_like(self) -> bool:
-        """Whether it is JᵀCJ for a C that is nearly always positive semidefinite."""
-        return self._is_semidefinite()
-
-    def _shares_its_product(self) -> bool:
-        """Whether other operators run the same product, which no solver should compile again."""
-        return False
-
-    def _damped_inverse(self, damping: PyTree) -> "Products | None":
-        """(A + damping)⁻¹, if it has a closed form."""
-        return None
-
-    def _over_batches(self) -> tuple[Scalar, "Products"] | None:
-        """(c, B) if this is c·B plus terms without batches, for one B that is over batches."""
-        return None
+        return self._replace(**jax.tree.map(changed, self._split()[0], is_leaf=_is_matrix))
 
     def _flatten(self) -> tuple[Iterable[Any], tuple[Any, ...]]:
-        if residency.demand.is_active:  # every jit that takes a matrix passes here, even cached
-            self._refuse_host_work()
+        refuse_host_work(self)  # Every jit that takes a matrix passes here, even a cached one.
         return super()._flatten()
-
-    def _refuse_host_work(self) -> None:
-        residency.refuse_callbacks(self._own_callbacks())
-        leaves = jax.tree.leaves(self._split()[0])
-        residency.refuse_host_arrays(
-            [x for x in leaves if isinstance(x, jax.Array)], "the operator"
-        )
 
 
 class BuiltIn(Products):
@@ -211,6 +165,14 @@ class BuiltIn(Products):
 
 def _is_matrix(node: Any) -> bool:
     return isinstance(node, Products)
+
+
+def refuse_host_work(A: Products) -> None:
+    """Under `gpu_only`, a matrix may neither call the host nor have an array there."""
+    if residency.demand.is_active:
+        residency.refuse_callbacks(A._traits().callbacks)
+        arrays = [x for x in jax.tree.leaves(A._split()[0]) if isinstance(x, jax.Array)]
+        residency.refuse_host_arrays(arrays, "the operator")
 
 
 def call_on_flat(

@@ -1,12 +1,13 @@
-"""Operators that solvers and workflows build from vectors."""
+"""Operators that solvers and workflows build for themselves."""
 
-from typing import Self
+from typing import Any, Self
 
 import jax
 
-from hvp._operators import interface
-from hvp._operators.base import Combination, Operator
-from hvp._operators.products import BuiltIn
+from hvp._operators.base import Operator
+from hvp._operators.expressions import Wrapper
+from hvp._operators.products import BuiltIn, by_vector
+from hvp._operators.traits import Traits
 from hvp._params import vectors
 from hvp._params.space import Space, Vector
 
@@ -17,6 +18,7 @@ class LowRankUpdate(BuiltIn, Operator):
     def __init__(self, space: Space, multiple: jax.Array, weights: jax.Array, block: Vector):
         self._space, self._multiple, self._weights, self._block = space, multiple, weights, block
 
+    @by_vector
     def _apply(self, vector: Vector) -> Vector:
         along = self._weights * vectors.overlaps(self._block, vector)
         return vectors.add(vectors.combine(along, self._block), self._multiple, vector)
@@ -29,22 +31,28 @@ class DiagonallyPreconditioned(BuiltIn, Operator):
         self._inner, self._space = inner, inner._space
         self._scale = self._space.masked(tuple(map(jax.lax.rsqrt, diagonal)))
 
+    @by_vector
     def _apply(self, vector: Vector) -> Vector:
-        product = interface.apply_inline(self._inner, vectors.multiply(self._scale, vector))
+        product = self._inner._apply(vectors.multiply(self._scale, vector), False)
         return vectors.multiply(self._scale, product)
 
-    def _non_finite_hint(self) -> str:
-        return super()._non_finite_hint() or "The diagonal must be positive wherever it counts."
+    def _traits(self) -> Traits:
+        traits, hint = super()._traits(), "The diagonal must be positive wherever it counts."
+        return traits._replace(hints=(*traits.hints, lambda: hint))
 
 
-class CheapOnly(Combination, Operator):
-    """An operator whose solvers take its own products for true, for a caller who checks itself."""
-
-    def __init__(self, inner: Operator) -> None:
-        self._inner, self._space = inner, inner._space
-
-    def _combine(self, given: Vector, is_block: bool) -> Vector:
-        return interface.apply_inline(self._inner, given, is_block)
+class CheapOnly(Wrapper, Operator):
+    """An operator whose solvers take its own products for exact, for a caller who checks itself."""
 
     def _exact(self) -> Self:
         return self
+
+
+class OneOfSeveral(Wrapper, Operator):
+    """An operator for solvers that run side by side, once each, and share its compiled product."""
+
+    def _traits(self) -> Traits:
+        return self._inner._traits()._replace(is_own_program=True, is_one_of_several=True)
+
+    def _for_compiling(self) -> Any:
+        return self._inner._for_compiling()

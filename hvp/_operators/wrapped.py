@@ -12,12 +12,13 @@ from jax.typing import DTypeLike
 
 from hvp._compiler.backend import Program
 from hvp._compiler.frontend.written import Written
-from hvp._operators import interface
-from hvp._operators.base import Combination, LinearMap, Operator
+from hvp._operators.base import LinearMap, Operator
 from hvp._operators.contents import reaches_a_matrix
+from hvp._operators.expressions import Wrapper
 from hvp._operators.fields import Fields
-from hvp._operators.products import BuiltIn
-from hvp._operators.symmetry import GROSS_ASYMMETRY, measure_asymmetry
+from hvp._operators.measuring import GROSS_ASYMMETRY, measure_asymmetry
+from hvp._operators.products import BuiltIn, by_vector
+from hvp._operators.traits import Traits
 from hvp._params.forms import ArrayForm, Form, require_real
 from hvp._params.selection import space_of
 from hvp._params.space import Space, Vector
@@ -125,16 +126,13 @@ def _space(n: int | None, like: PyTree, dtype: DTypeLike | None) -> Space:
     return replace(space, dtype=dtype or space.dtype)
 
 
-class _Declared(Combination, Operator):
+class _Declared(Wrapper, Operator):
     """A square map that its user says is symmetric."""
 
     def __init__(self, inner: LinearMap) -> None:
         if inner.shape[0] != inner.shape[1]:
             raise ValueError(f"a must be a square map, but has shape {inner.shape}.")
-        self._inner, self._space = inner, inner._space
-
-    def _combine(self, given: Vector, is_block: bool) -> Vector:
-        return interface.apply_between(self._inner, self._space, self._space, given, is_block)
+        super().__init__(inner)
 
 
 class _Dense(BuiltIn, Operator):
@@ -150,6 +148,7 @@ class _Dense(BuiltIn, Operator):
                 f"{jax.device_get(asymmetry):.2g} of its largest entry. Use (a + a.T) / 2."
             )
 
+    @by_vector
     def _apply(self, vector: Vector) -> Vector:
         product = jnp.matmul(self._matrix, self._space.to_flat(vector), precision="highest")
         return self._space.from_flat(product)
@@ -177,6 +176,7 @@ class _HostFunction(BuiltIn, Operator):
         self._function, self._space, self._form, self.eps = function, space, form, eps
         self.traceable = False
 
+    @by_vector
     def _apply(self, vector: Vector) -> Vector:
         return _call(self._function, self._space, self._form, vector)
 
@@ -214,6 +214,7 @@ class TracedFunction(BuiltIn, Operator):
         self._space, self.eps = space, eps
         self._caller: _Caller | None = None
 
+    @by_vector
     def _apply(self, vector: Vector) -> Vector:
         return tuple(self._program(*self._data, *vector))
 
@@ -227,8 +228,8 @@ class TracedFunction(BuiltIn, Operator):
         written = Written(None, "", [self._program.graph], [range(vector.stop)], vector)
         return of_one_call(written, [*self._data, *(None for _ in vector)])
 
-    def _own_callbacks(self) -> tuple[str, ...]:
-        return self._program.callbacks
+    def _traits(self) -> Traits:
+        return Traits(callbacks=self._program.callbacks)
 
 
 class TracedScalarFunction(Fields):

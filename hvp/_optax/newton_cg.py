@@ -14,7 +14,7 @@ from hvp._optax.trust_region import Proposal, propose
 from hvp._params import vectors
 from hvp._params.space import Space
 from hvp._params.trees import take_apart
-from hvp._results.status import Status, warn
+from hvp._results.status import Status
 from hvp._runtime.caches import jit
 from hvp._runtime.devices import to_device
 from hvp._runtime.types import Array, Function, Key, PyTree, Scalar, Wrt
@@ -138,7 +138,7 @@ class _NewtonCG:
             H, self.max_products, state.radius, self.tol, state.steepest, key
         )
         if (known := arguments.fetch(proposal.status)) and known[0] == Status.NON_FINITE:
-            warn("newton_cg met NaN or infinity, and took no step.", arguments.non_finite_hint(H))
+            arguments.warn_of_nan(H, "newton_cg met NaN or infinity, and took no step.")
 
         leaves, structure = take_apart(params)
 

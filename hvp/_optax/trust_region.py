@@ -71,7 +71,7 @@ def _propose(
 
 
 # Compiled even for an eager caller, or the solvers would warn of stopping early, which is intended.
-propose = jit(_propose, static_argnums=1, overlaps=lambda H, *_: interface.may_overlap_kernels(H))
+propose = jit(_propose, static_argnums=1, overlaps=interface.may_overlap_kernels)
 
 
 def _escape(

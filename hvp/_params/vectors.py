@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from hvp._params.space import Space, Vector
+from hvp._runtime.caches import jit
 from hvp._runtime.types import PyTree, Scalar
 
 
@@ -154,3 +155,7 @@ def orthonormal_span(block: Vector, basis: Vector | None = None) -> Vector:
 def matmul(*matrices: jax.Array) -> jax.Array:
     """A product of small matrices, in full precision also where TF32 is the default."""
     return functools.reduce(functools.partial(jnp.matmul, precision="highest"), matrices)
+
+
+as_block = jit(lambda vector: tuple(piece[None] for piece in vector))
+only_row = jit(lambda block: jax.tree.map(lambda leaf: leaf[0], block))

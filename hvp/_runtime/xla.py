@@ -1,17 +1,14 @@
 """`jax.jit` with the XLA options that suit this library's programs."""
 
-import contextlib
 import functools
-import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 from jax.extend.core import find_top_trace
 
-from hvp._runtime import notice
+from hvp._runtime import notice, scheduler
 
 OPTIONS: dict[str, Any] = {
     # XLA compiles dozens of Triton kernels for each matmul, to time them against cuBLAS. A product
@@ -32,8 +29,7 @@ OVERLAPPING: dict[str, Any] = {"xla_gpu_command_buffer_scheduling_mode": "CONCUR
 # that costs more than the launch it saves, except in a loop, where the copy can be made once.
 WITHOUT_LOOPS: dict[str, Any] = {"xla_gpu_dot_merger_threshold_mb": 4}
 
-# XLA times the choices for each matmul and convolution. Programs that compile side by side stall
-# each other's timings, so all but one must have one of the next two.
+# A program with one of the next two is untimed, and so may compile beside others.
 UNTIMED: dict[str, Any] = {"xla_gpu_autotune_level": 0}  # which makes convolutions slow
 # The only way to skip the timing and still get a good kernel from cuDNN. The two passes would make
 # scatters deterministic too, which takes seconds to compile. A CPU cannot do without them.
@@ -65,12 +61,11 @@ class Jitted:
         self._plain, self._announced, self._jit_options = function, announced, jit_options
         self._overlaps = overlaps if callable(overlaps) else lambda *arguments: overlaps
         self._more_options = options = more_options or {}
-        self._is_timed = not any(x.items() <= options.items() for x in (UNTIMED, UNTIMED_ON_A_GPU))
+        self.is_timed = not any(x.items() <= options.items() for x in (UNTIMED, UNTIMED_ON_A_GPU))
         self._variants: dict[bool | None, Any] = {}
 
     def __call__(self, *arguments: Any) -> Any:
-        if self._is_timed:
-            wait_for_background()
+        scheduler.take_turn(self)
         if not is_top_level():
             return self._variant(None)(*arguments)
         try:
@@ -79,12 +74,9 @@ class Jitted:
             notice.end()
 
     def lower(self, *arguments: Any) -> jax.stages.Lowered:
-        """For `compile_ahead`. An array may be given by its type."""
+        """An array may be given by its type."""
         with notice.wanted(False):
-            lowered = self._variant(self._overlaps(*arguments)).lower(*arguments)
-        if self._is_timed:
-            wait_for_background()
-        return lowered
+            return self._variant(self._overlaps(*arguments)).lower(*arguments)
 
     def eval_shape(self, *arguments: Any) -> Any:
         """From the trace that a call would use, so it is as quick as a call."""
@@ -105,47 +97,13 @@ class Jitted:
             jitted.clear_cache()
 
 
-def compile_ahead(jobs: Sequence[Callable[[], jax.stages.Lowered]]) -> None:
-    """Compile for later calls, side by side. XLA may time the kernels of only one."""
-    with notice.compiling(), ThreadPoolExecutor(len(jobs)) as pool:
-        # Lowering stays in this thread, which has the caller's JAX settings.
-        for running in [pool.submit(lower().compile) for lower in jobs]:
-            running.result()
-
-
-class _Background(threading.Thread):
-    latest: "_Background | None" = None
-
-    def __init__(self, work: Callable[[], object]) -> None:
-        super().__init__(name="hvp compiling")
-        self._work: Callable[[], object] | None = work
-
-    def run(self) -> None:
-        work, self._work = self._work, None  # which may hold an operator
-        # Whoever needs the program compiles it again, and meets the error then.
-        with contextlib.suppress(Exception), notice.wanted(False):
-            assert work is not None
-            work()
-
-
-def compile_in_background(work: Callable[[], object]) -> None:
-    """Meanwhile, programs whose kernels are not timed can compile and run. All others wait."""
-    wait_for_background()
-    thread = _Background(work)
-    thread.start()
-    _Background.latest = thread
-
-
-def wait_for_background() -> None:
-    thread = _Background.latest
-    if thread and thread.is_alive() and not isinstance(threading.current_thread(), _Background):
-        with notice.compiling():
-            thread.join()
-
-
 def is_top_level() -> bool:
     """Whether no `jit`, `vmap` or `grad` is tracing."""
     return type(find_top_trace(())).__name__ == "EvalTrace"
+
+
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def known(options: dict[str, Any]) -> dict[str, Any] | None:

@@ -1,6 +1,5 @@
 """`eigsh`: the extreme eigenvalues of an operator."""
 
-import functools
 import operator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -190,7 +189,7 @@ def eigsh(
         )
     has_exact, usual = interface.exact(A) is not None, 2000 + 100 * wanted
     budget = arguments.budget(max_products, 2 * usual if has_exact else usual, wanted)
-    bound = interface.error_bound(A) if has_exact else 0.0
+    bound = interface.traits_of(A).error_bound() if has_exact else 0.0
     inputs = Inputs(
         tol=arguments.tolerance(_default_tol(which) if tol is None and has_exact else tol, A),
         eps=np.array(arguments.least_noise(A), space.dtype),
@@ -205,8 +204,7 @@ def eigsh(
     watch = read_watch(A, "eigsh", None, progress, checkpoint, checkpoint_every)
     set_by_memory = ("capacity", "keeps_tail") if basis_size is None else ("keeps_tail",)
     solver = sized_as_before(solver, watch.saved_options(), *set_by_memory)
-    solve = functools.partial(run, solver, watch=watch)
-    outcome = derivatives.with_derivative(solve, _tangent, A, inputs, _warm_start(space, init))
+    outcome = run(solver, A, inputs, _warm_start(space, init), watch, _tangent)
     _report(A, inputs.tol, outcome)
     values, residuals, converged, block, status, ok, products = outcome
     return EigshResult(ok, products, values, residuals, converged, status, block, space)
@@ -251,21 +249,20 @@ def _warm_start(space: Space, init: PyTree) -> Vector | None:
         return init._block_in(space)  # noqa: SLF001
     start, form = space.to_vector(init, "init", block=True)
     if form is not ArrayForm.BLOCK:
-        return _as_block(start)
+        return vectors.as_block(start)
     if len(start[0]) == 0:
         raise ValueError("init has no column. For a cold start, pass init=None.")
     return start
 
 
 _convert = jit_on_mesh(jax.vmap(Space.convert, in_axes=(None, 0, None)), (0, 2))
-_as_block = jit(lambda vector: tuple(piece[None] for piece in vector))
 
 
 def _tangent(
     primals: tuple[PyTree, ...], tangents: tuple[PyTree, ...], outcome: Eigenpairs
 ) -> Eigenpairs:
     def rayleigh_quotients(A: Operator) -> jax.Array:
-        return jax.vmap(vectors.dot)(outcome.block, interface.apply_inline(A, outcome.block, True))
+        return jax.vmap(vectors.dot)(outcome.block, interface.apply(A, outcome.block, True))
 
     values = derivatives.directional(rayleigh_quotients, primals[0], tangents[0])
     values = jnp.zeros_like(outcome.values) if values is None else values
@@ -280,10 +277,7 @@ def _report(A: Operator, tol: Scalar | None, outcome: Eigenpairs) -> None:
     status, converged, products, tol = fetched
     tally = f"{converged.sum()} of {converged.size} pairs converged in {products} products"
     if status == Status.NON_FINITE:
-        warn(
-            "eigsh met NaN or infinity in a product, so its result is NaN.",
-            arguments.non_finite_hint(A),
-        )
+        arguments.warn_of_nan(A, "eigsh met NaN or infinity in a product, so its result is NaN.")
     elif status == Status.MAX_PRODUCTS:
         doubt = ", but a better pair may have been missed" if converged.all() else ""
         warn(f"eigsh reached max_products: {tally}{doubt}. Raise max_products or tol.")

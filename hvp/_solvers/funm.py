@@ -13,7 +13,6 @@ from hvp._operators import interface
 from hvp._operators.base import Operator
 from hvp._operators.wrapped import TracedScalarFunction
 from hvp._params import packing, vectors
-from hvp._params.forms import ArrayForm
 from hvp._params.space import Space, Vector
 from hvp._params.vectors import matmul
 from hvp._results.archive import FilePath
@@ -303,13 +302,10 @@ def funm(
     limit = arguments.budget(max_products, _USUAL_STEPS, least=2)
     if limit > _MOST_STEPS:
         raise ValueError(f"max_products is {limit:,}, but funm takes at most {_MOST_STEPS:,}.")
-    given, form = space.to_vector(b, "b", block=True)
-    is_block = form is ArrayForm.BLOCK
-    block = given if is_block else _as_block(given)
-    if (width := len(block[0])) == 0:
-        raise ValueError(f"b has shape {b.shape}, but needs at least one column.")
+    given, form, count = arguments.right_hand_side(space, b)
+    width = count or 1
     inputs = Inputs(
-        block,
+        given if count else vectors.as_block(given),
         TracedScalarFunction(f, A.dtype, "f"),
         shift,
         arguments.tolerance(tol, A),
@@ -325,25 +321,20 @@ def funm(
     steps = next(size for size in _SIZES if size >= max(limit, _USUAL_STEPS))
     solver = MatrixFunction(space, width, capacity, steps)
     solver = sized_as_before(solver, watch.saved_options(), "capacity")
-    solve = functools.partial(run, solver, watch=watch)
-    ok, products, *columns = derivatives.without_derivative("funm", solve, A, inputs)
-    x, error, converged, status = columns if is_block else _first_of_each(columns)
+    ok, products, *columns = run(solver, A, inputs, None, watch, derivatives.refused("funm"))
+    x, error, converged, status = columns if count else vectors.only_row(columns)
     if fetched := arguments.fetch(status, error, inputs.tol):
         _report(A, *map(np.max, fetched))
     return FunmResult(ok, products, space.from_vector(x, form), error, converged, status)
 
 
-_as_block = jit(lambda vector: tuple(piece[None] for piece in vector))
-_first_of_each = jit(lambda tree: jax.tree.map(lambda leaf: leaf[0], tree))
-
-
 def _report(A: Operator, status: int, error: float, tol: float) -> None:
     standing = f"at an error of about {error:.2g}, above tol={tol:.2g}"
     if status == Status.NON_FINITE:
-        warn(
+        arguments.warn_of_nan(
+            A,
             "funm met NaN or infinity: in b, in a product, or in f at an eigenvalue, such as the "
             "root of a negative one. For that, raise damping.",
-            arguments.non_finite_hint(A),
         )
     elif status == Status.MAX_PRODUCTS:
         warn(f"funm reached max_products {standing}. Raise max_products, damping or tol.")

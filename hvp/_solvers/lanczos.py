@@ -1,6 +1,5 @@
 """`lanczos`: a fixed number of steps of tridiagonalization."""
 
-import functools
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,7 +14,6 @@ from hvp._params.forms import ArrayForm
 from hvp._params.space import Space, Vector
 from hvp._results.archive import FilePath
 from hvp._results.base import Result
-from hvp._results.status import warn
 from hvp._runtime.types import Array, Key, PyTree
 from hvp._solvers.core import arguments, derivatives, recurrence
 from hvp._solvers.core.driver import run
@@ -151,11 +149,8 @@ def lanczos(
     start = None if v0 is None else space.to_vector(v0, "v0")[0]
     held = steps * keep_basis + recurrence.work_vectors(A)
     interface.reserve(A, held, "lanczos", "lower steps, or pass keep_basis=False")
-    solve = functools.partial(run, solver, watch=watch)
-    ok, products, alpha, beta, block = derivatives.without_derivative(
-        "lanczos", solve, A, seed, start
-    )
-    if (fetched := arguments.fetch(ok)) and not fetched[0]:
-        cause = "a product" if v0 is None else "a product, or v0 is zero or not finite"
-        warn(f"lanczos met NaN or infinity in {cause}.", arguments.non_finite_hint(A))
+    outcome = run(solver, A, seed, start, watch, derivatives.refused("lanczos"))
+    ok, products, alpha, beta, block = outcome
+    cause = "a product" if v0 is None else "a product, or v0 is zero or not finite"
+    arguments.warn_of_nan(A, f"lanczos met NaN or infinity in {cause}.", ok)
     return LanczosResult(ok, products, alpha, beta, block, space)

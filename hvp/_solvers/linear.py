@@ -79,10 +79,7 @@ def solve(
     has_exact, usual = interface.exact(A) is not None, min(max(10 * space.size, 100), 10_000)
     limit = arguments.budget(max_products, 2 * usual if has_exact else usual)
     radius = _radius(radius, space)
-    vector, form = space.to_vector(b, "b", block=True)
-    columns = len(vector[0]) if form is ArrayForm.BLOCK else None
-    if columns == 0:
-        raise ValueError(f"b has shape {b.shape}, but needs at least one column.")
+    vector, form, columns = arguments.right_hand_side(space, b)
     start = None if x0 is None else _first_guess(space, x0, vector)
     inputs = Inputs(
         b=vector,
@@ -99,13 +96,7 @@ def solve(
     interface.reserve(A, method.work_vectors * (columns or 1), method.name, remedy)
 
     solver = method(space, columns, has_exact)
-    outcome = derivatives.with_derivative(
-        functools.partial(run, solver, watch=watch),
-        functools.partial(_tangent, solver),
-        A,
-        inputs,
-        start,
-    )
+    outcome = run(solver, A, inputs, start, watch, functools.partial(_tangent, solver))
     x = space.from_vector(outcome.x, form)
     direction = None if outcome.direction is None else space.from_vector(outcome.direction, form)
     _, _, residual, converged, status, ok, products = outcome
@@ -140,7 +131,7 @@ def _preconditioner(
         raise ValueError(f"preconditioner has shape {M.shape}, but A has size {space.size}.")
     if not M.traceable:
         raise TypeError("preconditioner must be traceable: write it with jax.numpy.")
-    return interface.for_compiling(interface.damped_inverse(M, damping) or M)
+    return interface.for_compiling(interface.traits_of(M).damped_inverse(damping) or M)
 
 
 def _tangent(
@@ -153,7 +144,7 @@ def _tangent(
     (A, inputs, _), (dA, dinputs, _) = primals, tangents
 
     def multiply(A: Operator, damping: Scalar, x: Vector) -> Vector:
-        return vectors.add(interface.apply_inline(A, x, solver.takes_blocks), damping, x)
+        return vectors.add(interface.apply(A, x, solver.takes_blocks), damping, x)
 
     def invert(_: Any, right: Vector) -> Vector:
         solved = run(solver, A, inputs._replace(b=right, radius=None))
@@ -203,9 +194,7 @@ def report(
         name = f"{name}, for {has_failed.sum()} of {len(statuses)} right-hand sides,"
     standing = f"at a residual of {residual:.2g}, above tol={tol:.2g}"
     if status == Status.NON_FINITE:
-        warn(
-            f"{name} met NaN or infinity in its inputs or a product.", arguments.non_finite_hint(A)
-        )
+        arguments.warn_of_nan(A, f"{name} met NaN or infinity in its inputs or a product.")
     elif status == Status.NEGATIVE_CURVATURE:
         warn(
             f"{name} met negative curvature, along .direction, so the system is not positive "

@@ -125,7 +125,7 @@ class LinearSolver(Solver[Inputs, State]):
     def precondition(self, inputs: Inputs, vector: Vector) -> Vector:
         if (M := inputs.preconditioner) is None:
             return vector
-        return interface.apply_between(M, self.space, self.space, vector, False)
+        return interface.apply(M, vector, space=self.space)
 
     @property
     def block_width(self) -> int | None:

@@ -23,7 +23,7 @@ def checked_product(loss, params, *args):
     H, v = hvp.Hessian(loss, params, *args, precision="highest"), random_like(params)
     assert error(H @ v, exact_product(loss, params, v, *args)) < 1e-5
     assert not any("left to JAX" in text for text in H.plan.rewrites)
-    return H._inner._linear_part.program.graph
+    return H._source._linear_part.program.graph
 
 
 def steps(graph, name):

@@ -145,7 +145,7 @@ def test_fast_leaves_a_small_depthwise_convolution_in_float32(groups, dtype):
 
     params, x = weights(0, kernel=(3, 4 // groups, 4), last=(4, 2)), normal(1, 2, 9, 4)
     H, v = hvp.Hessian(loss, params, x, precision="fast"), random_like(params)
-    steps = H._inner._linear_part.program.graph.walk()
+    steps = H._source._linear_part.program.graph.walk()
     convolutions = [step for step in steps if step.primitive.name == "conv_general_dilated"]
     assert {str(step.invars[0].aval.dtype) for step in convolutions} == {dtype}
     assert error(H @ v, exact_product(loss, params, v, x)) < H.eps

@@ -10,7 +10,7 @@ import pytest
 import hvp
 from hvp._compiler.backend import Program
 from hvp._compiler.plan import planner
-from hvp._runtime import xla
+from hvp._runtime import scheduler, xla
 from tests.oracles import dense_hessian, error, normal, small_network, squared_loss
 
 
@@ -46,18 +46,32 @@ def test_only_timed_programs_wait_for_the_background_and_its_error_is_not_theirs
         order.append(release.wait(60) and "background")
         raise RuntimeError("to be met again by whoever needs the program")
 
-    xla.compile_in_background(work)
+    scheduler.in_background(work)
     xla.Jitted(lambda: order.append("untimed"), more_options=xla.UNTIMED)()
     threading.Timer(0.2, release.set).start()
     xla.Jitted(lambda: order.append("timed"))()
     assert order == ["untimed", "background", "timed"]
 
 
+@pytest.mark.parametrize(
+    ("options", "on_a_gpu", "count"), [({}, False, 2), (xla.UNTIMED, True, 2), ({}, True, 0)]
+)
+def test_a_gpu_times_only_one_program_at_a_time(options, on_a_gpu, count, compilations):
+    first = xla.Jitted(lambda x: x + 1, more_options=options)
+    later, x = xla.Jitted(lambda x: x * 2), np.float32(1)
+    xla.known(xla.OPTIONS | xla.UNTIMED)  # which compiles, to try each option
+    compilations.clear()
+    scheduler.compile_ahead([scheduler.Job(first, [x])], scheduler.Job(later, [x]), on_a_gpu)
+    scheduler.wait()
+    assert len(compilations) == count
+    assert (first(x), later(x), len(compilations)) == (2, 2, 2)
+
+
 @pytest.mark.parametrize("is_committed", [False, True])
 def test_a_solver_compiles_its_steps_while_the_product_compiles(
     is_committed, monkeypatch, compilations
 ):
-    choose, run, release = planner._Planner.choose, xla._Background.run, threading.Event()
+    choose, run, release = planner._Planner.choose, scheduler._Background.run, threading.Event()
 
     def as_on_a_gpu(self):
         linearization, data = choose(self)
@@ -73,7 +87,7 @@ def test_a_solver_compiles_its_steps_while_the_product_compiles(
 
     hvp.clear_caches()
     monkeypatch.setattr(planner._Planner, "choose", as_on_a_gpu)
-    monkeypatch.setattr(xla._Background, "run", once_the_review_is_compiled)
+    monkeypatch.setattr(scheduler._Background, "run", once_the_review_is_compiled)
     monkeypatch.setitem(xla.UNTIMED_ON_A_GPU, "xla_disable_hlo_passes", "triton-softmax-rewriter")
     given = small_network(13 + is_committed)
     given = jax.device_put(given, jax.devices()[0] if is_committed else None)

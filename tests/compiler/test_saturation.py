@@ -381,7 +381,7 @@ def test_softmax_with_a_rule_of_its_own_does_not_differentiate_the_largest_logit
 
     def count(has_rule):
         H = hvp.Hessian(loss, jnp.arange(5.0), has_rule)
-        graph = H._inner._linear_part.program.graph
+        graph = H._source._linear_part.program.graph
         return sum(step.primitive.name == "reduce_sum" for step in graph.walk())
 
     assert count(True) == count(False)

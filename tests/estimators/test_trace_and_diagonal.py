@@ -8,7 +8,8 @@ import pytest
 import hvp
 from hvp import ConvergenceWarning, diagonal, trace
 from hvp._estimators import data_error
-from hvp._operators.products import BuiltIn
+from hvp._operators.products import BuiltIn, by_vector
+from hvp._operators.traits import BatchTerm, Traits
 from hvp._params.space import Space
 from tests.solvers.planted import TF32_EPS, N, host, matrix, noisy, over_tree, spectrum, vector
 
@@ -139,23 +140,22 @@ def test_non_finite_operator(estimate):
 
 
 class OverBatches(BuiltIn, hvp.Operator):
-    _dynamic = ("_matrices", "_weights")
-    _static = ("_space", "_traceable")
     keeps_order, batch_count, eps = True, 6, 1e-6
+    space = _space = Space.flat(N, np.float32)
 
     def __init__(self, matrices, weights, traceable=True):
         self._matrices, self._weights = jnp.asarray(matrices), jnp.asarray(weights, jnp.float32)
-        self._space, self._traceable = Space.flat(N, np.float32), traceable
+        self.traceable = traceable
 
-    @property
-    def traceable(self):
-        return self._traceable
-
+    @by_vector
     def _apply(self, v):
         return (jnp.einsum("b,bij,j->i", self._weights, self._matrices, v[0], precision="highest"),)
 
-    def _over_batches(self):
-        return 1.0, self
+    def _traits(self):
+        return Traits(batch_term=BatchTerm(self))
+
+    def for_compiling(self):
+        return self
 
     def batch_quadratics(self, block):
         values = jnp.einsum("bij,ki,kj->bk", self._matrices, *block * 2, precision="highest")

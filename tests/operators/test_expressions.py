@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import hvp
-from hvp._operators import interface
+from hvp._solvers.core import identity
 from tests.oracles import error, normal
 
 V, ROTATION = normal(0, 4), np.linalg.qr(normal(1, 4, 4))[0]
@@ -60,8 +60,8 @@ def test_an_expression_of_rectangular_maps_and_its_transpose():
 
 def test_checkpoints_get_the_scalars_in_the_order_of_evaluation():
     A = hvp.as_operator(DENSE)
-    found = interface.scalars((2 * A - (3 * A).shift(4.0).block("*") / 8).shift(5.0))
-    assert list(map(float, found)) == [2, 3, 4, 0.125, -1, 5]
+    found = identity.scalars_of((2 * A - (3 * A).shift(4.0).block("*") / 8).shift(5.0))
+    assert found == [2, 3, 4, 0.125, -1, 5]
 
 
 @pytest.mark.parametrize("form", [float, np.float64, jnp.float32])

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import hvp
-from hvp._operators import interface
+from hvp._operators.contents import contents_of
 from hvp._runtime import checksums
 from hvp._solvers.core import comparison
 from tests.oracles import error
@@ -55,8 +55,8 @@ class Shuffling:
 
 def change(first, second, is_same_setting=True):
     """What a checkpoint would say, from the contents alone."""
-    saved = json.loads(json.dumps(interface.contents(first)))
-    return comparison.change_in(saved, interface.contents(second), is_same_setting, False)
+    saved = json.loads(json.dumps(contents_of(first)))
+    return comparison.change_in(saved, contents_of(second), is_same_setting, False)
 
 
 def one(loss=None, w=W, batch=(X, Y), **options):

@@ -10,7 +10,7 @@ import pytest
 
 import hvp
 from hvp._params import layout
-from hvp._solvers.core import driver
+from hvp._runtime import scheduler
 from hvp._solvers.eigsh import _fitted
 from models import gpt
 from tests.compiler.cases import quick_and_system
@@ -74,14 +74,14 @@ def test_a_tight_solve_compiles_its_loop_once_and_before_its_basis_exists(
     if how == "resumed":
         with pytest.warns(hvp.ConvergenceWarning):
             hvp.eigsh(H, 2, basis_size=9, max_products=12, **options)
-    bases_alive, compile_ahead = [], driver.compile_ahead
+    bases_alive, compile_ahead = [], scheduler.compile_ahead
 
     def watched(jobs):
         bases_alive.extend(x for x in jax.live_arrays() if x.shape == (9, 333))
         compile_ahead(jobs)
         compilations.append("compiled ahead")
 
-    monkeypatch.setattr(driver, "compile_ahead", watched)
+    monkeypatch.setattr(scheduler, "compile_ahead", watched)
     hvp.clear_caches()
     gc.collect()
     compilations.clear()

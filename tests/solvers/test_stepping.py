@@ -8,6 +8,7 @@ import pytest
 
 import hvp
 from hvp._compiler.plan import planner
+from hvp._operators.structured import OneOfSeveral
 from tests.compiler.cases import quick_and_system
 from tests.oracles import dense_hessian, error, normal, small_network, squared_loss
 
@@ -121,6 +122,15 @@ def test_a_cpu_keeps_all_but_tiny_convolutions_out_of_loops(size, is_long):
     with jax.default_device(jax.devices("cpu")[0]):
         H = hvp.Hessian(loss, normal(0, 8, 8, 3, 3), normal(1, 2, 8, size, size))
     assert H.plan.has_long_products == is_long
+
+
+def test_solvers_that_run_side_by_side_share_even_a_short_product(compilations):
+    call, H = CALLS["cg"][0], hvp.Hessian(*PROBLEM, precision="highest")
+    H @ B
+    compilations.clear()
+    shared = call(OneOfSeveral(H))
+    assert not holding_a_product(compilations)
+    assert error(shared.x, call(H).x) < 1e-4
 
 
 def holding_a_product(programs):

@@ -194,7 +194,7 @@ def test_against_double_backward(name):
         lambda model, x: model(x).sin().mean(), MODELS[name](), torch.randn(3, 4, 6, 5)
     )
     if name in ("lstm", "gru", "rnn"):
-        assert any(x.primitive.name == "scan" for x in H._inner._linear_part.program.graph.walk())
+        assert any(x.primitive.name == "scan" for x in H._source._linear_part.program.graph.walk())
     if name in ("causal attention", "a row masked whole", "an encoder layer"):
         assert "attention with its scores held whole" in H.plan.rewrites
 

@@ -239,7 +239,7 @@ def test_functions_that_pytorch_cannot_differentiate_twice(name):
     assert error(H @ V, expected) < 1e-4
     assert error(hvp.hvp(function, model, V, X, method="pytorch"), expected) < 1e-4
     if name == "ctc":
-        assert any(x.primitive.name == "scan" for x in H._inner._linear_part.program.graph.walk())
+        assert any(x.primitive.name == "scan" for x in H._source._linear_part.program.graph.walk())
 
 
 def test_a_spelling_holds_inside_a_checkpoint():

@@ -14,9 +14,10 @@ from hvp._compiler.plan.linear_part import LinearPart, undifferentiable
 from hvp._compiler.plan.report import Plan
 from hvp._compiler.plan.trial import Narrowing
 from hvp._params.space import Vector
+from hvp._runtime import scheduler
 from hvp._runtime.caches import jit
 from hvp._runtime.devices import tied_sharding
-from hvp._runtime.xla import compile_ahead, compile_in_background, is_top_level
+from hvp._runtime.xla import is_top_level
 
 
 class Linearized(NamedTuple):
@@ -68,23 +69,21 @@ class Linearization:
         """Compile side by side the programs that will be needed one after another."""
         if self.narrowing is None and not self.plan.has_long_products:
             return  # a solver compiles a short product into its own loop
-        if self.once.is_timed and self.plan.device == "gpu":
-            return  # or it would stall the timing of the product's kernels
         if (place := tied_sharding(inputs)) in self._compiled_for:
             return
 
-        def job(program: Program, shared: Sequence[int]) -> functools.partial[jax.stages.Lowered]:
-            computed = program.graph.inputs[len(shared) :]
-            types = [_type_of(var, place) for var in computed]
-            return functools.partial(program.lower, *(inputs[i] for i in shared), *types)
+        def job(program: Program, shared: Sequence[int]) -> scheduler.Job:
+            types = [_type_of(var, place) for var in program.graph.inputs[len(shared) :]]
+            return scheduler.Job(program, [*(inputs[i] for i in shared), *types])
 
-        jobs = [job(self.once, range(len(inputs))), job(self.each.program, self.shared)]
-        if self.narrowing is not None:
-            jobs += [job(x, self.read) for x in (self.narrowing.measure, self.narrowing.convert)]
-        elif not self.once.is_timed:
+        once, each = job(self.once, range(len(inputs))), job(self.each.program, self.shared)
+        on_a_gpu = self.plan.device == "gpu"
+        if self.narrowing is None:
             # The product takes longest, and a solver can compile its own steps in the meantime.
-            compile_in_background(jobs.pop()().compile)
-        compile_ahead(jobs)
+            scheduler.compile_ahead([once], each, on_a_gpu)
+        else:
+            trial = [job(x, self.read) for x in (self.narrowing.measure, self.narrowing.convert)]
+            scheduler.compile_ahead([once, each, *trial], None, on_a_gpu)
         self._compiled_for.add(place)
 
 

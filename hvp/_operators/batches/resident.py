@@ -11,9 +11,8 @@ import numpy as np
 from hvp._compiler.options import Batching, Options
 from hvp._compiler.plan.linear_part import LinearPart
 from hvp._compiler.plan.linearization import Linearization
-from hvp._operators.blocks import Multiply, in_blocks, quadratics
-from hvp._operators.origin import Origin
-from hvp._operators.planned import Compiled
+from hvp._operators.blocks import Multiply, for_each, quadratics
+from hvp._operators.sources import Compiled, Origin
 from hvp._params.space import Vector
 from hvp._problems.batches.batch import Batch
 from hvp._problems.batches.feeding import bytes_on_a_device, send, stack
@@ -85,7 +84,7 @@ class _Origins:
 
 
 class Resident(Compiled):
-    keeps_order = True
+    is_over_batches = keeps_order = True
     __slots__ = ("_values",)  # outside the pytree: each group's losses, and the batches' numbers
 
     def __init__(self, problem: BatchProblem, batches: Sequence[Batch], options: Options) -> None:
@@ -128,38 +127,39 @@ class Resident(Compiled):
         values, numbers = self._values
         return list(np.concatenate(jax.device_get(values))[np.argsort(numbers)])
 
-    def _for_compiling(self) -> Self:
-        return super()._for_compiling()._replace(_origins=[], _weighting=None)
+    def for_compiling(self) -> Self:
+        return super().for_compiling()._replace(_origins=[], _weighting=None)
 
-    def _own_contents(self) -> Contents:
+    def contents(self) -> Contents:
         if not self._origins:
-            return super()._own_contents()
+            return {"is_computed": True}
         ledger = Ledger(self._weighting)
         for origins, group in zip(self._origins, self._groups, strict=True):
             origins.enter(ledger, group.residuals)
         return ledger.contents()
 
-    def _apply(self, vector: Vector) -> Vector:
+    def multiply(self, given: Vector, is_block: bool) -> Vector:
+        return for_each(self._product, given, is_block, self.block_size)
+
+    def _product(self, vector: Vector) -> Vector:
         def add(total: Vector, multiply: Multiply, weight: jax.Array) -> tuple[Vector, None]:
             return _add(total, weight, multiply(vector)), None
 
-        total = self._space.zeros()
+        total = self.space.zeros()
         for group in self._groups:
-            total, _ = group.scan(add, total, self._is_exact)
-        return self._space.follow(total, self.gradient)
+            total, _ = group.scan(add, total, self.is_exact)
+        return self.space.follow(total, self.gradient)
 
     @property
     def batch_count(self) -> int:
         return sum(len(group.weights) for group in self._groups)
 
     def batch_quadratics(self, block: Vector) -> tuple[jax.Array, jax.Array]:
-        """zᵀ·H_b·z for each batch b and vector z, and the weights with which H = Σ w_b·H_b."""
-
         def measure(carry: None, multiply: Multiply, weight: jax.Array) -> tuple[None, jax.Array]:
-            values = quadratics(block, in_blocks(multiply, block, self.block_size))
+            values = quadratics(block, for_each(multiply, block, True, self.block_size))
             return None, jnp.where(weight == 0, 0, values)
 
-        values = [group.scan(measure, None, self._is_exact)[1] for group in self._groups]
+        values = [group.scan(measure, None, self.is_exact)[1] for group in self._groups]
         return jnp.concatenate(values), jnp.concatenate([group.weights for group in self._groups])
 
 

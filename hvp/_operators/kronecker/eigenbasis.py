@@ -9,7 +9,8 @@ import numpy as np
 from hvp._operators.base import Operator
 from hvp._operators.kronecker.statistics import Bases
 from hvp._operators.kronecker.views import View
-from hvp._operators.products import BuiltIn
+from hvp._operators.products import BuiltIn, by_vector
+from hvp._operators.traits import Traits
 from hvp._params import vectors
 from hvp._params.layout import gathered
 from hvp._params.space import Space, Vector
@@ -25,14 +26,13 @@ class _InEigenbasis(BuiltIn, Operator):
         """Each eigenvalue has the place of one entry of its layer."""
         self._space, self._views, self._bases, self._eigenvalues = space, views, bases, eigenvalues
 
+    @by_vector
     def _apply(self, vector: Vector) -> Vector:
         return _product(self._space, self._views, self._bases, self._eigenvalues, vector)
 
-    def _is_compiled(self) -> bool:
-        return self._space.layout.mesh is None
-
-    def _is_semidefinite(self) -> bool:
-        return True
+    def _traits(self) -> Traits:
+        is_compiled = self._space.layout.mesh is None
+        return Traits(is_compiled=is_compiled, semidefinite=True, gram_like=True)
 
 
 def _multiply(

@@ -16,6 +16,7 @@ from hvp._operators.kronecker.eigenbasis import _InEigenbasis, commuting, singul
 from hvp._operators.kronecker.plan import KroneckerPlan
 from hvp._operators.kronecker.statistics import Settings
 from hvp._operators.kronecker.views import View
+from hvp._operators.traits import Traits
 from hvp._params import packing
 from hvp._params.diagonals import is_diagonal, read_diagonal
 from hvp._params.space import Space, Vector
@@ -30,7 +31,7 @@ from hvp._results.base import register_kind, to_host
 from hvp._runtime import processes, scalars
 from hvp._runtime.caches import jit
 from hvp._runtime.types import Function, Key, PyTree, Scalar, Wrt
-from hvp._runtime.xla import is_top_level
+from hvp._runtime.xla import is_top_level, is_traced
 
 Precision = Literal["highest", "mixed"]
 
@@ -161,8 +162,8 @@ class KFAC(_InEigenbasis):
         """log det(K + damping). It can be differentiated in `damping`."""
         return _sum_of_logarithms(self._damped(damping, must_be_positive=True))
 
-    def _damped_inverse(self, damping: PyTree) -> Operator:
-        return self.inverse(damping=damping)
+    def _traits(self) -> Traits:
+        return super()._traits()._replace(damped_inverse=lambda x: self.inverse(damping=x))
 
     def _damped(self, damping: PyTree, must_be_positive: Any) -> Vector:
         """The eigenvalues. Under jit, what would be refused is NaN."""
@@ -170,7 +171,7 @@ class KFAC(_InEigenbasis):
         if is_diagonal(damping):
             shifts = read_diagonal(space, damping, "damping")
             commutes = commuting(space, self._views, self._bases, shifts)
-            if _is_known(commutes) and not (flags := processes.to_host(commutes)).all():
+            if not is_traced(commutes) and not (flags := processes.to_host(commutes)).all():
                 path = space.segments[self._views[int(np.argmin(flags))].segment].path
                 raise ValueError(
                     f"damping varies within {show_path(path)}, but KFAC has closed forms only for "
@@ -182,14 +183,14 @@ class KFAC(_InEigenbasis):
         zeros = singular(space, self._views, self._bases, self._eigenvalues, shifts)
         refuses_zeros = jax.device_put(must_be_positive)
         values, least = _shifted(space, self._eigenvalues, shifts, commutes, zeros, refuses_zeros)
-        if not _is_known(least):
+        if is_traced(least):
             return values
         if (least := processes.to_host(least)) < 0:
             raise ValueError(
                 f"KFAC plus this damping has the eigenvalue {least:.3g}. Raise damping."
             )
         if (
-            _is_known(refuses_zeros)
+            not is_traced(refuses_zeros)
             and must_be_positive
             and (flags := processes.to_host(zeros)).any()
         ):
@@ -202,7 +203,7 @@ class KFAC(_InEigenbasis):
 
     def save(self, path: archive.FilePath) -> None:
         """Write an `.npz` file at exactly this path, atomically. `load` reads it."""
-        if not _is_known(self._eigenvalues[0]):
+        if is_traced(self._eigenvalues[0]):
             raise TypeError("Cannot save a KFAC under jit or grad.")
         entries = packing.pack_space(self._space) | {
             "eigenvalues": packing.flat_on_host(self._eigenvalues, self._space),
@@ -226,7 +227,8 @@ def _restore(saved: dict[str, Any]) -> KFAC:
         raise ValueError(f"{saved['eigenvalues'].shape} eigenvalues, for {space.size} entries")
     _InEigenbasis.__init__(self, space, views, *jax.device_put((bases, (saved["eigenvalues"],))))
     self._plan = KroneckerPlan(*_as_tuples(saved["plan"]))
-    jax.eval_shape(self._apply, self._eigenvalues)  # which raises if the parts do not fit
+    # This raises if the parts do not fit.
+    jax.eval_shape(lambda vector: self._apply(vector, False), self._eigenvalues)
     return self
 
 
@@ -249,10 +251,6 @@ def _refusing_untranslated() -> Iterator[None]:
 
 def _options(has_aux: bool) -> Options:
     return read_options(Curvature.GAUSS_NEWTON, "highest", None, has_aux)
-
-
-def _is_known(array: object) -> bool:
-    return not isinstance(array, jax.core.Tracer)
 
 
 def _or_ones(space: Space, values: Vector) -> Vector:

@@ -8,11 +8,13 @@ import numpy as np
 from hvp._operators import interface
 from hvp._operators.base import LinearMap, Operator, diagonally_shifted
 from hvp._operators.interface import space_of
-from hvp._operators.symmetry import require_symmetric
+from hvp._operators.measuring import require_symmetric
 from hvp._operators.wrapped import as_operator
 from hvp._params.diagonals import is_diagonal, read_diagonal
-from hvp._params.space import Space
+from hvp._params.forms import ArrayForm, Form
+from hvp._params.space import Space, Vector
 from hvp._params.trees import is_array
+from hvp._results.status import warn
 from hvp._runtime import processes
 from hvp._runtime.caches import memoize
 from hvp._runtime.scalars import count as count
@@ -21,6 +23,7 @@ from hvp._runtime.scalars import real as real
 from hvp._runtime.scalars import seed as seed
 from hvp._runtime.types import Array, PyTree, Scalar
 from hvp._runtime.xla import is_top_level
+from hvp._runtime.xla import is_traced as is_traced
 
 MOST_PRODUCTS = 2**30  # counters are int32
 
@@ -65,6 +68,15 @@ def damped(A: Operator, damping: PyTree) -> tuple[Operator, Array]:
     return diagonally_shifted(A, diagonal), np.zeros((), A.dtype)
 
 
+def right_hand_side(space: Space, b: PyTree) -> tuple[Vector, Form, int | None]:
+    """Also gives the number of its columns, if it is a block."""
+    given, form = space.to_vector(b, "b", block=True)
+    columns = len(given[0]) if form is ArrayForm.BLOCK else None
+    if columns == 0:
+        raise ValueError(f"b has shape {b.shape}, but needs at least one column.")
+    return given, form, columns
+
+
 def positive(value: Scalar, name: str, dtype: np.dtype) -> Array:
     value = real(value, name, dtype)
     if isinstance(value, np.ndarray) and value <= 0:
@@ -78,7 +90,7 @@ def tolerance(tol: Scalar | None, A: Operator) -> Array:
 
 
 def least_noise(A: Operator) -> float:
-    """The eps of the best products that a solver can get."""
+    """The eps of the most accurate products that a solver can get."""
     return (interface.exact(A) or A).eps
 
 
@@ -121,10 +133,6 @@ def _option_on_device(
     return jax.device_put(np.frombuffer(content, dtype).reshape(shape), place[0])
 
 
-def is_traced(tree: PyTree) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
-
-
 def fetch(*arrays: PyTree) -> PyTree:
     """The arrays on the host, in one transfer, or None under jit and vmap."""
     if is_traced(arrays):
@@ -132,9 +140,11 @@ def fetch(*arrays: PyTree) -> PyTree:
     return None if is_traced(arrays) else processes.to_host(arrays)
 
 
-def non_finite_hint(A: Operator) -> str:
-    A = jax.lax.stop_gradient(A) if is_traced(A) else A
-    return "" if is_traced(A) else interface.non_finite_hint(A)
+def warn_of_nan(A: Operator, text: str, ok: jax.Array | bool = False) -> None:
+    """Unless `ok` is true or not known yet, warn and say where the NaN may come from."""
+    if (fetched := fetch(ok)) and not fetched[0]:
+        A = jax.lax.stop_gradient(A) if is_traced(A) else A
+        warn(text, "" if is_traced(A) else interface.traits_of(A).non_finite_hint())
 
 
 def temporaries(A: Operator, count: int) -> int:
@@ -144,12 +154,11 @@ def temporaries(A: Operator, count: int) -> int:
 
 def spare_vectors(A: Operator) -> int:
     """How many vectors the memory limit leaves room for."""
-    spare = interface.spare_bytes(A)
+    spare = interface.traits_of(A).spare_bytes
     return MOST_PRODUCTS if spare is None else spare // space_of(A).vector_bytes
 
 
 def affordable_vectors(A: Operator) -> int:
     """How many vectors to spend on speed alone: those that fit, or 2 GiB where no limit is set."""
-    if interface.spare_bytes(A) is None:
-        return 2**31 // space_of(A).vector_bytes
-    return spare_vectors(A)
+    spare = interface.traits_of(A).spare_bytes
+    return (2**31 if spare is None else spare) // space_of(A).vector_bytes

@@ -14,7 +14,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from hvp._runtime.types import PyTree
-from hvp._solvers.core.arguments import is_traced
+from hvp._runtime.xla import is_traced
 
 Rule = Callable[[tuple[PyTree, ...], tuple[PyTree, ...], Any], Any]
 
@@ -36,11 +36,11 @@ def with_derivative(solve: Callable[..., Any], rule: Rule, *arguments: PyTree) -
     return differentiable(*arguments)
 
 
-def without_derivative(name: str, solve: Callable[..., Any], *arguments: PyTree) -> PyTree:
+def refused(name: str) -> Rule:
     def refuse(*_: Any) -> Any:
         raise TypeError(_refusal(f"The result of {name}", "its operator"))
 
-    return with_derivative(solve, refuse, *arguments)
+    return refuse
 
 
 def as_constants(tree: PyTree) -> PyTree:

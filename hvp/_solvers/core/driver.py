@@ -1,6 +1,6 @@
 """Running a solver: in loops on the device, or with long products, step by step from the host.
 
-Cheap and true float32 products have a loop each. Outside `jit` the host goes from one to the other,
+Cheap and exact products have a loop each. Outside `jit` the host goes from one to the other,
 so the second is compiled only if the solver ever asks for it.
 """
 
@@ -18,14 +18,16 @@ from hvp._operators.base import Operator
 from hvp._operators.interface import space_of
 from hvp._params.space import Vector
 from hvp._results.checkpoints import Checkpoint
-from hvp._runtime import notice, processes
+from hvp._runtime import notice, processes, scheduler
 from hvp._runtime.caches import jit, light_jit
+from hvp._runtime.devices import tied_sharding
 from hvp._runtime.types import PyTree
-from hvp._runtime.xla import Jitted, compile_ahead, wait_for_background
+from hvp._runtime.xla import Jitted
 from hvp._solvers.core import identity, packed_loop, stored_format
 from hvp._solvers.core.arguments import affordable_vectors, is_traced, on_device, spare_vectors
+from hvp._solvers.core.derivatives import Rule, with_derivative
 from hvp._solvers.core.solver import Solver, when
-from hvp._solvers.core.stepping import Standing, first_state, standing_of, take_steps
+from hvp._solvers.core.stepping import Standing, Steps, finish, init, standing_of
 from hvp._solvers.core.watch import Stride, Watch, spans_processes
 
 _NO_LIMIT = np.iinfo(np.int32).max
@@ -42,8 +44,12 @@ def run(
     inputs: PyTree,
     start: Vector | None = None,
     watch: Watch = _UNWATCHED,
+    derivative: Rule | None = None,
 ) -> PyTree:
-    """Take a solver from `init` to `finish`."""
+    """Take a solver from `init` to `finish`. `derivative` is in (A, inputs, start)."""
+    if derivative is not None:
+        solve = functools.partial(run, solver, watch=watch)
+        return with_derivative(solve, derivative, A, inputs, start)
     if spans_processes(A):
         for name, value in identity.arguments_of(A, inputs, start).items():
             processes.require_same(jax.tree.leaves(value), identity.shown(name))
@@ -54,12 +60,12 @@ def run(
             _require_traceable(A, watch.checkpoint)
             exact = interface.exact(A) if solver.has_exact else None
             A, exact = interface.for_compiling(A), exact and interface.for_compiling(exact)
-            state = _to_the_end(solver, A, exact, inputs, _init(solver, inputs, start))
+            state = _to_the_end(solver, A, exact, inputs, init(solver, inputs, start))
         else:
             with watch.checkpoint.claimed() if watch.checkpoint else contextlib.nullcontext():
                 state = _HostRun(solver, A, inputs, start, watch, no_limit).to_the_end()
     with notice.wanted(watch.bar is not None):
-        return solver.hand_over(state, _finish(solver, inputs, state))
+        return solver.hand_over(state, finish(solver, inputs, state))
 
 
 def probes_at_once(A: Operator, probes: int, each: int, most: int) -> int:
@@ -72,7 +78,7 @@ def probes_at_once(A: Operator, probes: int, each: int, most: int) -> int:
 
 
 def _would_step(A: Operator) -> bool:
-    return not spans_processes(A) and interface.has_long_products(A)
+    return not spans_processes(A) and interface.traits_of(A).is_own_program
 
 
 def _in_flight(A: Operator) -> int:
@@ -100,10 +106,10 @@ class _HostRun:
     start: Vector | None
     watch: Watch
     no_limit: jax.Array
-    _steps_from_host: bool = False
+    _steps: Steps | None = None  # None while the products run in a loop on the device
 
     @functools.cached_property
-    def _best(self) -> Operator:
+    def _exact(self) -> Operator:
         exact = interface.exact(self.A) if self.solver.has_exact else None
         return self._own if exact is None else interface.for_compiling(exact)
 
@@ -118,30 +124,34 @@ class _HostRun:
         has_fixed_length = solver.fixed_steps is not None and not is_watched
         loop, limits = (_advance_fixed, ()) if has_fixed_length else (_advance, (self.no_limit,))
         state = self._resumed()
-        self._steps_from_host = not A.traceable or (_would_step(A) and self._has_room_to_step())
-        is_tight = not self._steps_from_host and spare_vectors(A) < _PLENTY_OF_VECTORS
+        if not A.traceable or (_would_step(A) and self._has_room_to_step()):
+            self._steps = Steps(solver, self.inputs, interface.traits_of(A).is_one_of_several)
+        is_tight = not self._steps and spare_vectors(A) < _PLENTY_OF_VECTORS
         if is_tight and (state is None or not standing_of(solver, state).done):
             # XLA's search for kernels needs scratch memory, so it runs before the state takes it.
             is_resumed, state = state is not None, None
             types = self._state_types(is_placed=is_resumed)
             arguments = solver, self._own, self.inputs, types, *limits
-            compile_ahead([functools.partial(cast(Jitted, loop).lower, *arguments)])
+            scheduler.compile_ahead([scheduler.Job(cast(Jitted, loop), arguments)])
             state = self._resumed() if is_resumed else None
-        is_on_one_device = A.traceable and space_of(A).layout.mesh is None
-        if state is None and self._steps_from_host and is_on_one_device:
-            state = first_state(solver, self._own, self.inputs, self.start, _init, _finish)
-        elif state is None:
-            wait_for_background()
-            state = _init(solver, self.inputs, self.start)
-        if is_watched or solver.has_exact or self._steps_from_host:
+        state = self._first_state() if state is None else state
+        if is_watched or solver.has_exact or self._steps:
             return self._in_stretches(state, Stride(spans_processes(A)) if is_watched else None)
         return loop(solver, self._own, self.inputs, state, *limits)
 
+    def _first_state(self) -> PyTree:
+        place = None
+        if self._steps and self.A.traceable and space_of(self.A).layout.mesh is None:
+            # It is tied to the device as the products will be, or the second step compiles again.
+            place = tied_sharding((self._own, self.inputs, self.start))
+            self._steps.compile_ahead(self._own, self.start, place)
+        scheduler.wait()
+        state = init(self.solver, self.inputs, self.start)
+        return jax.device_put(state, place) if place else state
+
     def _has_room_to_step(self) -> bool:
         """Between programs, the requests and the products have buffers of their own."""
-        state = jax.tree.leaves(
-            cast(Jitted, _init).eval_shape(self.solver, self.inputs, self.start)
-        )
+        state = jax.tree.leaves(cast(Jitted, init).eval_shape(self.solver, self.inputs, self.start))
         held = sum(x.size * x.dtype.itemsize for x in state) // space_of(self.A).vector_bytes
         return held + _in_flight(self.A) * (self.solver.block_width or 1) <= spare_vectors(self.A)
 
@@ -177,15 +187,15 @@ class _HostRun:
         """Products of one kind, until the host must look again."""
         solver, inputs, checkpoint = self.solver, self.inputs, self.watch.checkpoint
         is_exact = bool(standing.wants_exact)
-        A = self._best if is_exact else self._own
+        A = self._exact if is_exact else self._own
         last = _NO_LIMIT
         if stride is not None:
             last = min(standing.products + stride.next(is_exact), _NO_LIMIT)
             if checkpoint is not None and checkpoint.every is not None:
                 due = checkpoint.saved_at + checkpoint.every - (solver.block_width or 1) + 1
                 last = max(standing.products + 1, min(last, due))
-        if self._steps_from_host:
-            return take_steps(solver, A, is_exact, inputs, state, last)
+        if self._steps:
+            return self._steps.take(A, is_exact, state, last)
         limit = self.no_limit if stride is None else on_device(np.int32(last), space_of(A))
         return (_advance_exactly if is_exact else _advance)(solver, A, inputs, state, limit)
 
@@ -198,12 +208,8 @@ class _HostRun:
         checkpoint.identity = identity.identify(self.solver, self.A, self.inputs, self.start)
         if saved is None:
             return None
-        saved = stored_format.migrated_identity(
-            checkpoint.saved_version, saved, checkpoint.identity
-        )
-        if difference := identity.difference(saved, checkpoint.identity, self.A):
-            raise checkpoint.refusal(difference)
-        checkpoint.identity = identity.resumed(saved, checkpoint.identity)
+        version, now = checkpoint.saved_version, checkpoint.identity
+        identity.resume(checkpoint, stored_format.migrated_identity(version, saved, now), self.A)
         return checkpoint
 
     def _state_types(self, *, is_placed: bool) -> PyTree:
@@ -213,7 +219,7 @@ class _HostRun:
             sharding = x.sharding if is_placed or x.committed else None
             return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
 
-        return jax.tree.map(type_of, _init(self.solver, self.inputs, self.start))
+        return jax.tree.map(type_of, init(self.solver, self.inputs, self.start))
 
     def _resumed(self) -> PyTree | None:
         if (checkpoint := self._saved) is None:
@@ -221,7 +227,7 @@ class _HostRun:
         solver, types = self.solver, self._state_types(is_placed=True)
         wanted = stored_format.to_stored(solver.name, types)
         stored = stored_format.restore(checkpoint.restore, checkpoint.saved_version, wanted)
-        multiply = functools.partial(interface.apply, self._best, is_block=solver.takes_blocks)
+        multiply = functools.partial(interface.apply, self._exact, is_block=solver.takes_blocks)
         return solver.reopen(
             self.inputs, stored_format.from_stored(solver.name, stored, types), multiply
         )
@@ -229,7 +235,7 @@ class _HostRun:
 
 def _step(solver: Solver, is_exact: bool, A: Operator, inputs: PyTree, state: PyTree) -> PyTree:
     (request, step), constrain = solver.stages(is_exact), space_of(A).constrain
-    product = interface.apply_inline(A, constrain(request(inputs, state)), solver.takes_blocks)
+    product = interface.apply(A, constrain(request(inputs, state)), solver.takes_blocks)
     return step(inputs, state, constrain(product))
 
 
@@ -239,7 +245,7 @@ def _review_if_due(solver: Solver, inputs: PyTree, state: PyTree) -> PyTree:
 
 
 def _loop(solver: Solver, A: Operator, inputs: PyTree, state: PyTree, limit: jax.Array) -> PyTree:
-    """Go on until the solver is done, has used `limit` products, or wants a true one."""
+    """Go on until the solver is done, has used `limit` products, or wants an exact one."""
     step = functools.partial(_step, solver, False, A, inputs)
 
     def is_running(state: PyTree) -> jax.Array:
@@ -297,8 +303,6 @@ def _overlaps(solver: Solver, A: Operator, *others: object) -> bool:
 
 
 _is_lost = light_jit(_is_worthless, static_argnums=0)
-_init = light_jit(lambda solver, inputs, start: solver.init(inputs, start), static_argnums=0)
-_finish = light_jit(lambda solver, inputs, state: solver.finish(inputs, state), static_argnums=0)
 _advance = jit(_loop, static_argnums=0, donate_argnums=3, overlaps=_overlaps)
 _advance_exactly = jit(_exact_loop, static_argnums=0, donate_argnums=3)
 _advance_fixed = jit(_fixed_loop, static_argnums=0, donate_argnums=3, overlaps=_overlaps)

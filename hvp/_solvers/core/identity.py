@@ -3,6 +3,10 @@
 An operator is known by checksums of the arrays and the functions that it was made from, and by a
 coarse sketch of two products, which is all that the checkpoints of earlier releases have. What was
 itself computed may differ by rounding, so it has a profile in place of a checksum.
+
+A right-hand side is often a gradient, whose last digits depend on the device and on the order of
+the data. Rounding moves many entries by a little of their own size. A change moves some by more,
+however small they are beside the others.
 """
 
 from collections.abc import Iterator
@@ -14,17 +18,16 @@ import numpy as np
 
 from hvp._operators import interface
 from hvp._operators.base import Operator
+from hvp._operators.contents import contents_of
 from hvp._operators.interface import space_of
 from hvp._params import draws, vectors
 from hvp._params.space import Space, Vector
-from hvp._results.checkpoints import Contents, Identity
-from hvp._runtime import processes
+from hvp._results.checkpoints import Checkpoint, Contents, Identity
+from hvp._runtime import checksums, processes
 from hvp._runtime.caches import jit
-from hvp._runtime.checksums import checksum
 from hvp._runtime.noise import rounding_noise
 from hvp._runtime.types import PyTree
 from hvp._solvers.core import arguments, comparison
-from hvp._solvers.core.profiles import Profile, are_alike, profile_of
 from hvp._solvers.core.stored_format import FORMATS, pick
 
 _SEED = np.array([0x69646E74, 0x9E3779B9], np.uint32)
@@ -45,6 +48,11 @@ _SHOWN = {
     "capacity": "the basis size",
     "width": "the block size",
 }
+Profile = list[list[list[float]]]
+"""For each vector of a block, a sum with random signs and a size for each group of entries."""
+
+_GROUPS = 128  # shared out among the leaves, each of which has at least one
+_LEAST_SHARE = 1 / 16
 
 
 def shown(name: str) -> str:
@@ -72,8 +80,8 @@ def of_run(
     """`plain` holds JSON values, and `inputs` holds operators, vectors and small arrays."""
     space = space_of(A)
     options = {"the method": method, "n": space.size, "the dtype": space.dtype.name} | plain
-    options["scalars"] = [float(scalar) for scalar in jax.device_get(interface.scalars(A))]
-    contents = {"A": interface.contents(A)} | (contents or {})
+    options["scalars"] = scalars_of(A)
+    contents = {"A": contents_of(A)} | (contents or {})
     sketches, profiles, products = {}, dict[str, Profile](), {}
     for name, value in ({"A": A} | inputs).items():
         if isinstance(value, Operator):
@@ -93,13 +101,31 @@ def of_run(
     }
 
 
-def resumed(saved: Identity, now: Identity) -> Identity:
-    """The first sketches and profiles stay, or small changes could add up over many resumptions."""
+def scalars_of(A: Operator) -> list[float]:
+    """Its shifts and factors, with a number that stands for each diagonal."""
+    scalars = interface.traits_of(A).scalars
+    numbers = [_checksum(x) if isinstance(x, tuple) else x for x in scalars]
+    return list(map(float, jax.device_get(numbers)))
+
+
+@jit
+def _checksum(vector: Vector) -> jax.Array:
+    """It adds integers, whose sum is the same in any order. The modulus is a prime."""
+    bits = [jax.lax.bitcast_convert_type(piece, np.uint32) % 65521 for piece in vector]
+    return jnp.stack([piece.sum(dtype=np.uint32) for piece in bits]).sum(dtype=np.uint32)
+
+
+def resume(checkpoint: Checkpoint, saved: Identity, A: Operator) -> None:
+    """Refuse the checkpoint of another run than `checkpoint.identity` describes."""
+    now = checkpoint.identity
+    if difference := _difference(saved, now, A):
+        raise checkpoint.refusal(difference)
+    # The first sketches and profiles stay, or small changes could add up over many resumptions.
     profiles = now["profiles"] | saved.get("profiles", {})
-    return now | {"sketches": saved["sketches"], "profiles": profiles}
+    checkpoint.identity = now | {"sketches": saved["sketches"], "profiles": profiles}
 
 
-def difference(saved: Identity, now: Identity, A: Operator) -> str | None:
+def _difference(saved: Identity, now: Identity, A: Operator) -> str | None:
     """The first thing that differs, in words."""
     for name in {**now["options"], **saved["options"]}:
         if name in saved["sketches"] or name in now["sketches"]:
@@ -159,7 +185,7 @@ def _of_operator(A: Operator) -> tuple[list[list[float]], Profile, list[int]]:
     """The sketch, and the profile and checksums of the first product."""
     space = space_of(A)
     first = interface.apply(A, _unit(_first_probe(space, arguments.on_device(_SEED, space))))
-    rows, sums = _of_vectors(space, first), list(map(checksum, first))
+    rows, sums = _of_vectors(space, first), list(map(checksums.checksum, first))
     profile = profile_of(space, first) if A.eps <= rounding_noise(A.dtype) else []
     return rows + _of_vectors(space, interface.apply(A, _unit(first))), profile, sums
 
@@ -180,3 +206,46 @@ def _projections(space: Space, seed: jax.Array, given: Vector) -> jax.Array:
 _project = jit(_projections, static_argnums=0)
 _first_probe = jit(lambda space, seed: draws.signs(space, seed, 0), static_argnums=0)
 _unit = jit(vectors.unit, donate_argnums=0)
+
+
+def profile_of(space: Space, given: Vector) -> Profile:
+    return list(processes.to_host(_profiles(space, given)).tolist())
+
+
+def are_alike(saved: Profile, now: Profile, noise: float) -> bool:
+    if np.shape(saved) != np.shape(now):
+        return False
+    for (was, size), (present, new_size) in zip(np.array(saved), np.array(now), strict=True):
+        scale = np.maximum(size, new_size)
+        counts = np.isfinite(scale) & (scale > 0)
+        changes = np.abs(was[counts] - present[counts]) / scale[counts]
+        # The fewer groups have changed, the less rounding there can have been.
+        share = max(np.count_nonzero(changes) / max(len(changes), 1), _LEAST_SHARE)
+        if changes.any() and np.median(changes[changes > 0]) > noise * share:
+            return False
+    return True
+
+
+def _of_leaf(leaf: jax.Array, groups: int) -> jax.Array:
+    hashes = checksums.places(leaf.shape)
+    signed, unit = jnp.where(hashes >> 31 == 0, leaf, -leaf), jnp.abs(leaf).max(initial=0)
+    squares = jnp.square(leaf / jnp.where(unit > 0, unit, 1))
+
+    def of_group(number: jax.Array) -> jax.Array:
+        is_member = hashes % groups == number
+        total, energy = (jnp.where(is_member, x, 0).sum() for x in (signed, squares))
+        return jnp.stack([total, unit * jnp.sqrt(energy)])
+
+    return jax.lax.map(of_group, jnp.arange(groups, dtype=np.uint32))
+
+
+def _of_block(space: Space, given: Vector) -> jax.Array:
+    def of_vector(vector: Vector) -> jax.Array:
+        groups = max(1, _GROUPS // len(space.segments))
+        return jnp.concatenate([_of_leaf(leaf, groups) for leaf in space.by_segment(vector)]).T
+
+    is_block = given[0].ndim > len(space.piece_shapes[0])
+    return jax.vmap(of_vector)(given) if is_block else of_vector(given)[None]
+
+
+_profiles = jit(_of_block, static_argnums=0)

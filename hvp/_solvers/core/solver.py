@@ -59,11 +59,11 @@ class Solver(abc.ABC, Generic[Inputs, State]):
 
     @property
     def has_exact(self) -> bool:
-        """Whether the operator's products are cheap ones, and it may ask for true float32 ones."""
+        """Whether the operator's products are cheap ones, and it may ask for exact ones."""
         return False
 
     def wants_exact(self, state: State) -> jax.Array:
-        """Whether the next product must be a true one, for `exact_request` and `exact_step`."""
+        """Whether the next product must be an exact one, for `exact_request` and `exact_step`."""
         return jnp.zeros((), bool)
 
     def exact_request(self, inputs: Inputs, state: State) -> Vector:
@@ -103,7 +103,7 @@ class Solver(abc.ABC, Generic[Inputs, State]):
     def reopen(self, inputs: Inputs, state: State, multiply: Callable[[Vector], Vector]) -> State:
         """A state from a checkpoint, made to go on if the call now asks for more, or allows it.
 
-        `multiply` gives the best products there are.
+        `multiply` gives exact products.
         """
         return state
 

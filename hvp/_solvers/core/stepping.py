@@ -5,19 +5,19 @@ the device. The host reads only a few flags after each step, and has queued the 
 then, so the device does not wait for it.
 """
 
-import functools
-from typing import Any, NamedTuple, cast
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Sharding
 
-from hvp._operators import interface
+from hvp._operators import blocks, interface
 from hvp._operators.base import Operator
 from hvp._params.space import Space, Vector
+from hvp._runtime import scheduler
 from hvp._runtime.caches import Recent, jit, light_jit
-from hvp._runtime.devices import tied_sharding
 from hvp._runtime.types import PyTree
-from hvp._runtime.xla import Jitted, compile_ahead, wait_for_background
 from hvp._solvers.core.solver import Solver
 
 _compiled_for: Recent[bool] = Recent(64)
@@ -37,19 +37,29 @@ def standing_of(solver: Solver, state: PyTree) -> Standing:
     return _read(_flags_compiled(solver, state))
 
 
-def first_state(
-    solver: Solver, A: Operator, inputs: PyTree, start: Vector | None, init: Any, finish: Any
-) -> PyTree:
-    """On one device, with all the programs of the run compiled side by side."""
-    # Tied to the device as the products will be, or the second step would compile again.
-    place = tied_sharding((A, inputs, start))
-    how, (arrays, structure) = _How.of(solver, A, False), jax.tree.flatten((inputs, start))
+@dataclass(frozen=True)
+class Steps:
+    """Their matmuls are worth timing, unless the solver is one of several that compile together."""
 
-    def placed(types: PyTree) -> PyTree:
-        return jax.tree.map(lambda x: x.update(sharding=place), types)
+    solver: Solver
+    inputs: PyTree
+    is_one_of_several: bool
 
-    if not _compiled_for.get(key := (how, place, structure, *map(jax.typeof, arrays))):
-        state = placed(init.eval_shape(solver, inputs, start))
+    @property
+    def _step(self) -> Any:
+        return _light_step if self.is_one_of_several else _timed_step
+
+    def compile_ahead(self, A: Operator, start: Vector | None, place: Sharding | None) -> None:
+        """Compile all the programs of a run on one device side by side."""
+        solver, inputs = self.solver, self.inputs
+        how, (arrays, structure) = _How.of(solver, A, False), jax.tree.flatten((inputs, start))
+        if _compiled_for.get(key := (how, place, structure, *map(jax.typeof, arrays))):
+            return
+
+        def types(program: Any, *arguments: Any) -> PyTree:
+            return jax.tree.map(lambda x: x.update(sharding=place), program.eval_shape(*arguments))
+
+        state = types(init, solver, inputs, start)
         has_reviews = jax.eval_shape(solver.review_is_due, state) is not None
         calls: list[Any] = [
             *[(_review, solver, inputs, state)] * has_reviews,
@@ -57,44 +67,39 @@ def first_state(
             (_flags_compiled, solver, state),
             (finish, solver, inputs, state),
         ]
-        # On a small problem, true products are nearly always needed in the end.
-        foresees_exact = solver.has_exact and interface.is_one_of_several.get()
+        # On a small problem, exact products are nearly always needed in the end.
+        foresees_exact = solver.has_exact and self.is_one_of_several
         for kind in (how, how._replace(is_exact=True))[: 1 + foresees_exact]:
-            products = placed(cast(Jitted, _request).eval_shape(kind, inputs, state))
-            calls += [(_request, kind, inputs, state), (_stepper(), kind, inputs, state, products)]
-        compile_ahead([functools.partial(program.lower, *given) for program, *given in calls])
+            products = types(_request, kind, inputs, state)
+            calls += [(_request, kind, inputs, state), (self._step, kind, inputs, state, products)]
+        scheduler.compile_ahead([scheduler.Job(program, given) for program, *given in calls])
         _compiled_for.put(key, True)
-    wait_for_background()  # whose search for kernels needs the memory that the state will take
-    state = init(solver, inputs, start)
-    return jax.device_put(state, place) if place else state
 
+    def take(self, A: Operator, is_exact: bool, state: PyTree, limit: int) -> PyTree:
+        """Go on until the solver is done, has used `limit` products, or wants the other kind."""
+        solver, inputs = self.solver, self.inputs
+        how = _How.of(solver, A, is_exact)
+        is_block = solver.takes_blocks and not how.by_columns
+        # A product that is queued in vain is lost, so that is risked only for a single cheap one.
+        queues_ahead = A.traceable and not is_exact and not solver.takes_blocks
 
-def take_steps(
-    solver: Solver, A: Operator, is_exact: bool, inputs: PyTree, state: PyTree, limit: int
-) -> PyTree:
-    """Go on until the solver is done, has used `limit` products, or wants the other kind."""
-    how = _How.of(solver, A, is_exact)
-    is_block = solver.takes_blocks and not how.by_columns
-    # A product that is queued in vain is lost, so that is risked only for a single cheap one.
-    queues_ahead = A.traceable and not is_exact and not solver.takes_blocks
+        def multiply(requests: list[Vector]) -> list[Vector]:
+            return [interface.apply(A, vector, is_block) for vector in requests]
 
-    def multiply(requests: list[Vector]) -> list[Vector]:
-        return [interface.apply(A, vector, is_block) for vector in requests]
-
-    standing, requests, products = standing_of(solver, state), list[Vector](), list[Vector]()
-    while not standing.done:
-        if standing.is_review_due:
-            requests, products = [], []
-            state, flags = _review(solver, inputs, state)
-        elif standing.products >= limit or bool(standing.wants_exact) != is_exact:
-            break
-        else:
-            products = products or multiply(requests or _request(how, inputs, state))
-            state, requests, flags = _stepper()(how, inputs, state, products)
-            goes_on = standing.products + 1 < limit and not standing.is_review_next
-            products = multiply(requests) if queues_ahead and goes_on else []
-        standing = _read(flags)
-    return state
+        standing, requests, products = standing_of(solver, state), list[Vector](), list[Vector]()
+        while not standing.done:
+            if standing.is_review_due:
+                requests, products = [], []
+                state, flags = _review(solver, inputs, state)
+            elif standing.products >= limit or bool(standing.wants_exact) != is_exact:
+                break
+            else:
+                products = products or multiply(requests or _request(how, inputs, state))
+                state, requests, flags = self._step(how, inputs, state, products)
+                goes_on = standing.products + 1 < limit and not standing.is_review_next
+                products = multiply(requests) if queues_ahead and goes_on else []
+            standing = _read(flags)
+        return state
 
 
 class _How(NamedTuple):
@@ -115,11 +120,6 @@ def _flags(solver: Solver, state: PyTree) -> jax.Array:
     return jnp.stack([jnp.asarray(x, jnp.int32) for x in (*flags, solver.review_is_next(state))])
 
 
-def _stepper() -> Any:
-    """A step's matmuls are worth timing, unless other solvers may be compiling too."""
-    return _light_step if interface.is_one_of_several.get() else _step
-
-
 def _read(flags: jax.Array) -> Standing:
     return Standing(*jax.device_get(flags).tolist())
 
@@ -132,7 +132,7 @@ def _requested(how: _How, inputs: PyTree, state: PyTree) -> list[Vector]:
 def _stepped(
     how: _How, inputs: PyTree, state: PyTree, products: list[Vector]
 ) -> tuple[PyTree, list[Vector], jax.Array]:
-    product = tuple(map(jnp.stack, zip(*products, strict=True))) if how.by_columns else products[0]
+    product = blocks.stacked(products) if how.by_columns else products[0]
     state = how.solver.stages(how.is_exact)[1](inputs, state, how.space.constrain(product))
     return state, _requested(how, inputs, state), _flags(how.solver, state)
 
@@ -142,8 +142,10 @@ def _reviewed(solver: Solver, inputs: PyTree, state: PyTree) -> tuple[PyTree, ja
     return state, _flags(solver, state)
 
 
+init = light_jit(lambda solver, inputs, start: solver.init(inputs, start), static_argnums=0)
+finish = light_jit(lambda solver, inputs, state: solver.finish(inputs, state), static_argnums=0)
 _flags_compiled = light_jit(_flags, static_argnums=0)
 _request = light_jit(_requested, static_argnums=0)
-_step = jit(_stepped, static_argnums=0, donate_argnums=2)
+_timed_step = jit(_stepped, static_argnums=0, donate_argnums=2)
 _light_step = light_jit(_stepped, static_argnums=0, donate_argnums=2)
 _review = light_jit(_reviewed, static_argnums=0, donate_argnums=2)

@@ -1,6 +1,7 @@
-"""Measuring from a few products how far a matrix is from symmetric."""
+"""Measuring from a few products how noisy a matrix is, and how far from symmetric."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -12,17 +13,17 @@ from hvp._params import draws, vectors
 from hvp._params.space import Space, Vector, jit_on_mesh
 from hvp._runtime import processes
 from hvp._runtime.caches import jit
-from hvp._runtime.xla import is_top_level
+from hvp._runtime.xla import is_top_level, is_traced
 
 _SEED = (0x73796D6D, 0x9E3779B9)
 _PRODUCTS = 3
 GROSS_ASYMMETRY = 0.05  # above the noise of 16-bit arithmetic
+_AXES = 6
 
 
 def require_symmetric(A: Products) -> None:
     """A derivative rule that is not its function's own can cost a Hessian its symmetry."""
-    has_own_rules = any(getattr(part, "_has_own_rules", False) for part in A._walk())
-    if not (has_own_rules and is_top_level()):
+    if not (A._traits().has_own_rules and is_top_level()):
         return
     if (asymmetry := measure_asymmetry(A)) > max(GROSS_ASYMMETRY, 10 * A.eps):
         raise ValueError(
@@ -66,3 +67,37 @@ def _arnoldi_step(
     following = vectors.unit(rest)
     along = functools.partial(vectors.dot, product)
     return following, (vectors.norm(product), along(earlier), along(following))
+
+
+def measure_noise(H: Products) -> float:
+    """The relative error of a finite difference, from two steps and from its nonlinearity."""
+    if is_traced(H):
+        raise TypeError(
+            "With method='finite_difference', .eps is measured, which cannot be done under "
+            "jit or grad. Build the operator outside, and pass it in."
+        )
+    n, rng = H.shape[0], np.random.default_rng(0)
+
+    def multiply(v: np.ndarray) -> np.ndarray:
+        return np.asarray(processes.to_host(interface.multiply(H, v.astype(H.dtype))), np.float64)
+
+    def change_with_step(v: np.ndarray, product: np.ndarray) -> float:
+        # The step depends on the vector's length.
+        return float(np.linalg.norm(multiply(math.sqrt(2) * v) / math.sqrt(2) - product))
+
+    u, w = rng.standard_normal((2, n), H.dtype)
+    hu, hw = multiply(u), multiply(w)
+    # An entry that moves alone gets a step of its own scale, and so another error.
+    axes = (np.arange(n) == i for i in rng.choice(n, min(n, _AXES), replace=False))
+    gaps = [
+        float(np.linalg.norm(multiply(u + w) - hu - hw)),
+        math.hypot(change_with_step(u, hu), change_with_step(w, hw)),
+        math.hypot(*(change_with_step(axis, multiply(axis)) for axis in axes)),
+    ]
+    if not np.isfinite(gaps).all():
+        return 1.0
+    size = np.linalg.norm([hu, hw])
+    noise = 3 * float(max(gaps) / size) if size > 0 else 0.0
+    least = 10 * float(np.finfo(H.dtype).eps) ** (2 / 3)
+    # In half decades, so that operators at nearby points share their compiled solvers.
+    return min(1.0, 10 ** (math.ceil(2 * math.log10(max(least, noise))) / 2))

@@ -1,0 +1,211 @@
+"""Sources of a curvature matrix's products: the compiler's programs, or another framework."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from hvp._compiler.frontend.call import Call
+from hvp._compiler.frontend.fresh import has_own_rules
+from hvp._compiler.frontend.written import Written
+from hvp._compiler.options import Options
+from hvp._compiler.plan.linearization import Linearization
+from hvp._compiler.plan.planner import linearize
+from hvp._compiler.plan.report import Plan
+from hvp._compiler.plan.trial import MOST_TRIAL_ERROR
+from hvp._operators import blocks, interface
+from hvp._operators.measuring import measure_asymmetry
+from hvp._operators.planned import ERROR_MARGIN, Planned, Source
+from hvp._params.space import Space, Vector
+from hvp._problems.contents import of_one_call
+from hvp._problems.protocol import Evidence, Host
+from hvp._results.checkpoints import Contents
+from hvp._runtime.checksums import for_later
+from hvp._runtime.noise import rounding_noise
+from hvp._runtime.xla import is_top_level, is_traced
+
+_LEAST_ASYMMETRY = 1e-3
+
+
+class Compiled(Source):
+    """A source whose products are the compiler's programs."""
+
+    def __init__(
+        self,
+        space: Space,
+        value: jax.Array,
+        gradient: Vector,
+        linearizations: Sequence[Linearization],
+        errors: Sequence[jax.Array | None] = (),
+        note: str | None = None,
+    ) -> None:
+        """There is a linearization for each shape of batch. `errors` are from float16's trials."""
+        super().__init__(
+            space, value, gradient, _joint_plan([x.plan for x in linearizations], note)
+        )
+        self.exact_block_size = _exact_block_size(linearizations)
+        self.has_own_rules = any(has_own_rules(g) for x in linearizations for g in x.written.graphs)
+        found = [error for error in errors if error is not None]
+        # Under jit the error is not known yet. Where it is too large, the products are NaN.
+        self.trial_error = jnp.stack(found).max() if is_traced(found) else None
+        if found and not is_traced(found):
+            eps = _accepted_eps(float(max(jax.device_get(found))))
+            self.plan = replace(self.plan, eps=max(self.plan.eps, eps))
+
+    def evidence(self) -> Evidence:
+        is_rounded = self.plan.precision is None and self.plan.arithmetic == "TF32"
+        both = filter(None, (own := Planned(self), interface.exact(own)))
+        products = ((A.eps, functools.partial(interface.apply, A)) for A in both)
+        return Evidence(self._batch_values(), self.gradient, is_rounded, products)
+
+    def _batch_values(self) -> Sequence[Any]:
+        """The loss of each batch, in the order in which they were read."""
+        return [self.value]
+
+
+def _joint_plan(plans: Sequence[Plan], note: str | None) -> Plan:
+    if note is None:
+        return plans[0]
+    largest = max(plans, key=lambda plan: plan.peak_bytes)
+    return replace(
+        largest,
+        eps=max(plan.eps for plan in plans),
+        block_size=min(plan.block_size for plan in plans),
+        overlaps_kernels=all(plan.overlaps_kernels for plan in plans),
+        has_long_products=any(plan.has_long_products for plan in plans),
+        spare_bytes=min(plan.spare_bytes for plan in plans),
+        notes=(*largest.notes, note),
+    )
+
+
+def _exact_block_size(linearizations: Sequence[Linearization]) -> int:
+    """For true float32 products, or 0 if there are none apart from the operator's own."""
+    exact = [x.each.twin for x in linearizations if x.plan.eps > rounding_noise(np.float32)]
+    return min((x.block_size if x else 0 for x in exact), default=0)
+
+
+def _accepted_eps(error: float) -> float:
+    if error > MOST_TRIAL_ERROR:
+        raise FloatingPointError(
+            f"precision='fast' is off by {error:.0%} or more on a trial product: the values in "
+            "this loss span too wide a range for float16. Use precision='mixed'."
+        )
+    # In coarse steps, so that operators at nearby points share their compiled solvers.
+    return next(eps for eps in (2e-3, 5e-3, 1e-2, 2e-2, 5e-2, 0.1) if eps >= ERROR_MARGIN * error)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Origin:
+    """What a source keeps of its inputs, in case a checkpoint ever asks about them."""
+
+    stand_ins: list[Any]  # None for an input that is a residual, and so is kept anyway
+    shared: tuple[int, ...] = field(metadata={"static": True})
+    written: Written = field(metadata={"static": True})
+
+    @staticmethod
+    def of(
+        linearization: Linearization, inputs: Sequence[Any], axes: Mapping[int, int] | None = None
+    ) -> "Origin":
+        """`axes` has, by place, the leading axes that an input's checksums shall keep."""
+        shared = linearization.shared
+        others = [None if place in shared else x for place, x in enumerate(inputs)]
+        return Origin(for_later(others, axes), shared, linearization.written)
+
+    def inputs(self, residuals: Sequence[jax.Array]) -> list[Any]:
+        found = dict(zip(self.shared, residuals, strict=False))
+        return [found.get(*pair) for pair in enumerate(self.stand_ins)]
+
+
+class OneBatch(Compiled):
+    """The residuals of a linearization, and the program on them."""
+
+    def __init__(self, call: Call, options: Options) -> None:
+        linearization, data = linearize(call, options)
+        inputs, pieces = [*data, *call.arrays], len(call.space.piece_shapes)
+        error, value, gradient, computed = linearization.run_once(inputs, pieces)
+        super().__init__(call.space, value, call.like_params(gradient), [linearization], [error])
+        self._residuals = [inputs[position] for position in linearization.shared] + computed
+        self._linear_part = linearization.each
+        self._origin: Origin | None = Origin.of(linearization, inputs)
+
+    @property
+    def is_compiled(self) -> bool:  # type: ignore[override]
+        return self.space.layout.mesh is None
+
+    def multiply(self, given: Vector, is_block: bool) -> Vector:
+        if is_block:
+            return blocks.for_each(lambda v: self.multiply(v, False), given, True, self.block_size)
+        if is_top_level() and self.is_compiled:
+            given = tuple(_committed_like(self.value, piece) for piece in given)
+        product = self._linear_part(self._residuals, given, self.is_exact)
+        return self.space.follow(product, self.gradient)
+
+    def contents(self) -> Contents:
+        if self._origin is None:
+            return {"is_computed": True}
+        return of_one_call(self._origin.written, self._origin.inputs(self._residuals))
+
+    def for_compiling(self) -> Self:
+        return super().for_compiling()._replace(_origin=None)
+
+
+def _committed_like(model: jax.Array, array: jax.Array) -> jax.Array:
+    """JAX compiles a program again for an argument that is newly tied to its device."""
+    is_tied = isinstance(model, jax.Array) and model.committed
+    return jax.device_put(array, model.sharding) if is_tied and not array.committed else array
+
+
+class Hosted(Source):
+    """A source whose products another framework computes."""
+
+    traceable = False
+
+    def __init__(self, host: Host) -> None:
+        super().__init__(host.space, host.value, host.gradient, host.plan)
+        self._host, self.asymmetry, self.is_over_batches = host, 0.0, bool(host.batch_count)
+        if host.has_hooks and host.value.ndim == 0:
+            found = measure_asymmetry(A := Planned(self))
+            self.asymmetry = found if found > max(_LEAST_ASYMMETRY, 10 * A.eps) else 0.0
+
+    def settled(self) -> Self:
+        """Every solver asks for this first."""
+        if self.asymmetry:
+            raise ValueError(
+                f"A backward hook changes the gradient so that it is no longer any function's, and "
+                f"this matrix is {self.asymmetry:.1%} from symmetric. Remove the hook."
+            )
+        return self
+
+    @property
+    def host(self) -> Host:
+        if not is_top_level():
+            raise TypeError(
+                "This operator's products run in PyTorch (A.traceable is False), so it cannot be "
+                "used under jit, vmap or grad. Its .plan says why."
+            )
+        return self._host
+
+    def multiply(self, given: Vector, is_block: bool) -> Vector:
+        if not is_block:
+            return self.host.multiply([given])[0]
+        vectors = list(zip(*given, strict=True))
+        return blocks.stacked(self.host.multiply(vectors)) if vectors else given
+
+    def contents(self) -> Contents:
+        return self._host.contents()
+
+    @property
+    def batch_count(self) -> int | None:
+        return self._host.batch_count
+
+    @property
+    def keeps_order(self) -> bool:
+        return self._host.keeps_order
+
+    def batch_quadratics(self, block: Vector) -> tuple[jax.Array, jax.Array]:
+        return self.host.batch_quadratics(list(zip(*block, strict=True)))

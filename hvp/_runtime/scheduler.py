@@ -1,0 +1,83 @@
+"""When programs compile, and which of them side by side.
+
+On a GPU, XLA times the choices for each matmul and convolution, and programs that do so together
+stall each other. So only one *timed* program compiles at a time, beside any number of untimed ones.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, Protocol
+
+import jax
+
+from hvp._runtime import notice
+
+
+class Compilable(Protocol):
+    is_timed: bool
+
+    def lower(self, *arguments: Any) -> jax.stages.Lowered: ...
+
+
+class Job(NamedTuple):
+    program: Compilable
+    arguments: Sequence[Any]  # An array may be given by its type.
+
+
+def compile_ahead(jobs: Sequence[Job], later: Job | None = None, on_a_gpu: bool = False) -> None:
+    """Compile side by side for calls that are to come. `later` may still be going on at the end."""
+    jobs = [*jobs, later] if later else list(jobs)
+    timed = [job.program.is_timed for job in jobs]
+    if on_a_gpu and sum(timed) > 1:
+        return  # Each then compiles when it is first called.
+    if later and not any(timed[:-1]):
+        in_background(_lowered(jobs.pop()).compile)
+    with notice.compiling(), ThreadPoolExecutor(len(jobs)) as pool:
+        for running in [pool.submit(_lowered(job).compile) for job in jobs]:
+            running.result()
+
+
+def _lowered(job: Job) -> jax.stages.Lowered:
+    """Lowering stays in the caller's thread, which has the caller's JAX settings."""
+    lowered = job.program.lower(*job.arguments)
+    take_turn(job.program)
+    return lowered
+
+
+def take_turn(program: Compilable) -> None:
+    """Wait until this program may compile and run."""
+    if program.is_timed:
+        wait()
+
+
+class _Background(threading.Thread):
+    latest: "_Background | None" = None
+
+    def __init__(self, work: Callable[[], object]) -> None:
+        super().__init__(name="hvp compiling")
+        self._work: Callable[[], object] | None = work
+
+    def run(self) -> None:
+        work, self._work = self._work, None  # which may hold an operator
+        # Whoever needs the program compiles it again, and meets the error then.
+        with contextlib.suppress(Exception), notice.wanted(False):
+            assert work is not None
+            work()
+
+
+def in_background(work: Callable[[], object]) -> None:
+    """The work may compile timed programs. Meanwhile, only untimed ones compile and run."""
+    wait()
+    thread = _Background(work)
+    thread.start()
+    _Background.latest = thread
+
+
+def wait() -> None:
+    """Wait for the background, whose search for kernels also takes scratch memory."""
+    thread = _Background.latest
+    if thread and thread.is_alive() and not isinstance(threading.current_thread(), _Background):
+        with notice.compiling():
+            thread.join()
