@@ -208,8 +208,7 @@ class Wrapper(BuiltIn):
         self._inner, self._space = inner, space or inner._space
 
     def _apply(self, given: Vector, is_block: bool) -> Vector:
-        product = self._inner._apply(given, is_block)
-        return interface.converted(self._space, product, self._inner._image, is_block)
+        return self._inner._apply(given, is_block)
 
     def _traits(self) -> Traits:
         inner = self._inner._traits()

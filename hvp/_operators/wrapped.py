@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 
 from hvp._compiler.backend import Program
 from hvp._compiler.frontend.written import Written
+from hvp._operators import interface
 from hvp._operators.base import LinearMap, Operator
 from hvp._operators.contents import reaches_a_matrix
 from hvp._operators.expressions import Wrapper
@@ -133,6 +134,11 @@ class _Declared(Wrapper, Operator):
         if inner.shape[0] != inner.shape[1]:
             raise ValueError(f"a must be a square map, but has shape {inner.shape}.")
         super().__init__(inner)
+
+    def _apply(self, given: Vector, is_block: bool) -> Vector:
+        inner, space = self._inner, self._space
+        product = inner._apply(interface.converted(inner._space, given, space, is_block), is_block)
+        return interface.converted(space, product, inner._image, is_block)
 
 
 class _Dense(BuiltIn, Operator):
