@@ -144,6 +144,8 @@ def read_scalar(value: Scalar, dtype: np.dtype, what: str, least: float = 0.0) -
 class Expression(BuiltIn):
     """An operation on matrices. It takes over the parts of those that are expressions."""
 
+    __slots__ = ("_known",)  # outside the pytree; each product asks for the traits
+
     def __init__(self, operation: Operation, *operands: Products) -> None:
         self._space, self._image = operation.spaces(*map(_node_of, operands))
         self._parts: list[Products | Operation] = []
@@ -175,6 +177,8 @@ class Expression(BuiltIn):
         return tuple(product)
 
     def _traits(self) -> Traits:
+        if hasattr(self, "_known"):
+            return self._known
         parts: list[Any] = [x if isinstance(x, Operation) else x._traits() for x in self._parts]
         operands = [x for x in parts if isinstance(x, Traits)]
         operations = [x for x in parts if isinstance(x, Operation)]
@@ -190,10 +194,12 @@ class Expression(BuiltIn):
         if all(isinstance(x, Scaling) for x in operations):
             traits = traits._replace(error_bound=operands[0].error_bound)
         # Checkpoints hold the scalars in this order.
-        each = (
-            (x.scalar,) if isinstance(x, _WithScalar) else getattr(x, "scalars", ()) for x in parts
-        )
-        return traits._replace(scalars=tuple(scalar for found in each for scalar in found))
+        numbers: list[jax.Array | Vector] = []
+        for part in parts:
+            if isinstance(part, Traits | _WithScalar):
+                numbers += part.scalars if isinstance(part, Traits) else [part.scalar]
+        self._known: Traits = traits._replace(scalars=tuple(numbers))
+        return self._known
 
     def _settled(self) -> Self:
         settled = super()._settled()
@@ -226,16 +232,12 @@ class Block(Wrapper):
     _MOST_WHOLE_BYTES = 2**28  # solvers size their blocks for the short vectors
 
     def _apply(self, given: Vector, is_block: bool) -> Vector:
-        whole = self._inner._space
-        if is_block and len(given[0]) > (
-            most := max(1, self._MOST_WHOLE_BYTES // whole.vector_bytes)
-        ):
-            return blocks.for_each(
-                lambda v: self._apply(v, False), given, True, most, self.traceable
-            )
-        product = interface.apply(
-            self._inner, _moved(whole, self._space, given, is_block), is_block
-        )
+        inner, whole = self._inner, self._inner._space
+        most = max(1, self._MOST_WHOLE_BYTES // whole.vector_bytes)
+        if is_block and len(given[0]) > most:
+            one = functools.partial(self._apply, is_block=False)
+            return blocks.for_each(one, given, True, most, self.traceable)
+        product = interface.apply(inner, _moved(whole, self._space, given, is_block), is_block)
         return _moved(self._space, whole, product, is_block)
 
     def _traits(self) -> Traits:

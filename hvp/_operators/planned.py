@@ -47,6 +47,15 @@ class Source(Fields, abc.ABC):
     def block_size(self) -> int:
         return (self.is_exact and self.exact_block_size) or self.plan.block_size
 
+    @property
+    def eps(self) -> float:
+        if self.is_exact:
+            return rounding_noise(self.space.dtype)
+        error = self.trial_error
+        is_known = isinstance(error, jax.Array) and not isinstance(error, jax.core.Tracer)
+        measured = ERROR_MARGIN * float(np.max(jax.device_get(error))) if is_known else 0
+        return max(rounding_noise(self.space.dtype), self.plan.eps, measured)
+
     def settled(self) -> Self:
         space = self.space.settled(self.gradient)
         return self if space is self.space else self._replace(space=space)
@@ -54,12 +63,40 @@ class Source(Fields, abc.ABC):
     def for_compiling(self) -> Self:
         return self._replace(plan=self.plan.of_program)
 
+    def error_bound(self) -> Scalar | None:
+        if self.plan.precision is None:
+            return None  # the linearization is not exact either, and .eps leaves that out
+        if (error := self.trial_error) is None:
+            return self.eps
+        return jnp.maximum(self.plan.eps, ERROR_MARGIN * error)
+
+    def non_finite_hint(self) -> str:
+        if not np.isfinite(jax.device_get(self.value)):
+            return "The loss itself is not finite: look at the parameters and the data."
+        cause = (
+            "A likely cause is a norm, square root or logarithm at zero, such as the norm of a "
+            "zero bias; optax.safe_norm has derivatives there."
+        )
+        if paths := self._non_finite_paths(self.gradient):
+            return f"The gradient is not finite in {list_paths(paths)}. {cause}"
+        # A finite operator maps zero to zero, and ∞·0 shows where a second derivative is infinite.
+        product = interface.apply(Planned(self), zero_vector(self.space))
+        if paths := self._non_finite_paths(product):
+            return f"The second derivatives are not finite in {list_paths(paths)}. {cause}"
+        return ""
+
+    def _non_finite_paths(self, vector: Vector) -> list[str]:
+        flags = jax.device_get(_are_finite(self.space, vector))
+        pairs = zip(self.space.segments, flags, strict=True)
+        return [segment.path or "params" for segment, is_finite in pairs if not is_finite]
+
 
 class Planned(BuiltIn, Operator):
     """A curvature matrix, on one batch or over many."""
 
     _kind: ClassVar[Curvature] = Curvature.HESSIAN  # the kind of which the least is known
-    __slots__ = ("_stripped",)  # outside the pytree
+    # These lie outside the pytree. On a small network, making one is a tenth of each `H @ v`.
+    __slots__ = ("_known", "_stripped")
 
     def __init__(self, source: Source) -> None:
         self._source = source
@@ -81,15 +118,12 @@ class Planned(BuiltIn, Operator):
 
     @default
     def eps(self) -> float:
-        if self._source.is_exact:
-            return rounding_noise(self.dtype)
-        error = self._source.trial_error
-        is_known = isinstance(error, jax.Array) and not isinstance(error, jax.core.Tracer)
-        measured = ERROR_MARGIN * float(np.max(jax.device_get(error))) if is_known else 0
-        return max(rounding_noise(self.dtype), self.plan.eps, measured)
+        """The error of one product `A @ v`, relative to ‖A‖·‖v‖."""
+        return self._source.eps
 
     @default
     def traceable(self) -> bool:
+        """Whether products can run inside `jax.jit`."""
         return self._source.traceable
 
     @default
@@ -100,20 +134,23 @@ class Planned(BuiltIn, Operator):
         return self._source.multiply(given, is_block)
 
     def _traits(self) -> Traits:
+        if hasattr(self, "_known"):
+            return self._known
         source, plan = self._source, self._source.plan
-        return Traits(
+        self._known: Traits = Traits(
             plans=(plan,),
             callbacks=plan.callbacks,
-            hints=(self._non_finite_hint,),
+            hints=(source.non_finite_hint,),
             has_own_rules=source.has_own_rules,
             may_overlap_kernels=plan.overlaps_kernels,
             is_own_program=plan.has_long_products,
             is_compiled=source.is_compiled,
             semidefinite=self._kind is Curvature.EMPIRICAL_FISHER,  # A criterion may be concave.
             gram_like=self._kind is not Curvature.HESSIAN,
-            error_bound=self._error_bound,
+            error_bound=source.error_bound,
             batch_term=BatchTerm(cast(OverBatches, source)) if source.is_over_batches else None,
         )
+        return self._known
 
     def _own_contents(self) -> Contents:
         return self._source.contents()
@@ -128,37 +165,9 @@ class Planned(BuiltIn, Operator):
         return self if source is self._source else self._replace(_source=source)
 
     def _for_compiling(self) -> Any:
-        # It is kept, because on a small network making it would be a tenth of each `H @ v`.
         if not hasattr(self, "_stripped"):
             self._stripped = Planned(self._source.for_compiling())
         return self._stripped
-
-    def _error_bound(self) -> Scalar | None:
-        if self.plan.precision is None:
-            return None  # the linearization is not exact either, and .eps leaves that out
-        if (error := self._source.trial_error) is None:
-            return self.eps
-        return jnp.maximum(self.plan.eps, ERROR_MARGIN * error)
-
-    def _non_finite_hint(self) -> str:
-        source = self._source
-        if not np.isfinite(jax.device_get(source.value)):
-            return "The loss itself is not finite: look at the parameters and the data."
-        cause = (
-            "A likely cause is a norm, square root or logarithm at zero, such as the norm of a "
-            "zero bias; optax.safe_norm has derivatives there."
-        )
-        if paths := self._non_finite_paths(source.gradient):
-            return f"The gradient is not finite in {list_paths(paths)}. {cause}"
-        # A finite operator maps zero to zero, and ∞·0 shows where a second derivative is infinite.
-        if paths := self._non_finite_paths(interface.apply(self, zero_vector(self._space))):
-            return f"The second derivatives are not finite in {list_paths(paths)}. {cause}"
-        return ""
-
-    def _non_finite_paths(self, vector: Vector) -> list[str]:
-        flags = jax.device_get(_are_finite(self._space, vector))
-        pairs = zip(self._space.segments, flags, strict=True)
-        return [segment.path or "params" for segment, is_finite in pairs if not is_finite]
 
 
 _are_finite = jit(

@@ -169,8 +169,8 @@ class Hosted(Source):
         super().__init__(host.space, host.value, host.gradient, host.plan)
         self._host, self.asymmetry, self.is_over_batches = host, 0.0, bool(host.batch_count)
         if host.has_hooks and host.value.ndim == 0:
-            found = measure_asymmetry(A := Planned(self))
-            self.asymmetry = found if found > max(_LEAST_ASYMMETRY, 10 * A.eps) else 0.0
+            found = measure_asymmetry(Planned(self))
+            self.asymmetry = found if found > max(_LEAST_ASYMMETRY, 10 * self.eps) else 0.0
 
     def settled(self) -> Self:
         """Every solver asks for this first."""

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import hvp
+from hvp._operators.traits import Traits
 from tests.solvers.planted import (
     N,
     assert_orthonormal,
@@ -50,8 +51,8 @@ class Rounded(hvp.Operator):
     def _for_compiling(self):
         return self  # or each change in CALLS would compile it again
 
-    def _error_bound(self):
-        return self.eps
+    def _traits(self):
+        return Traits(error_bound=lambda: self.eps)
 
 
 def rounded(dense, fixed_error=0.0):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import hvp
+from hvp._operators.traits import Traits
 from hvp._solvers.core import packed_loop
 from tests.oracles import error
 from tests.solvers.planted import N, matrix, on_host, spectrum, vector
@@ -122,10 +123,9 @@ class Marked(hvp.Operator):
     def matvec(self, v):
         return v * (2 + jnp.tan(jax.lax.iota(np.float32, self.size) / float(self.size)))
 
-    def _own_plan(self):
+    def _traits(self):
         spare = self.spare_vectors * 4 * self.size
-        flags = {"overlaps_kernels": False, "has_long_products": False}
-        return SimpleNamespace(spare_bytes=spare, memory_limit=spare, **flags)
+        return Traits(plans=(SimpleNamespace(spare_bytes=spare, memory_limit=spare),))
 
 
 @each_solver

@@ -46,7 +46,7 @@ def run(
     watch: Watch = _UNWATCHED,
     derivative: Rule | None = None,
 ) -> PyTree:
-    """Take a solver from `init` to `finish`. `derivative` is in (A, inputs, start)."""
+    """Take a solver from `init` to `finish`. `derivative` gets A, `inputs` and `start`."""
     if derivative is not None:
         solve = functools.partial(run, solver, watch=watch)
         return with_derivative(solve, derivative, A, inputs, start)
