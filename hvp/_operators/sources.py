@@ -84,7 +84,7 @@ def _joint_plan(plans: Sequence[Plan], note: str | None) -> Plan:
 
 def _exact_block_size(linearizations: Sequence[Linearization]) -> int:
     """For true float32 products, or 0 if there are none apart from the operator's own."""
-    exact = [x.each.twin for x in linearizations if x.plan.eps > rounding_noise(np.float32)]
+    exact = [x.each.exact for x in linearizations if x.plan.eps > rounding_noise(np.float32)]
     return min((x.block_size if x else 0 for x in exact), default=0)
 
 

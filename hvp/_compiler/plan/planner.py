@@ -17,8 +17,7 @@ from hvp._compiler.ir.graph import Atom, Graph, bodies
 from hvp._compiler.ir.loops import flat_equations, open_as_written
 from hvp._compiler.ir.primitives import MATMULS, callbacks_in
 from hvp._compiler.options import Batching, Curvature, MemoryPlan, Options
-from hvp._compiler.plan.linear_part import LinearPart, Twin
-from hvp._compiler.plan.linearization import Linearization
+from hvp._compiler.plan.linearization import ExactPart, Linearization, LinearPart
 from hvp._compiler.plan.memory import (
     SAFETY_IN_ORDER,
     SAFETY_WHEN_OVERLAPPING,
@@ -90,10 +89,10 @@ class _Planner:
         # Timing also passes over kernels whose scratch space does not fit.
         is_timed = candidate.peak > self._limit // 2 or self._call.target.device.platform != "gpu"
         once, *trial = (program(x, is_timed=is_timed) for x in (candidate.once, *candidate.trial))
-        plan, twin, narrowing = self._plan(candidate, tried), None, None
+        plan, exact, narrowing = self._plan(candidate, tried), None, None
         if split.has_exact:
             whole, room = split.from_snapshot, _block_bytes(candidate, plan.block_size)
-            twin = Twin(
+            exact = ExactPart(
                 once if whole else each,
                 split.last.snapshot if whole else None,
                 min(plan.block_size, room // candidate.per_exact_vector),
@@ -102,7 +101,7 @@ class _Planner:
             )
         if split.trial is not None:
             narrowing = Narrowing(trial[0], trial[1], split.last.shared, split.trial[1])
-        linear, read = LinearPart(each, split.is_half, twin), split.stages.shared
+        linear, read = LinearPart(each, split.is_half, exact), split.stages.shared
         written, varying = self._objective.written(once, data), candidate.varying
         linearization = Linearization(once, read, narrowing, linear, varying, plan, written)
         return linearization, [to_device(item) for item in data]

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from hvp._compiler.options import Batching, Options
-from hvp._compiler.plan.linear_part import LinearPart
-from hvp._compiler.plan.linearization import Linearization
+from hvp._compiler.plan.linearization import Linearization, LinearPart
 from hvp._operators.blocks import Multiply, for_each, quadratics
 from hvp._operators.sources import Compiled, Origin
 from hvp._params.space import Vector
