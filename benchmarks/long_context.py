@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from hvp._compiler.ir.program import Program
 
 import hvp
 from benchmarks.timing import (
