@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 import jax
 
 from hvp._compiler.frontend.call import Call
+from hvp._compiler.ir.graph import Name
 from hvp._compiler.options import Options
 from hvp._compiler.plan.single import evaluate, single_product
 from hvp._params import vectors
@@ -27,49 +28,61 @@ class Direct:
     def __init__(self, calls: Calls, is_mean: bool, options: Options) -> None:
         self.calls, self.is_mean, self.options = calls, is_mean, options
 
-    @classmethod
-    def of(cls, call: Call, options: Options) -> "Direct":
-        return cls(lambda: [(call, 1.0)], True, options)
+    @staticmethod
+    def of(call: Call, options: Options) -> "OneCall":
+        return OneCall(call, options)
 
     def evidence(self) -> Evidence:
-        return self._evaluate(None)[0]
+        """Every batch gives a gradient and few give a product, so each has a program of its own."""
+        return self._evaluate(None, "gradient")[0]
 
-    def _evaluate(self, vector: Vector | None) -> tuple[Evidence, Vector]:
-        """One program gives all of the evidence, so that it is compiled once."""
+    def _multiply(self, vector: Vector) -> Vector:
+        return self._evaluate(vector, "product")[1]
+
+    def _evaluate(self, vector: Vector | None, only: Name | None) -> tuple[Evidence, Vector]:
+        """With `only`, that result stands for both the gradient and the product."""
         values, sums, total = [], None, 0.0
         for call, weight in self.calls():
-            given = zero_vector(call.space) if vector is None else vector
-            value, *terms = evaluate(call, given, self.options)
-            values.append(value)
-            if weight:
+            if weight:  # A trial gives none to the batches that it does not compare.
+                vector = vector or zero_vector(call.space)
+                value, terms = evaluate(call, vector, self.options, only)
+                values.append(value)
                 sums, total = _added(sums, jax.device_put(weight), terms), total + weight
         if sums is None:
             raise no_batches_error()
-        is_scaled = self.is_mean and total != 1
-        gradient, product = _added(None, jax.device_put(1 / total), sums) if is_scaled else sums
+        if self.is_mean and total != 1:
+            sums = _added(None, jax.device_put(1 / total), sums)
         has_tf32, precision = call.target.has_tf32, self.options.precision
         is_exact = precision == "highest" or not has_tf32
         eps = rounding_noise(call.space.dtype) if is_exact else TF32_NOISE
-        products = [(eps, lambda v: self._evaluate(v)[1])]
-        return Evidence(values, gradient, has_tf32 and precision is None, products), product
+        is_rounded = has_tf32 and precision is None
+        return Evidence(values, sums[0], is_rounded, [(eps, self._multiply)]), sums[-1]
 
 
-class OneProduct(Direct):
-    def __init__(self, v: PyTree, call: Call, options: Options) -> None:
+class OneCall(Direct):
+    """For one batch, compiling takes longer than running, so one program gives all the evidence."""
+
+    def __init__(self, call: Call, options: Options) -> None:
         super().__init__(lambda: [(call, 1.0)], True, options)
-        self._v, self._call = v, call
-        self._multiply: Callable[[], PyTree] = functools.partial(single_product, call, v, options)
+        self.call = call
+
+    def _evaluate(self, vector: Vector | None, only: Name | None) -> tuple[Evidence, Vector]:
+        return super()._evaluate(vector, None)
+
+
+class OneProduct(OneCall):
+    def __init__(self, v: PyTree, call: Call, options: Options) -> None:
+        super().__init__(call, options)
+        self._v = v
+        self.product: Callable[[], PyTree] = functools.partial(single_product, call, v, options)
 
     def evidence(self) -> Evidence:
         """The product comes with it."""
-        space, v = self._call.space, self._v
+        space, v = self.call.space, self._v
         vector, form = space.to_vector(v, "v")
-        found, product = self._evaluate(vector)
-        self._multiply = lambda: in_the_form_of(v, space.from_vector(product, form))
+        found, product = self._evaluate(vector, None)
+        self.product = lambda: in_the_form_of(v, space.from_vector(product, form))
         return found
-
-    def product(self) -> PyTree:
-        return self._multiply()
 
 
 @jit

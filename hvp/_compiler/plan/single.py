@@ -7,7 +7,7 @@ from hvp._compiler.backend import Program
 from hvp._compiler.config import Target
 from hvp._compiler.frontend.call import Call
 from hvp._compiler.frontend.objective import Ends, Objective, Results
-from hvp._compiler.ir.graph import Graph
+from hvp._compiler.ir.graph import Graph, Name
 from hvp._compiler.options import Options
 from hvp._compiler.plan.memory import (
     SAFETY_WHEN_OVERLAPPING,
@@ -43,13 +43,24 @@ def single_product(call: Call, v: PyTree, options: Options) -> PyTree:
     return in_the_form_of(v, rebuild(form, [next(results) if flag else None for flag in flags]))
 
 
-def evaluate(call: Call, vector: Vector, options: Options) -> tuple[jax.Array, Vector, Vector]:
-    """The value, the gradient and the product with a vector."""
+def evaluate(
+    call: Call, vector: Vector, options: Options, only: Name | None = None
+) -> tuple[jax.Array, list[Vector]]:
+    """The value, with the gradient and the product with a vector, or with `only` one of them."""
     ends = Ends.of(call.space)._replace(vector_types=tuple(map(jax.typeof, vector)))
-    key = "all", ends.vector_types, options
-    program, data = call.recall(key, lambda: _compiled(call, options, ends))
+
+    def build() -> tuple[Program, list[jax.Array]]:
+        if only is None:
+            return _compiled(call, options, ends)
+        whole, data = call.recall((None, *key), lambda: _compiled(call, options, ends))
+        graph = whole.graph
+        outputs = [*graph.outputs_named("value"), *graph.outputs_named(only)]
+        return Program(graph.between(graph.inputs, outputs)), data
+
+    key, count = (ends.vector_types, options), len(vector)
+    program, data = call.recall((only, *key), build)
     value, *pieces = program(*data, *call.arrays, *vector)
-    return value, tuple(pieces[: len(vector)]), tuple(pieces[len(vector) :])
+    return value, [tuple(pieces[i : i + count]) for i in range(0, len(pieces), count)]
 
 
 def _compiled(call: Call, options: Options, ends: Ends) -> tuple[Program, list[jax.Array]]:

@@ -14,7 +14,7 @@ from hvp._compiler.options import Curvature, Options
 from hvp._params.space import Space
 from hvp._problems.batches.batch import Batch
 from hvp._problems.batches.problem import BatchProblem, Data
-from hvp._problems.direct import Direct
+from hvp._problems.direct import OneCall
 from hvp._problems.protocol import Gradients, Host, InJax, NotCompiled, Result
 from hvp._problems.torch.binding import Binder, Bound
 from hvp._problems.torch.examples import TorchGradients
@@ -82,7 +82,9 @@ class TorchProblem:
         return self._guarded(WeightedBatches(data, self._loss), on_bound, data)
 
     def in_jax(self, args: Sequence[Any]) -> InJax:
-        call = self.on_batch(args, _Bare).call
+        call = self.on_batch(
+            args, lambda x, own: OneCall(x, replace(own, precision="highest"))
+        ).call
         params, bound, fixed = call.rebuild(call.arrays)
         (function,) = call.functions.values()
 
@@ -145,14 +147,6 @@ class TorchProblem:
             limit = _limits.get(device) or limit
             self._options = replace(options, memory_limit=limit)
         return self._options
-
-
-class _Bare(Direct):
-    """A call that has been compared with PyTorch."""
-
-    def __init__(self, call: Call, options: Options) -> None:
-        super().__init__(lambda: [(call, 1.0)], True, replace(options, precision="highest"))
-        self.call = call
 
 
 class _BoundBatches(BatchProblem):
