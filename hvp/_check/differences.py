@@ -11,9 +11,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from hvp._check.findings import Finding
-from hvp._check.probes import TOLERANCE, Probes, inner, norm, shifted
+from hvp._check.probes import TOLERANCE, Probes, inner, norm
 from hvp._check.survey import Survey
-from hvp._check.trial import Evaluation, Leaves
+from hvp._check.trial import Evaluation, Leaves, shifted
 
 TOPIC = "finite differences"
 GRADIENT_TOPIC = "gradient"
@@ -73,15 +73,13 @@ def examine_products(probes: Probes, survey: Survey, noise: np.ndarray) -> Itera
         )
         return
     closest = np.minimum(*(v.error / v.size for v in verdicts))[is_open].max()
+    nearest = f" The closest they come in the worst leaf is {closest:.1%}."
     reason = doubt or "rounding or a sharp bend in the loss spoils every step"
     yield Finding(
         TOPIC,
         False,
         f"The comparison with finite differences of the gradient is inconclusive, because {reason}."
-        + (
-            f" The closest they come in the worst leaf is {closest:.1%}."
-            * np.isfinite(closest).item()
-        ),
+        + (nearest if np.isfinite(closest) else ""),
         "Nothing is known to be wrong. To settle it, check "
         + ("a version of the loss without that." if doubt else "in float64, with jax_enable_x64."),
         probes.paths(is_open),
@@ -115,10 +113,7 @@ def _compare(probes: Probes, centre: Leaves, v: Leaves, noise: np.ndarray) -> _V
     allowed = TOLERANCE * size + NEGLIGIBLE * norm(size)
 
     def quotient(step: float, is_frozen: bool = True) -> Leaves:
-        ahead, behind = (
-            trial.nearby(centre, point) if is_frozen else trial.multiply(v, point)
-            for point in (shifted(centre, step, v), shifted(centre, -step, v))
-        )
+        ahead, behind = trial.sides(centre, step, v, is_frozen)
         return [(a - b) / (2 * step) for a, b in zip(ahead.gradient, behind.gradient, strict=True)]
 
     usual, steps = _steps(probes)
@@ -189,10 +184,7 @@ def _wrong_slope(probes: Probes, centre: Leaves, here: Evaluation) -> float | No
     claimed = inner(gradient, v)
 
     def ratio(step: float, is_frozen: bool = True) -> float:
-        ahead, behind = (
-            trial.nearby(centre, point) if is_frozen else trial.multiply(v, point)
-            for point in (shifted(centre, step, v), shifted(centre, -step, v))
-        )
+        ahead, behind = trial.sides(centre, step, v, is_frozen)
         return (ahead.value - behind.value) / (2 * step * claimed)
 
     steps, ratios = [0.3, 0.1, *_steps(probes)[1]], []

@@ -12,10 +12,9 @@ import numpy as np
 
 from hvp._check.differences import MARGIN, NEGLIGIBLE, TOPIC
 from hvp._check.findings import Finding
-from hvp._check.probes import TOLERANCE, Probes, norm, shifted
-from hvp._check.special_points import Site
-from hvp._check.survey import Survey
-from hvp._check.trial import Evaluation, Leaves
+from hvp._check.probes import TOLERANCE, Probes, norm
+from hvp._check.survey import Site, Survey
+from hvp._check.trial import Evaluation, Leaves, shifted
 
 # As shares of the leaves' scales. Formulas that need a guard at zero lose their digits close to it.
 _DISTANCES = (1e-3, 1e-2, 1e-1)
@@ -68,7 +67,7 @@ def _is_wrong(
 ) -> np.ndarray:
     """One flag for each leaf."""
     trial = probes.trial
-    ahead, behind = (trial.multiply(v, shifted(trial.point, s * distance, v)) for s in (1, -1))
+    ahead, behind = trial.sides(trial.point, distance, v, is_frozen=False)
     slope = [(a - b) / (2 * distance) for a, b in zip(ahead.gradient, behind.gradient, strict=True)]
     size, error = probes.sizes(slope), probes.gaps(slope, here.product)
     spread = np.maximum(probes.gaps(ahead.product, slope), probes.gaps(behind.product, slope))

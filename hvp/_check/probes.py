@@ -24,10 +24,6 @@ def inner(a: Leaves, b: Leaves) -> float:
     return sum(map(dot, a, b))
 
 
-def shifted(point: Leaves, step: float, direction: Leaves) -> Leaves:
-    return [x + step * v for x, v in zip(point, direction, strict=True)]
-
-
 def path_of(segment: Segment) -> str:
     return segment.path or "params"
 

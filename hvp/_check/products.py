@@ -7,9 +7,9 @@ import numpy as np
 
 from hvp._check import randomness
 from hvp._check.findings import Finding
-from hvp._check.probes import TOLERANCE, Probes, dot, inner, norm, shifted
+from hvp._check.probes import TOLERANCE, Probes, dot, inner, norm
 from hvp._check.survey import Survey
-from hvp._check.trial import Evaluation, Leaves
+from hvp._check.trial import Evaluation, Leaves, shifted
 
 SYMMETRY, USE, ROUNDING = "symmetry", "use of the parameters", "rounding"
 

@@ -7,13 +7,12 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from hvp._check.freezing import Freezer, Pair
-from hvp._check.promotion import Evaluator, Promoter
+from hvp._check.evaluators import Evaluator, Freezer, Pair, Promoter, run_once
 from hvp._compiler import pipeline
 from hvp._compiler.backend import Program
 from hvp._compiler.frontend.objective import Ends, Objective
 from hvp._compiler.ir.dependence import dependents
-from hvp._compiler.ir.graph import Graph, trace, types_of, variables
+from hvp._compiler.ir.graph import Graph, trace, variables
 from hvp._compiler.ir.interpreter import Value, arrays_of, mark
 from hvp._compiler.ir.primitives import callbacks_in
 from hvp._compiler.passes.loss.widening import has_narrower
@@ -53,10 +52,8 @@ class Trial:
         self.is_widened = has_narrower(self._graph, dtype)
         self.left_narrow: list[str] = []  # the operations that could not be widened
         self.has_free_kinks = False
-        self.point: Leaves = [
-            np.array(leaf, dtype)
-            for leaf in processes.to_host([call.arrays[i] for i in call.counted])
-        ]
+        leaves = processes.to_host([call.arrays[i] for i in call.counted])
+        self.point: Leaves = [np.array(leaf, dtype) for leaf in leaves]
 
     def prepare(self) -> None:
         """Build the program. Unlike in the constructor, an error here is not the loss's doing."""
@@ -85,20 +82,24 @@ class Trial:
     ) -> Evaluation:
         """The product at a point, with some of the call's other arrays replaced."""
         at = self._place(point or self.point)
-        return self._read(self._run(at, self._place(v), at, arrays)[: 1 + 2 * self._count])
+        given = {i: place_like(x, self._call.arrays[i]) for i, x in (arrays or {}).items()}
+        results = self._program(*self._inputs(at, given), *self._place(v), *at)
+        return self._read(results[: 1 + 2 * self._count])
 
-    def nearby(self, centre: Leaves, moved: Leaves) -> Evaluation:
+    def sides(self, centre: Leaves, step: float, v: Leaves, is_frozen: bool) -> list[Evaluation]:
+        """A step ahead along `v` and one behind. If `is_frozen`, they have no product."""
+        points = shifted(centre, step, v), shifted(centre, -step, v)
+        return [self._nearby(centre, x) if is_frozen else self.multiply(v, x) for x in points]
+
+    def _nearby(self, centre: Leaves, moved: Leaves) -> Evaluation:
         """The value and gradient at `moved`, with the discrete decisions of `centre`."""
         at = self._place(centre)
-        return self._read(self._run(at, at, self._place(moved))[1 + 2 * self._count :])
+        results = self._program(*self._inputs(at, {}), *at, *self._place(moved))
+        return self._read(results[1 + 2 * self._count :])
 
     def multiply_as_written(self, v: Leaves) -> Evaluation:
         """The product in the loss's own types, which is a second program."""
-        program, data = Program.trace(
-            lambda *arrays: Evaluator()(self._graph, arrays),
-            types_of(self._graph.arguments),
-        )
-        return self._read(program(*data, *self._call.arrays, *self._place(v)))
+        return self._read(run_once(self._graph, [*self._call.arrays, *self._place(v)]))
 
     def constant_gradients(self) -> list[bool]:
         """For each leaf, whether its gradient is the same for all parameters and data."""
@@ -121,17 +122,9 @@ class Trial:
         self.left_narrow = sorted(widener.left_narrow)
         return pipeline.run(pipeline.PRODUCT, wide, self._context)
 
-    def _run(
-        self,
-        at: list[jax.Array],
-        v: list[jax.Array],
-        moved: list[jax.Array],
-        arrays: Mapping[int, np.ndarray] | None = None,
-    ) -> list[jax.Array]:
-        given = {i: place_like(x, self._call.arrays[i]) for i, x in (arrays or {}).items()}
-        given.update(zip(self._call.counted, at, strict=True))
-        inputs = [given.get(*item) for item in enumerate(self._call.arrays)]
-        return self._program(*self._lifted, *inputs, *v, *moved)
+    def _inputs(self, point: list[jax.Array], others: dict[int, jax.Array]) -> list[jax.Array]:
+        given = others | dict(zip(self._call.counted, point, strict=True))
+        return [*self._lifted, *(given.get(*item) for item in enumerate(self._call.arrays))]
 
     def _place(self, leaves: Leaves) -> list[jax.Array]:
         dtype, counted = self._call.space.dtype, self._call.counted
@@ -144,6 +137,10 @@ class Trial:
         value, *rest = processes.to_host(list(outputs))
         leaves = [np.asarray(leaf, self._call.space.dtype) for leaf in rest]
         return Evaluation(float(value), leaves[: self._count], leaves[self._count :])
+
+
+def shifted(point: Leaves, step: float, direction: Leaves) -> Leaves:
+    return [x + step * v for x, v in zip(point, direction, strict=True)]
 
 
 def place_like(array: np.ndarray, model: jax.Array) -> jax.Array:

@@ -15,7 +15,7 @@ from hvp._compiler.frontend import returns
 from hvp._compiler.frontend.fresh import trace_afresh
 from hvp._compiler.frontend.obstacles import has_unlowerable_tangent
 from hvp._compiler.frontend.written import Reading, Written
-from hvp._compiler.ir.graph import Name, trace
+from hvp._compiler.ir.graph import Graph, Name, trace
 from hvp._compiler.ir.interpreter import Interpreter
 from hvp._compiler.ir.primitives import MATMULS
 from hvp._compiler.passes.context import Context
@@ -47,6 +47,7 @@ class ExampleGradients:
         self._leaves, self._structure = take_apart(params)
         self._positions = locate(space, self._leaves, self._structure.paths)
         self._point = [to_device(self._leaves[position]) for position in self._positions]
+        self._at_once = max(1, min(_GRADIENTS_AT_ONCE, _MOST_GRADIENT_BYTES // space.vector_bytes))
         self._traced: dict[Hashable, Compiled] = {}
         self._costs: dict[Hashable, float] = {}
         self._readings: dict[Hashable, Reading] = {}
@@ -71,17 +72,11 @@ class ExampleGradients:
         require_same_losses(*np.array(processes.to_host(compiled(*examples.arrays)), np.float64))
 
     def reading(self, examples: Examples, ledger: Ledger) -> Reading:
-        layout, count = examples.layout, len(self._point)
-        key = layout, examples.chunk_types(len(examples))
+        key = examples.layout, examples.chunk_types(len(examples))
         if key not in self._readings:
-
-            def losses(*arrays: jax.Array) -> list[jax.Array]:
-                return [self._losses_at(arrays[:count], layout.build(arrays[count:]))]
-
-            types: list[Any] = [*map(jax.typeof, self._point), *key[1]]
-            graph = Interpreter().traced(trace_afresh(losses, types, self._losses).graph)
+            graph = Interpreter().traced(self._graph(self._point, *key))
             data = graph.closure
-            batch = range(len(data) + count, len(graph.inputs))
+            batch = range(len(data) + len(self._point), len(graph.inputs))
             counted = range(len(data), batch.start)
             written = Written(None, "", [graph], [range(batch.stop)], counted)
             found = ledger.read(written, [*data, *self._point], batch)
@@ -136,10 +131,6 @@ class ExampleGradients:
                 pass  # a custom_vjp has no forward mode; any other fault is raised again below
         return _trace(reverse, types)[0]
 
-    @property
-    def _at_once(self) -> int:
-        return max(1, min(_GRADIENTS_AT_ONCE, _MOST_GRADIENT_BYTES // self.space.vector_bytes))
-
     def _is_reverse_cheaper(self, layout: BatchStructure, types: Types, solutions: int) -> bool:
         """Whether to form each gradient, as pays where weights are used at many tokens or places.
 
@@ -171,21 +162,25 @@ class ExampleGradients:
 
         Otherwise rounding would destroy the gradient of an example that the model is sure of.
         """
-        count, inputs = len(point), [*point, *arrays]
-
-        def losses(*traced: jax.Array) -> list[jax.Array]:
-            return [self._losses_at(traced[:count], layout.build(traced[count:]))]
-
-        names: list[Name] = ["parameters" if i < count else "data" for i in range(len(inputs))]
-        graph, _ = trace_afresh(losses, list(map(jax.typeof, inputs)), self._losses, names)
+        graph = self._graph(point, layout, list(map(jax.typeof, arrays)))
         graph = pipeline.run(pipeline.ACCURATE, graph, Context(Target.of(self._point[0])))
-        values = jnp.asarray(Interpreter()(graph, inputs)[0])
+        values = jnp.asarray(Interpreter()(graph, [*point, *arrays])[0])
         if len(values) != len(arrays[0]):
             raise ValueError(
                 f"losses must return one loss an example, but returned {len(values)} for a batch "
                 f"of {len(arrays[0])}. It must read its examples from the batch alone."
             )
         return values
+
+    def _graph(self, point: Arrays, layout: BatchStructure, types: Sequence[Any]) -> Graph:
+        """Of the losses as they are written. It takes the point, and then the batch's arrays."""
+        count, inputs = len(point), [*map(jax.typeof, point), *types]
+
+        def losses(*traced: jax.Array) -> list[jax.Array]:
+            return [self._losses_at(traced[:count], layout.build(traced[count:]))]
+
+        names: list[Name] = ["parameters" if i < count else "data" for i in range(len(inputs))]
+        return trace_afresh(losses, inputs, self._losses, names).graph
 
     def _losses_at(self, point: Arrays, batch: PyTree) -> jax.Array:
         params = self._structure.build(with_leaves(self._leaves, self._positions, point))

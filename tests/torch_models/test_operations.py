@@ -7,7 +7,7 @@ import torch
 from torch.ao import quantization
 from torch.nn import functional as F
 
-from hvp._problems.torch.operations import kinks
+from hvp._problems.torch.operations import activations
 from hvp._problems.torch.spellings import FOR_INNER_DERIVATIVES, SPELLINGS
 from hvp._problems.torch.translation import Untranslatable, translate
 from tests.compiler.cases import quick_and_system
@@ -90,10 +90,10 @@ def test_two_zeros_stay_finite(function, x):
     "state", [torch.no_grad, torch.inference_mode, lambda: torch.device("meta")]
 )
 def test_pytorch_is_asked_about_a_kink_in_any_state(state):
-    expected = kinks.expansion(torch.ops.aten.elu, 0.0, 0.5)
-    kinks.expansion.cache_clear()
+    expected = activations.expansion(torch.ops.aten.elu, 0.0, 0.5)
+    activations.expansion.cache_clear()
     with state():
-        assert kinks.expansion(torch.ops.aten.elu, 0.0, 0.5) == expected
+        assert activations.expansion(torch.ops.aten.elu, 0.0, 0.5) == expected
 
 
 def assert_right_inside(function, x):

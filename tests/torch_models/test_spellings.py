@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from hvp._problems.torch.operations import whole
-from hvp._problems.torch.operations.plain.missing import squared_distances
+from hvp._problems.torch.operations import loops
+from hvp._problems.torch.operations.plain import squared_distances
 from hvp._problems.torch.spellings import FOR_INNER_DERIVATIVES, SPELLINGS
 from tests.oracles import error
 from tests.torch_models.derivatives import (
@@ -186,11 +186,11 @@ def with_a_scan(function):
     """The translation runs the one operation, as a recording has it."""
 
     def run(x):
-        token = whole.recorder.set(lambda operation, operands, run: operation(*operands))
+        token = loops.recorder.set(lambda operation, operands, run: operation(*operands))
         try:
             return function(x)
         finally:
-            whole.recorder.reset(token)
+            loops.recorder.reset(token)
 
     return run
 

@@ -3,7 +3,7 @@
 import collections
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -15,7 +15,6 @@ from hvp._compiler.backend import Program
 from hvp._compiler.frontend.call import Call
 from hvp._compiler.frontend.objective import Objective
 from hvp._operators.kronecker import criterion, examples
-from hvp._operators.kronecker.diagonalizing import diagonalize
 from hvp._operators.kronecker.effort import Extent
 from hvp._operators.kronecker.examples import Layout, Measurement
 from hvp._operators.kronecker.layers import Layer
@@ -40,6 +39,8 @@ from hvp._runtime.types import Array, PyTree
 _MOST_MISFIT, _MOST_CONCAVITY = 1e-2, 1e-2
 _MOST_MISMATCH, _MOST_MISMATCH_IN_TF32 = 1e-3, 1e-2
 _HELD_IN_MEMORY = 16  # batches that are read ahead take at most one part in so many
+_BYTES_AT_ONCE = 2**30  # of factors; their eigenvectors and the workspace take several times that
+_ROUNDINGS = 4
 
 
 class Factored(NamedTuple):
@@ -78,7 +79,7 @@ class Builder:
         if self._extent.is_few and not seemed_few:  # as most rows are masked
             self._treatments.clear()
             space, sums, rows = self._pass(iter(self._calls()), None, is_last=not has_second)
-        bases, eigenvalues = diagonalize(sums, rows, len(layers))
+        bases, eigenvalues = _eigenbases(sums, rows, len(layers))
         if has_second:
             eigenvalues.clear()
             sums = self._pass(iter(self._calls()), bases, is_last=True)[1]
@@ -191,7 +192,7 @@ class Builder:
         needed = list(survey.assignment.entrywise) if is_last else []
         # Factors are sums over all rows, whose owners matter only to their being exact.
         if has_bases or (method == "blocks" and (is_last or extent.is_few)):
-            needed += [use.site for uses in survey.assignment.uses for use in uses]
+            needed += survey.assignment.factors
         owners = dict(layout.owners)
         if not owners.keys() >= set(needed):
             return None
@@ -215,9 +216,8 @@ class Builder:
         layout, _, is_measured = self._beliefs[survey]
         options = list(dict.fromkeys([layout.examples, *survey.candidates]))
         measurement = Measurement(probe, survey.outputs, self._tolerance(call))
-        return _Belief(
-            *measurement.layout(options, survey.sites, layout if is_measured else None), True
-        )
+        found, tables = measurement.layout(options, survey.sites, layout if is_measured else None)
+        return _Belief(found, tables, is_measured=True)
 
     def _survey(self, call: Call) -> Survey:
         key = "survey", self._options, self._settings, self._layers
@@ -245,10 +245,8 @@ class Builder:
         """Runs a method of `BatchStatistics` on `fixed`, the call's arrays, a key and `given`."""
         structure: Any
         leaves, structure = jax.tree.flatten((self._seed, np.int32(self._draws), given))
-        arrays = [
-            *call.arrays,
-            *(x if isinstance(x, jax.Array) else jax.device_put(x) for x in leaves),
-        ]
+        placed = (x if isinstance(x, jax.Array) else jax.device_put(x) for x in leaves)
+        arrays = [*call.arrays, *placed]
 
         def trace() -> tuple[tuple[Program, Any], list[jax.Array]]:
             statistics, count, structures = self._statistics(call), len(call.arrays), list[Any]()
@@ -296,3 +294,66 @@ def _place(
 
 
 _placed = jit_on_mesh(_place, (0, 1))
+
+
+class _Orientation(NamedTuple):
+    inputs: jax.Array
+    slopes: jax.Array
+    rows: jax.Array  # over which `inputs` is summed
+
+
+def _eigenbases(
+    sums: Sums, rows: Mapping[tuple[int, bool], int], count: int
+) -> tuple[list[Bases], dict[int, jax.Array]]:
+    """Takes the factors of `count` layers out of `sums`, so that each is freed once it is done."""
+
+    def taken(key: tuple[int, bool]) -> _Orientation:
+        inputs = sums.inputs.pop(key)
+        summed = jax.device_put(np.array(rows[key], inputs.dtype))
+        return _Orientation(inputs, sums.slopes.pop(key), summed)
+
+    found, waiting = [], []
+    for number in range(count):
+        waiting.append([taken(key) for key in ((number, False), (number, True)) if key in rows])
+        if number == count - 1 or sum(x.nbytes for x in jax.tree.leaves(waiting)) > _BYTES_AT_ONCE:
+            found += _diagonalized(waiting)
+            waiting.clear()
+    return [bases for bases, _ in found], dict(enumerate(values for _, values in found))
+
+
+@jit
+def _diagonalized(layers: list[list[_Orientation]]) -> list[tuple[Bases, jax.Array]]:
+    found = []
+    for trace, factors in map(_normalized, layers):
+        (a, left), (g, right) = map(_spectrum, factors)
+        found.append(((left, right), trace[:, None, None] * a[:, :, None] * g[:, None]))
+    return found
+
+
+def _normalized(layer: list[_Orientation]) -> tuple[jax.Array, list[jax.Array]]:
+    """A layer's trace, and its two factors with a trace of 1.
+
+    The Kronecker products of two orientations are replaced by the one with the same partial traces.
+    """
+
+    def trace_of(factor: jax.Array) -> jax.Array:
+        return factor.sum(-1) if factor.ndim == 2 else jnp.trace(factor, axis1=1, axis2=2)
+
+    def scaled(factor: jax.Array, share: jax.Array) -> jax.Array:
+        below = total * trace_of(factor)
+        by = jnp.where(below > 0, share / below, 0)
+        return factor * by.reshape(-1, *[1] * (factor.ndim - 1))
+
+    traces = [trace_of(a) / count * trace_of(g) for a, g, count in layer]
+    total = functools.reduce(jnp.add, traces)
+    sides = ([pair[side ^ turn] for turn, pair in enumerate(layer)] for side in (0, 1))
+    return total, [functools.reduce(jnp.add, map(scaled, side, traces)) for side in sides]
+
+
+def _spectrum(factor: jax.Array) -> tuple[jax.Array, jax.Array | None]:
+    if factor.ndim == 2 or factor.shape[-1] == 1:
+        return factor.reshape(len(factor), -1), None
+    values, axes = jnp.linalg.eigh(factor)
+    # What rounding leaves of a zero would outweigh a small damping.
+    noise = _ROUNDINGS * np.finfo(factor.dtype).eps * values[:, -1:]
+    return jnp.where(values > noise, values, 0), axes

@@ -35,6 +35,11 @@ class Assignment:
     entrywise: tuple[int, ...]  # the sites that give the diagonal of their entries
     rough: tuple[View, ...]  # whose diagonal must come from the gradients of groups of examples
 
+    @property
+    def factors(self) -> dict[int, tuple[int, bool]]:
+        """For each site of a layer, that layer and whether the site transposes it."""
+        return {x.site: (i, x.is_transposed) for i, uses in enumerate(self.uses) for x in uses}
+
 
 def assign(
     segments: Sequence[Segment],

@@ -16,7 +16,7 @@ from jax import lax
 
 from hvp._compiler.ir.calls import called
 from hvp._compiler.ir.dependence import loop_flags, output_flags, scan_counts
-from hvp._compiler.ir.graph import Atom, Equation, Graph, Operand, is_real, size_of, types_of
+from hvp._compiler.ir.graph import Atom, Equation, Graph, Operand, is_inexact, is_real, size_of
 from hvp._compiler.ir.interpreter import Interpreter, Value, arrays_of, bind, bind_some, mark
 from hvp._compiler.ir.primitives import ELEMENTWISE, FIXED_ROUNDING, MATMULS, MOVES, consists_of
 from hvp._operators.kronecker import matmuls
@@ -258,10 +258,9 @@ class SiteFinder(Interpreter):
 
 
 def _passes_slopes_on(equation: Equation) -> bool:
-    references = (x for x in types_of(equation.invars) if isinstance(x, jax.ref.AbstractRef))
-    dtypes = (getattr(x, "dtype", bool) for x in (*types_of(equation.outvars), *references))
+    references = (x for x in equation.invars if isinstance(x.aval, jax.ref.AbstractRef))
     is_stop = equation.primitive.name == "stop_gradient"
-    return not is_stop and any(jnp.issubdtype(dtype, jnp.inexact) for dtype in dtypes)
+    return not is_stop and any(map(is_inexact, (*equation.outvars, *references)))
 
 
 def _is_complex(atom: Atom) -> bool:

@@ -17,7 +17,7 @@ from hvp._compiler.ir.interpreter import mark
 from hvp._compiler.ir.primitives import MATMULS
 from hvp._operators.kronecker import criterion, examples
 from hvp._operators.kronecker.effort import LEAST_WORK
-from hvp._operators.kronecker.examples import Examples, Layout, Regular, Rows, Shape
+from hvp._operators.kronecker.examples import Examples, Layout, Owners, Regular, Rows, Shape
 from hvp._operators.kronecker.layers import Assignment, ChangedLayerError, Layer, assign
 from hvp._operators.kronecker.sites import Record, Site, SiteFinder, Weights
 from hvp._operators.kronecker.views import View
@@ -27,6 +27,7 @@ from hvp._runtime.types import PyTree
 Arrays = Sequence[jax.Array]
 Bases = tuple[jax.Array | None, jax.Array | None]  # None for the axes themselves
 Slopes = dict[int, jax.Array]  # by site
+Parted = Callable[[int, jax.Array], jax.Array]  # sorts the rows of a site by example
 
 _ENTRIES_AT_ONCE = 2**26  # of examples' gradients
 _NARROWEST_IN_FLOAT16 = 64
@@ -70,9 +71,8 @@ class Survey:
     def rows_by_factor(self) -> collections.Counter[tuple[int, bool]]:
         rows = collections.Counter[tuple[int, bool]]()
         totals = {x.site: x.total for x in self.sites}
-        for number, uses in enumerate(self.assignment.uses):
-            for site, is_transposed in uses:
-                rows[number, is_transposed] += totals[site]
+        for site, factor in self.assignment.factors.items():
+            rows[factor] += totals[site]
         return rows
 
 
@@ -119,7 +119,8 @@ class BatchStatistics:
         self, objective: Objective, settled: Sequence[Layer] | None, settings: Settings
     ) -> None:
         self.objective, self._call, self._settings = objective, objective.call, settings
-        graph, given = objective.forward, self._given_shapes()
+        graph, pairs = objective.forward, zip(self._call.types, self._call.owners, strict=True)
+        given = [*(kind.shape for kind, owner in pairs if owner), *(x.shape for x in graph.closure)]
         shapes = tuple(atom.aval.shape for atom in graph.outputs)
         if not any(map(math.prod, shapes)):
             raise ValueError(
@@ -129,13 +130,10 @@ class BatchStatistics:
         likely = examples.likely_count(shapes, given)
         try:
             self.assignment = self._assigned(settled, likely)
-        except (
-            ChangedLayerError
-        ):  # a size that matched only in the first batch may have made the layer
+        except ChangedLayerError:  # A size may have matched in the first batch by chance.
             self.assignment = self._assigned(settled, None)
-        used = [use.site for uses in self.assignment.uses for use in uses]
-        self._factored = sorted(used)
-        rows = tuple(map(self._rows_of, sorted([*used, *self.assignment.entrywise])))
+        self._factor_of = dict(sorted(self.assignment.factors.items()))
+        rows = tuple(map(self._rows_of, sorted([*self._factor_of, *self.assignment.entrywise])))
         seen = [*(shape[:1] for shape in shapes), *given, *(x.steps + x.axes for x in rows)]
         candidates = examples.candidates(shapes, likely, {n for x in seen for n in x})
         work = graph.multiplications(MATMULS) + likely * self._call.space.size
@@ -158,11 +156,6 @@ class BatchStatistics:
         assert site.matmul is not None
         steps = tuple(x for depth, x in enumerate(lengths) if depth not in site.origin.scans)
         return Rows(number, site.matmul.view.shape[0], steps, site.matmul.rows)
-
-    def _given_shapes(self) -> list[tuple[int, ...]]:
-        pairs = zip(self._call.types, self._call.owners, strict=True)
-        closed_over = [x.shape for x in self.objective.forward.closure]
-        return [*(kind.shape for kind, owner in pairs if owner), *closed_over]
 
     def _forward(self, finder: SiteFinder, arrays: Arrays) -> Vector:
         graph, data = self.objective.forward.detached(), self.objective.forward.closure
@@ -216,9 +209,8 @@ class BatchStatistics:
         one = jnp.ones((), self._call.space.dtype)
         scales = [functools.reduce(lambda a, b: jnp.tensordot(a, b, 0), x, one) for x in factors]
         slopes = pull_back(tuple(map(jnp.multiply, scales, probed.probe)))[0]
-        return probed.coupling(scales), {
-            n: _sketch(self._slope_rows(n, slopes, records)) for n in sites
-        }
+        sketches = {n: _sketch(self._slope_rows(n, slopes, records)) for n in sites}
+        return probed.coupling(scales), sketches
 
     def sums(self, task: Task, arrays: Arrays, key: jax.Array, given: Given) -> tuple[Checks, Sums]:
         """The factors, or given bases the eigenvalues, and how well the task fits this batch."""
@@ -229,7 +221,7 @@ class BatchStatistics:
         entrywise = [n for n in self.assignment.entrywise if owners.get(n) is not None]
         checked = [n for n, x in owners.items() if x is not None and held.count > 1]
         outputs, pull_back, records = self._pulled_back(
-            arrays, [*self._factored, *entrywise], {view.segment for view in rough}
+            arrays, [*self._factor_of, *entrywise], {view.segment for view in rough}
         )
         probed = criterion.Probed.of(self._curvature(arrays, outputs), outputs, key)
         root = criterion.root(task.method, probed, held, outputs, task.passes, key)
@@ -238,7 +230,7 @@ class BatchStatistics:
         def parted(site: int, rows: jax.Array) -> jax.Array:
             return examples.by_example(rows, owners[site], given.tables.get(site), held.count)
 
-        inputs = {n: self._rows(n, records[n].operand, records[n].scale) for n in self._factored}
+        inputs = {n: self._rows(n, records[n].operand, records[n].scale) for n in self._factor_of}
         if bases is not None:
             inputs = {n: parted(n, rows) for n, rows in inputs.items()}
             early, late = self._early_and_late(inputs, bases)
@@ -249,8 +241,8 @@ class BatchStatistics:
             rows = {n: self._rows(n, slopes[n]) for n in sites}
             if bases is None:
                 return Sums({}, self._factors(rows, {n: _largest(slopes[n]) for n in rows}), {}, {})
-            rows = {n: parted(n, x) for n, x in rows.items()}
-            return Sums({}, {}, {}, self._eigenvalues(layers, inputs, rows, early, late))
+            rows = self._rotated({n: parted(n, x) for n, x in rows.items()}, early, side=1)
+            return Sums({}, {}, {}, self._eigenvalues(layers, inputs, rows, late))
 
         def of_group(group: jax.Array, cotangent: Vector) -> Sums:
             chosen = jnp.arange(held.count, dtype=np.int32) % given.groups == group
@@ -316,12 +308,7 @@ class BatchStatistics:
         return array.reshape(matmul.view.shape[0], -1, array.shape[-1])
 
     def _entries(
-        self,
-        number: int,
-        record: Record,
-        values: jax.Array,
-        owners: examples.Owners,
-        parted: Callable[[int, jax.Array], jax.Array],
+        self, number: int, record: Record, values: jax.Array, owners: Owners, parted: Parted
     ) -> Arrays:
         """Places in the leaf and what to add there, with the examples along the first axis."""
         site, values = self._sites[number], parted(number, values)
@@ -340,9 +327,8 @@ class BatchStatistics:
 
     def _factors(self, by_site: Slopes, bounds: Slopes) -> dict[tuple[int, bool], jax.Array]:
         factors: dict[tuple[int, bool], Any] = collections.defaultdict(int)
-        for layer, uses in enumerate(self.assignment.uses):
-            for site, is_transposed in (use for use in uses if use.site in by_site):
-                factors[layer, is_transposed] += self._outer_products(by_site[site], bounds[site])
+        for site, rows in by_site.items():
+            factors[self._factor_of[site]] += self._outer_products(rows, bounds[site])
         return dict(factors)
 
     def _outer_products(self, rows: jax.Array, bound: jax.Array) -> jax.Array:
@@ -370,24 +356,16 @@ class BatchStatistics:
 
     def _rotated(self, by_site: Slopes, bases: list[Bases], side: int) -> Slopes:
         rotated = {}
-        for uses, pair in zip(self.assignment.uses, bases, strict=True):
-            for site, is_transposed in (use for use in uses if use.site in by_site):
-                rows, basis = by_site[site], pair[side ^ is_transposed]
-                rotated[site] = (
-                    rows if basis is None else self._einsum("egri,gij->egrj", rows, basis)
-                )
+        for site, rows in by_site.items():
+            layer, is_transposed = self._factor_of[site]
+            basis = bases[layer][side ^ is_transposed]
+            rotated[site] = rows if basis is None else self._einsum("egri,gij->egrj", rows, basis)
         return rotated
 
     def _eigenvalues(
-        self,
-        layers: list[int],
-        inputs: Slopes,
-        slopes: Slopes,
-        early: list[Bases],
-        late: list[Bases],
+        self, layers: list[int], inputs: Slopes, slopes: Slopes, late: list[Bases]
     ) -> Slopes:
         """The squares of the examples' gradients, in the factors' eigenvectors."""
-        slopes = self._rotated(slopes, early, side=1)
 
         def gradient(bases: Bases, pairs: list[tuple[jax.Array, jax.Array]]) -> jax.Array:
             total = functools.reduce(jnp.add, (self._einsum("gri,grj->gij", *x) for x in pairs))

@@ -12,19 +12,10 @@ from hvp._compiler.frontend.call import Call, shared_copy
 from hvp._compiler.frontend.fresh import trace_afresh
 from hvp._compiler.ir.calls import called
 from hvp._compiler.ir.dependence import among, downstream, output_flags
-from hvp._compiler.ir.graph import (
-    Atom,
-    Equation,
-    Graph,
-    bodies,
-    is_inexact,
-    is_real,
-    size_of,
-    variables,
-)
+from hvp._compiler.ir.graph import Atom, Equation, Graph, bodies, is_inexact, is_real, size_of
 from hvp._compiler.ir.interpreter import Interpreter, Value, arrays_of, mark
 from hvp._compiler.ir.primitives import CUSTOM_CALLS, VIEWS
-from hvp._problems.batches.terms import Kind, Step, Term, mean_of, terms_of
+from hvp._problems.batches.terms import Kind, Step, Term, mean_of, nodes_of, terms_of
 
 _NAMES: dict[Kind, str] = {
     "same": f"{' '.join(VIEWS)} broadcast_in_dim convert_element_type name neg reshard "
@@ -60,8 +51,7 @@ def counter_of(call: Call, evaluate: Callable[..., jax.Array]) -> tuple[Counter,
         given = graph.arguments
         batch = [x for x, owner in zip(given, call.owners, strict=True) if owner == 1]
         terms = terms_of(_GraphTail(graph, [given[i] for i in call.counted], batch), *graph.outputs)
-        nodes = [event.node for term in terms for event in term if event.node is not None]
-        if not nodes:
+        if not (nodes := nodes_of(terms)):
             return Counter(terms, None, []), []
         read = graph.between(graph.inputs, nodes).used()
         places = [place for place, var in enumerate(graph.inputs) if var in read]
@@ -76,13 +66,10 @@ class _Opener(Interpreter):
 
     def step(self, equation: Equation, operands: list[Value]) -> list[Value]:
         name = equation.primitive.name
-        if name == "remat2":
+        has_scalar = any(size_of(x) == 1 and is_real(x) for x in equation.outvars)
+        if name == "remat2" or (has_scalar and name in CUSTOM_CALLS):
             return self._run_body(called(equation), operands)
-        if not any(size_of(x) == 1 and is_real(x) for x in equation.outvars):
-            return super().step(equation, operands)
-        if name in CUSTOM_CALLS:
-            return self._run_body(called(equation), operands)
-        if name == "cond" and not equation.effects:
+        if has_scalar and name == "cond" and not equation.effects:
             each = [arrays_of(self._run_body(x, operands[1:])) for x in equation.params["branches"]]
             chosen = [jax.lax.select_n(operands[0].array, *x) for x in zip(*each, strict=True)]
             return mark(chosen, [False] * len(chosen))
@@ -146,5 +133,6 @@ class _GraphTail:
 
 def _divides_by_a_count(shard_map: Equation) -> bool:
     (body,) = bodies(shard_map)
+    varying = downstream(body, body.inputs)
     divisors = (step.invars[1] for step in body.equations if step.primitive.name == "div")
-    return any(size_of(x) == 1 for x in set(variables(divisors)) & downstream(body, body.inputs))
+    return any(size_of(x) == 1 and among([x], varying)[0] for x in divisors)

@@ -80,6 +80,11 @@ def terms_of(tail: Tail, loss: Node) -> list[Term]:
     return terms + [term for term in hidden if not any(event.is_of_a_row for event in term)]
 
 
+def nodes_of(terms: Sequence[Term]) -> list[Node]:
+    """Those whose values a batch's weight depends on."""
+    return [event.node for term in terms for event in term if event.node is not None]
+
+
 def _has_count(term: Term) -> bool:
     return any(event.kind == "count" for event in term)
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from hvp._problems.batches.terms import Node, Term
+from hvp._problems.batches.terms import Term
 from hvp._runtime.frames import caller_level
 
 _MOST_REMEMBERED = 64  # batches of different sizes, by which a term's numbers are understood
@@ -31,11 +31,6 @@ class Reading(NamedTuple):
     @property
     def size(self) -> float:
         return float(*self.sizes) if len(self.sizes) == 1 else math.nan
-
-    @property
-    def nodes(self) -> list[Node]:
-        """Those whose values `Weigher.weight` needs."""
-        return [event.node for term in self.terms for event in term if event.node is not None]
 
 
 class _Numbers(NamedTuple):
@@ -72,7 +67,7 @@ class Weigher:
         return "batches are weighted by their leading size"
 
     def weight(self, reading: Reading, values: Sequence[Any], number: int) -> Any:
-        """`values` are those of `reading.nodes`. Under jit they are tracers, as the result is."""
+        """`values` are those of `nodes_of` the terms. Under jit they and the result are tracers."""
         size, found = reading.size, iter(values)
         terms = [
             (term, [next(found) for x in term if x.node is not None]) for term in reading.terms

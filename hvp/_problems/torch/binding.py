@@ -12,7 +12,6 @@ import torch
 
 from hvp._problems.torch import vectors
 from hvp._problems.torch.containers import Tensor, leaves_and_containers, tensors_of
-from hvp._problems.torch.double_backward import own_rules_in
 from hvp._problems.torch.loss import Loss, Run, Weights
 from hvp._problems.torch.recording import Recording
 from hvp._problems.torch.settings import lock
@@ -37,6 +36,9 @@ class Bound:
     weight: float
     translations: tuple[Translation, ...] = field(metadata={"static": True})
     sources: tuple[tuple[Source, ...], ...] = field(metadata={"static": True})
+
+    def with_data(self, tensors: Sequence[Tensor], weight: float) -> "Bound":
+        return replace(self, data=list(map(_array, tensors)), weight=weight)
 
     def call(self, number: int, moving: PyTree, fixed: Sequence[jax.Array]) -> list[jax.Array]:
         pools = {"moving": jax.tree.leaves(moving), "fixed": fixed, **vars(self)}
@@ -103,7 +105,7 @@ class Binder:
 
     def read(self, run: Run, batch: Sequence[Any]) -> Recorded:
         """For a run of `Loss.record`. It raises if that plainly has no translation."""
-        if names := [rule.__name__ for rule in own_rules_in(run)]:
+        if names := [rule.__name__ for rule in run.own_rules]:
             raise Untranslatable(
                 f"{min(names)} is an autograd.Function, with a backward pass of its own"
             )
@@ -156,10 +158,6 @@ class Binder:
         translations = self.translations(recorded)
         data, others = list(map(_array, recorded.data)), list(map(_array, recorded.others))
         return Bound(data, others, weight, translations, recorded.sources)
-
-
-def with_data(bound: Bound, tensors: Sequence[Tensor], weight: float) -> Bound:
-    return replace(bound, data=list(map(_array, tensors)), weight=weight)
 
 
 def signature_of(batch: Sequence[Any]) -> Hashable | None:

@@ -30,9 +30,8 @@ from hvp._problems.torch import rounding, vectors
 from hvp._problems.torch.binding import Binder
 from hvp._problems.torch.containers import Tensor, tensors_of
 from hvp._problems.torch.double_backward import Inputs, derivative
-from hvp._problems.torch.loss import Loss, Run
-from hvp._problems.torch.reference import Reference
-from hvp._problems.torch.sums import Weighted
+from hvp._problems.torch.loss import Loss, Run, Weighted
+from hvp._problems.torch.rounding import Reference
 from hvp._problems.torch.transcript import Transcript
 from hvp._problems.torch.translation import Untranslatable
 from hvp._runtime.caches import jit

@@ -4,76 +4,87 @@ Every batch runs in PyTorch once. Its loss, and the gradient over all batches, a
 those of what was built. A program that is new also has its products tried.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
+import math
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Generic
+from typing import Any, Generic, NamedTuple
 
 import jax
 import numpy as np
+import torch
 
-from hvp._compiler.options import Curvature
-from hvp._problems.batches.problem import no_batches_error
-from hvp._problems.protocol import Evidence, Result
+from hvp._compiler.options import Curvature, Options
+from hvp._problems.batches.problem import Data, no_batches_error
+from hvp._problems.protocol import Evidence, NoSecondDerivative, Result
 from hvp._problems.torch import rounding, vectors
-from hvp._problems.torch.binding import Binder, Bound, Recorded, signature_of, with_data
+from hvp._problems.torch.binding import Binder, Bound, Recorded, signature_of
 from hvp._problems.torch.containers import Tensor, tensors_of
 from hvp._problems.torch.double_backward import Derivatives
-from hvp._problems.torch.loss import Loss, Run
-from hvp._problems.torch.reference import Reference
-from hvp._problems.torch.rounding import Comparison
-from hvp._problems.torch.sums import Passes, Weighted
+from hvp._problems.torch.loss import Loss, Passes, Run, Weighted, Weights
+from hvp._problems.torch.rounding import Comparison, Reference
 from hvp._problems.torch.translation import Untranslatable
-from hvp._problems.torch.trials import Trials, Untried
 from hvp._runtime.caches import Recent
+from hvp._runtime.frames import caller_level
 from hvp._runtime.tensors import to_tensor
 from hvp._runtime.types import PyTree
 
+Build = Callable[[Binder, PyTree, Iterable[Bound]], Result]
+"""Takes the parameters and the bound batches, which are a list unless they are streamed."""
+
+_MOST_PROGRAMS = 16  # Each takes seconds to compile, which faster products do not earn back.
+_GROWTH = 30
+_FAINT = 1e-2  # A parameter is as good as zero at this share of its usual size.
+_PRODUCT_ERRORS = 5  # A leaf may be off by so many times the error of the whole product.
+
 _noises: Recent[tuple[np.ndarray, np.ndarray]] = Recent(64)  # each with the sizes that had it
+_tried: Recent[np.ndarray] = Recent(256)  # for each program, the largest its inputs have been
+
+
+class _Untried(NamedTuple):
+    place: int  # among the bound batches
+    batch: Sequence[Any]
+    program: Hashable
 
 
 class Guard(Generic[Result]):
     """It raises `Untranslatable` if the translation is missing, or gives other results."""
 
     def __init__(
-        self,
-        loss: Loss,
-        passes: Passes,
-        build: Callable[[Binder, PyTree, Iterable[Bound]], Result],
-        *,
-        is_mean: bool,
-        tries_products: bool,
-        most_programs: float,
+        self, loss: Loss, passes: Passes, build: Build[Result], options: Options, data: Data | None
     ) -> None:
-        """`build` takes the parameters and the bound batches, which are a list unless streamed."""
-        self._loss, self._passes, self._build = loss, passes, build
-        self._binder, self._most_programs = Binder(loss), most_programs
-        self._trials = Trials(loss, self._binder, is_mean) if tries_products else None
-        self._reference = Reference(loss, passes, {}, value_and_gradient, is_mean)
+        self._loss, self._passes, self._build, self._binder = loss, passes, build, Binder(loss)
+        is_mean = data is not None and data.is_mean
+        self._is_streamed = data is not None and data.batches.is_loader
+        self._most_programs = math.inf if data and data.must_compile else _MOST_PROGRAMS
+        is_jacobian = options.curvature is Curvature.JACOBIAN
+        self._tries_products = options.method == "autodiff" and not is_jacobian
+        self._trials = _Trials(loss, self._binder, is_mean)
+        self._reference = Reference(loss, passes, {}, _value_and_gradient, is_mean)
         self._programs: set[Hashable] = set()
         self._general: dict[Hashable, tuple[Bound, Recorded] | None] = {}  # by signature
         self._is_first_pass = True
 
-    def listed(self) -> Result:
+    def result(self) -> Result:
+        if self._is_streamed:
+            return self._checked(_Loader(self._one_pass))
         read, untried = [], []
         for place, weighted in enumerate(self._passes()):
             recorded, is_due = self._read(weighted)
             read.append((recorded, weighted.weight))
-            untried += [Untried(place, weighted.batch, recorded.program)] * is_due
+            untried += [_Untried(place, weighted.batch, recorded.program)] * is_due
         if not read:
             raise no_batches_error()
         bounds = [self._binder.bind(*pair) for pair in read]
         # This comes first, so that two linearizations never need memory at once.
         try:
-            self._try(untried, bounds, list)
+            self._try(untried, bounds)
         except Untranslatable as error:
             reason = str(error)
         else:
             return self._checked(bounds)
         self._checked(bounds)  # which names a plainer cause, if there is one
         raise Untranslatable(reason)
-
-    def streamed(self) -> Result:
-        return self._checked(_Loader(self._one_pass))
 
     def _one_pass(self) -> Iterator[Bound]:
         is_first = self._is_first_pass
@@ -93,10 +104,10 @@ class Guard(Generic[Result]):
         batch, signature = weighted.batch, signature_of(weighted.batch)
         if not self._is_first_pass and (known := self._general.get(signature)):
             tensors = tensors_of(batch)
-            return with_data(known[0], [tensors[i] for i in known[1].data_places], weighted.weight)
+            return known[0].with_data([tensors[i] for i in known[1].data_places], weighted.weight)
         recorded, is_due = self._read(weighted)
         bound = self._binder.bind(recorded, weighted.weight)
-        self._try([Untried(0, batch, recorded.program)] * is_due, [bound], _Loader.of)
+        self._try([_Untried(0, batch, recorded.program)] * is_due, [bound])
         if signature is not None:
             bare = replace(bound, data=[]), replace(recorded, data=[])
             known = self._general.setdefault(signature, bare)
@@ -116,18 +127,14 @@ class Guard(Generic[Result]):
                     "shapes or by the values that it reads from them"
                 )
             self._reference.add(run, weighted.weight)
-        return recorded, self._trials is not None and self._trials.is_due(recorded, run.has_hooks)
+        return recorded, self._tries_products and self._trials.is_due(recorded, run.has_hooks)
 
-    def _try(
-        self,
-        untried: list[Untried],
-        bounds: list[Bound],
-        kind: Callable[[list[Bound]], Iterable[Bound]],
-    ) -> None:
+    def _try(self, untried: list[_Untried], bounds: list[Bound]) -> None:
         def evidence_of(params: PyTree, chosen: list[Bound]) -> Evidence:
-            return self._build(self._binder, params, kind(chosen)).evidence()
+            given = _Loader(chosen.__iter__) if self._is_streamed else chosen
+            return self._build(self._binder, params, given).evidence()
 
-        if self._trials is not None and untried:
+        if untried:
             self._trials.run(untried, bounds, evidence_of)
 
     def _checked(self, bounds: Iterable[Bound]) -> Result:
@@ -178,7 +185,7 @@ def _is_same(a: Recorded, b: Recorded) -> bool:
     )
 
 
-def value_and_gradient(run: Run) -> list[Tensor]:
+def _value_and_gradient(run: Run) -> list[Tensor]:
     found = Derivatives(run, with_products=False)
     return [found.value, *vectors.masked(run.loss.parameters.space, found.gradient)]
 
@@ -187,9 +194,146 @@ class _Loader:
     def __init__(self, start: Callable[[], Iterator[Bound]]) -> None:
         self._start = start
 
-    @classmethod
-    def of(cls, bounds: list[Bound]) -> "_Loader":
-        return cls(bounds.__iter__)
-
     def __iter__(self) -> Iterator[Bound]:
         return self._start()
+
+
+class _Trial(NamedTuple):
+    weights: Weights
+    recorded: dict[int, Recorded]
+    reference: Reference
+
+
+class _Trials:
+    """They compare the products of a new translation with PyTorch's double backward.
+
+    That is done at the weights at hand, and again with their zeros filled in, since a layer that
+    starts at zero hides terms that appear in training. The verdict then holds for all weights. It
+    holds for other inputs until one grows a lot, as the weight of a penalty does that starts at 0.
+    """
+
+    def __init__(self, loss: Loss, binder: Binder, is_mean: bool) -> None:
+        self._loss, self._binder, self._is_mean = loss, binder, is_mean
+        self._space, self._chosen = loss.parameters.space, loss.parameters.chosen
+        self._pending: dict[Hashable, np.ndarray] = {}
+        self._fixed_sizes: np.ndarray | None = None
+
+    def is_due(self, recorded: Recorded, has_hooks: bool) -> bool:
+        """Whether this batch must be among those that `run` is given next."""
+        if self._fixed_sizes is None:
+            self._fixed_sizes = _sizes(list(map(self._loss.weight_of, self._binder.fixed)))
+        fixed = [i for own in recorded.sources for kind, i in own if kind == "fixed"]
+        sizes = np.append(self._fixed_sizes[fixed], _sizes([*recorded.data, *recorded.others]))
+        key = recorded.program, self._loss.curvature, self._space
+        # A hook can do anything, and so no earlier verdict holds for one.
+        known = self._pending.get(key, None if has_hooks else _tried.get(key))
+        if known is not None and not (sizes > _GROWTH * known).any():
+            return False
+        self._pending[key] = sizes if known is None else np.fmax(known, sizes)
+        return True
+
+    def run(
+        self,
+        untried: Sequence[_Untried],
+        bounds: Sequence[Bound],
+        evidence_of: Callable[[PyTree, list[Bound]], Evidence],
+    ) -> None:
+        """The other batches get no weight, so that the programs are those that will be needed."""
+        v = vectors.masked(self._space, vectors.noise_like(self._chosen, seed=0))
+        for trial in self._trials(untried, v):
+            chosen = [replace(bound, weight=0.0) for bound in bounds]
+            for place, recorded in trial.recorded.items():
+                chosen[place] = self._binder.bind(recorded)
+            try:
+                self._compare(evidence_of(self._binder.params(trial.weights), chosen), trial, v)
+            except FloatingPointError:  # float16's range may not suffice at made-up weights
+                if not trial.weights:
+                    raise
+        for key, sizes in self._pending.items():
+            _tried.put(key, sizes)
+
+    def _trials(self, untried: Sequence[_Untried], v: list[Tensor]) -> list[_Trial]:
+        """PyTorch's side of all of them comes first, before JAX takes memory that it keeps."""
+        try:
+            at_hand = self._trial(untried, {}, v)
+            if at_hand and not np.isfinite(rounding.norms(at_hand.reference.sums.totals())).all():
+                # At a norm's zero PyTorch gives NaN. Just beside it, a smooth loss shows its value.
+                size = rounding.tolerance(self._space.dtype, is_rounded=False) / 10
+                beside = self._trial(untried, self._nudged(size), v)
+                at_hand = beside and at_hand._replace(reference=beside.reference)
+        except NoSecondDerivative:
+            return []
+        except torch.OutOfMemoryError:
+            warnings.warn(
+                "PyTorch's double backward does not fit in memory, so only the translation's loss "
+                "and gradient are compared with PyTorch's, and no product.",
+                RuntimeWarning,
+                stacklevel=caller_level(),
+            )
+            return []
+        try:
+            filled = self._trial(untried, weights, v) if (weights := self._filled()) else None
+        except Exception:  # noqa: BLE001 (a loss may refuse made-up weights in any way)
+            filled = None
+        return [trial for trial in (at_hand, filled) if trial]
+
+    def _trial(
+        self, untried: Sequence[_Untried], weights: Weights, v: list[Tensor]
+    ) -> _Trial | None:
+        """None if no batch takes its own path at these weights."""
+
+        def read(run: Run) -> list[Tensor]:
+            found = Derivatives(run, with_products=True)
+            return [found.value, *vectors.masked(self._space, found.multiply(v))]
+
+        batches, found = list[Weighted](), dict[int, Recorded]()
+        reference = Reference(self._loss, lambda: batches, weights, read, self._is_mean)
+        for place, batch, program in untried:
+            run = self._loss.record(batch, weights)
+            if (recorded := self._binder.read(run, batch)).program == program:
+                reference.add(run, 1.0)
+                batches.append(Weighted(batch, 1.0))
+                found[place] = recorded
+            del run
+        return _Trial(weights, found, reference) if found else None
+
+    def _compare(self, evidence: Evidence, trial: _Trial, v: list[Tensor]) -> None:
+        space, expected = self._space, trial.reference.sums.totals()
+        least, fault = rounding.tolerance(space.dtype, evidence.is_rounded), None
+        for eps, multiply in evidence.products:
+            found = vectors.to_leaves(space, multiply(vectors.to_vector(space, v)), self._chosen)
+            leaves = Comparison(found, expected, max(least, _PRODUCT_ERRORS * eps))
+            del found
+            if (fault := trial.reference.fault_in(leaves, None, evidence.is_rounded)) is None:
+                return
+        if fault is not None:
+            place = repr(space.segments[fault].path or "params")
+            raise Untranslatable(f"its translation has another second derivative in {place}")
+
+    def _filled(self) -> Weights:
+        found = {}
+        for x, noise in self._noises():
+            value = self._loss.weight_of(x)
+            is_faint = value.abs().max() < _FAINT * _usual_size(x)
+            if (is_filled := (value == 0) | is_faint).any():
+                found[x] = torch.where(is_filled, noise.to(value), value)
+        return found
+
+    def _nudged(self, size: float) -> Weights:
+        return {x: (self._loss.weight_of(x) + size * noise).to(x) for x, noise in self._noises()}
+
+    def _noises(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """For each parameter, noise of the size at which such a one usually starts."""
+        for seed, x in enumerate(self._loss.parameters.counted, 1):
+            if x.numel():
+                yield x, vectors.noise_like([x], seed)[0] * _usual_size(x)
+
+
+def _usual_size(x: Tensor) -> float:
+    return 0.3 * (len(x) / x.numel()) ** 0.5 if x.ndim else 0.3
+
+
+def _sizes(tensors: Sequence[Tensor]) -> np.ndarray:
+    """Of floating-point tensors and masks. Other integers are indices, whose size says nothing."""
+    numbers = (x if x.is_floating_point() else x.any().float() for x in tensors)
+    return rounding.norms(numbers)

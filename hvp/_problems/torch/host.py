@@ -17,11 +17,10 @@ from hvp._problems.batches.tally import Tally
 from hvp._problems.contents import Ledger, leaf_of
 from hvp._problems.torch import vectors
 from hvp._problems.torch.containers import Tensor, is_plain, tensors_of
-from hvp._problems.torch.double_backward import Derivatives, own_rules_in
-from hvp._problems.torch.loss import Loss, backward_steps
-from hvp._problems.torch.own_rules import require_differentiable
-from hvp._problems.torch.sums import Passes, Sums
+from hvp._problems.torch.double_backward import Derivatives, require_differentiable
+from hvp._problems.torch.loss import Loss, Passes
 from hvp._problems.torch.transcript import Transcript
+from hvp._problems.torch.vectors import Sums
 from hvp._results.checkpoints import Contents
 from hvp._runtime.capacity import default_memory_limit
 from hvp._runtime.devices import to_device
@@ -33,12 +32,7 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 class TorchHost:
     def __init__(
-        self,
-        loss: Loss,
-        passes: Passes,
-        options: Options,
-        note: str | None,
-        data: Data | None,
+        self, loss: Loss, passes: Passes, options: Options, note: str | None, data: Data | None
     ) -> None:
         is_mean, is_over_batches = data is not None and data.is_mean, data is not None
         self._weighting = data.weighting if data else "sum"
@@ -156,8 +150,8 @@ class TorchHost:
             run = loss.run(batch)
         if self._by_differences:
             return Derivatives(run, with_products=False)
-        rules = own_rules_in(run) - self._tested
-        kinds = set(map(type, backward_steps([run.result, *run.outputs]))) | rules
+        rules = run.own_rules - self._tested
+        kinds = set(map(type, run.steps)) | rules
         if rules:
             require_differentiable(loss, batch, rules)
         is_new = not kinds <= self._tested

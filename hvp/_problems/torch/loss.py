@@ -2,19 +2,20 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch.autograd.function import BackwardCFunction
 
 from hvp._compiler.options import Curvature
 from hvp._problems.protocol import output_weights
 from hvp._problems.torch.containers import Tensor, leaves_and_containers, tensors_of
 from hvp._problems.torch.parameters import Parameters
 from hvp._problems.torch.recording import Recording
-from hvp._problems.torch.respelling import Respelling
 from hvp._problems.torch.settings import WithoutCudnn, exactly, lock, with_cudnn
+from hvp._problems.torch.spellings import Respelling
 from hvp._problems.torch.state import Loan, State, modules_behind
 from hvp._runtime.types import Function, PyTree
 
@@ -23,6 +24,15 @@ Weights = Mapping[Tensor, Tensor]
 
 Watch = Callable[[str, list[Tensor], Loan], Any]
 """Gives the context for one function, from its name, the tensors that vary in it, and the loan."""
+
+
+class Weighted(NamedTuple):
+    batch: Sequence[Any]  # the arguments of the loss that change
+    weight: float
+
+
+Passes = Callable[[], Iterable[Weighted]]
+"""Gives one pass over the batches."""
 
 
 @dataclass
@@ -46,10 +56,17 @@ class Run:
         positions = torch.arange(len(self.result), device=self.result.device)
         return (self.result * output_weights(positions)).sum()
 
-    @contextlib.contextmanager
-    def entered(self) -> Iterator[None]:
-        with self.loss.borrowing(self.loan):
-            yield
+    @property
+    def steps(self) -> set[Any]:
+        return backward_steps([self.result, *self.outputs])
+
+    @property
+    def own_rules(self) -> set[Any]:
+        """The subclasses of `autograd.Function` that a backward pass would call."""
+        return {node._forward_cls for node in self.steps if isinstance(node, BackwardCFunction)}
+
+    def entered(self) -> contextlib.AbstractContextManager[None]:
+        return self.loss.borrowing(self.loan)
 
     @contextlib.contextmanager
     def backward(self) -> Iterator[None]:

@@ -1,6 +1,5 @@
 """A PyTorch loss as a `Problem`: by translation where that is right, and else by PyTorch itself."""
 
-import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -10,7 +9,7 @@ import jax
 import torch
 
 from hvp._compiler.frontend.call import Call
-from hvp._compiler.options import Curvature, Options
+from hvp._compiler.options import Options
 from hvp._params.space import Space
 from hvp._problems.batches.batch import Batch
 from hvp._problems.batches.problem import BatchProblem, Data
@@ -18,11 +17,10 @@ from hvp._problems.direct import OneCall
 from hvp._problems.protocol import Gradients, Host, InJax, NotCompiled, Result
 from hvp._problems.torch.binding import Binder, Bound
 from hvp._problems.torch.examples import TorchGradients
-from hvp._problems.torch.guard import Guard
+from hvp._problems.torch.guard import Build, Guard
 from hvp._problems.torch.host import TorchHost
-from hvp._problems.torch.loss import Loss
+from hvp._problems.torch.loss import Loss, Passes, Weighted
 from hvp._problems.torch.parameters import Parameters
-from hvp._problems.torch.sums import Passes, Weighted
 from hvp._problems.torch.translation import Untranslatable
 from hvp._problems.torch.weighing import WeightedBatches
 from hvp._runtime.caches import Recent
@@ -31,9 +29,6 @@ from hvp._runtime.frames import caller_level
 from hvp._runtime.tensors import share_the_gpu
 from hvp._runtime.types import Function, PyTree, Wrt
 from hvp._runtime.xla import is_top_level
-
-# Each takes seconds to compile, which faster products do not earn back for so many.
-_MOST_PROGRAMS = 16
 
 _limits: Recent[int] = Recent(16)  # by device
 
@@ -96,29 +91,13 @@ class TorchProblem:
     def example_gradients(self, read_space: Callable[[PyTree], Space]) -> Gradients:
         return TorchGradients(self._loss, read_space)
 
-    def _guarded(
-        self,
-        passes: Passes,
-        build: Callable[[Binder, PyTree, Iterable[Bound]], Result],
-        data: Data | None,
-    ) -> Result:
-        options, is_mean = self._given_options, data is not None and data.is_mean
-        reason = None
+    def _guarded(self, passes: Passes, build: Build[Result], data: Data | None) -> Result:
+        options, reason = self._given_options, None
         if options.method != "pytorch":
-            is_jacobian = options.curvature is Curvature.JACOBIAN
-            guard = Guard(
-                self._loss,
-                passes,
-                build,
-                is_mean=is_mean,
-                tries_products=options.method == "autodiff" and not is_jacobian,
-                most_programs=math.inf if data and data.must_compile else _MOST_PROGRAMS,
-            )
             try:
-                return guard.streamed() if data and data.batches.is_loader else guard.listed()
+                return Guard(self._loss, passes, build, options, data).result()
             except Untranslatable as error:
-                reason = str(error)
-            del guard  # Raised outside the handler, the next error holds none of its memory.
+                reason = str(error)  # Raised outside the handler, the next error holds no memory.
 
         def host(warns: bool = True) -> Host:
             way = "gradient" if options.method == "finite_difference" else "double backward"

@@ -9,7 +9,7 @@ import contextlib
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from hvp._problems.protocol import RandomLoss
 from hvp._problems.torch.containers import Tensor, is_plain, tensors_of
-from hvp._problems.torch.operations import recurrent, whole
+from hvp._problems.torch.operations import loops
 
 _ATEN = torch.ops.aten
 _LIFT, _DETACH = _ATEN.lift_fresh.default, _ATEN.detach.default
@@ -84,6 +84,15 @@ def replaced(tree: Any, kind: type, replace: Any) -> Any:
     return replace(tree) if isinstance(tree, kind) else tree
 
 
+def replayed(steps: list[Operation], given: Iterable[tuple[Slot, Tensor]]) -> dict[Slot, Tensor]:
+    """All values, after these steps have run on copies of the given ones."""
+    known = {slot: value.clone() for slot, value in given}
+    for function, *operands, results in steps:
+        args, kwargs = replaced(operands, Slot, known.__getitem__)
+        known.update(zip(results, tensors_of(function(*args, **kwargs)), strict=True))
+    return known
+
+
 class Watcher(TorchDispatchMode):
     """A dispatch mode that spares the seconds of importing Dynamo, which is off while it runs."""
 
@@ -127,7 +136,7 @@ class Recording(Watcher):
 
     def __enter__(self) -> "Recording":
         self._stack.enter_context(_Functions(self))
-        self._stack.callback(whole.recorder.reset, whole.recorder.set(self.as_one))
+        self._stack.callback(loops.recorder.reset, loops.recorder.set(self.as_one))
         return super().__enter__()
 
     def __exit__(self, *details: Any) -> None:
@@ -235,10 +244,7 @@ class Recording(Watcher):
         return repr(([x.slot for x in self.inputs], steps, self.outputs))
 
     def replay(self, *inputs: Tensor) -> list[Tensor]:
-        known = {x.slot: value.clone() for x, value in zip(self.inputs, inputs, strict=True)}
-        for function, *operands, results in self.operations:
-            args, kwargs = replaced(operands, Slot, known.__getitem__)
-            known.update(zip(results, tensors_of(function(*args, **kwargs)), strict=True))
+        known = replayed(self.operations, zip((x.slot for x in self.inputs), inputs, strict=True))
         return [known[slot] for slot in self.outputs]
 
     def _known_slot(self, tensor: Tensor) -> Slot | None:
@@ -412,7 +418,7 @@ class _Functions(TorchFunctionMode):
             parts = [*parts, *(kwargs or {}).values()]
             for tensor in tensors_of([x for x in parts if isinstance(x, list | tuple)]):
                 self._recording.read_by_python(tensor)
-        elif operands := recurrent.operands_of(function, args):
+        elif operands := loops.operands_of(function, args):
             layer = torch.ops.hvp.recurrent.default
             return self._recording.as_one(layer, operands, lambda: function(*args))
         return function(*args, **(kwargs or {}))

@@ -7,24 +7,28 @@ softmax or near a minimum, and 16-bit arithmetic.
 """
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from hvp._problems.torch.containers import Tensor, is_plain, tensors_of
-from hvp._problems.torch.loss import Loss, Run, Weights
+from hvp._problems.torch.loss import Loss, Passes, Run, Weights
 from hvp._problems.torch.recording import Watcher
-from hvp._problems.torch.vectors import widened
+from hvp._problems.torch.vectors import Sums, widened
 from hvp._runtime.noise import TF32_NOISE, rounding_noise
 
-MARGIN = 3  # A difference may be so many times what shaking did.
-LEAST_DRAWS = 3  # One draw can be small by chance.
+_MARGIN = 3  # A difference may be so many times what shaking did.
+_LEAST_DRAWS = 3  # One draw can be small by chance.
 _ROUNDINGS = 8  # in a long sum of float32 or float64 terms
 _SHARE_OF_THE_WHOLE = 1e-2  # A leaf can be all rounding, as is the bias before a norm.
 _MATMULS = {"mm", "bmm", "addmm", "baddbmm", "convolution"}
 _SUMS = _MATMULS | {"convolution_backward", "sum", "mean"}
+
+Read = Callable[[Run], Sequence[Tensor]]
+"""Computes a batch's own result, such as its loss, and then the tensors that are summed."""
 
 
 def tolerance(dtype: np.dtype, is_rounded: bool) -> float:
@@ -54,7 +58,7 @@ class Comparison:
         return self
 
     def first_fault(self, noise: np.ndarray | float = 0.0) -> int | None:
-        faults = np.flatnonzero(~(self.misses <= self._allowed + MARGIN * noise))
+        faults = np.flatnonzero(~(self.misses <= self._allowed + _MARGIN * noise))
         return int(faults[0]) if len(faults) else None
 
 
@@ -67,31 +71,6 @@ def norms(tensors: Iterable[Tensor]) -> np.ndarray:
 
 def distances(found: Sequence[Tensor], expected: Sequence[Tensor]) -> np.ndarray:
     return norms(a.to(widened(a.dtype)) - b for a, b in zip(found, expected, strict=True))
-
-
-def spread(
-    loss: Loss,
-    batch: Sequence[Any],
-    weights: Weights,
-    read: Callable[[Run], Sequence[Tensor]],
-    is_rounded: bool,
-    seed: int,
-) -> np.ndarray:
-    """How far shaking moves each of the tensors that `read` computes from a run.
-
-    It shakes in two opposite directions, so that one of them flips whatever is close to a kink.
-    """
-    still = read(loss.run(batch, weights))
-
-    def moves(sign: int) -> np.ndarray:
-        shaking = _Shaking(seed, sign, is_rounded)
-        values = {x: weights.get(x, loss.weight_of(x)) for x in loss.parameters.counted}
-        run = loss.run(batch, {x: shaking.shake(y) for x, y in values.items()}, lambda *_: shaking)
-        with shaking:
-            moved = read(run)
-        return np.nan_to_num(distances(moved, still), posinf=0)
-
-    return np.maximum(moves(1), moves(-1))
 
 
 class _Shaking(Watcher):
@@ -135,3 +114,62 @@ class _Shaking(Watcher):
         moved = wide + self._sign * size * noise * (wide.abs() + least)
         moved = torch.where(wide.abs() <= 1, moved.clamp(-1, 1), moved).to(x.dtype)
         return torch.where(moved.isfinite(), moved, x)
+
+
+class Reference:
+    """PyTorch's own results over some batches, by which those of a translation are judged."""
+
+    def __init__(
+        self, loss: Loss, passes: Passes, weights: Weights, read: Read, is_mean: bool
+    ) -> None:
+        """The caller adds a run of each batch. `passes` gives them again, for shaking."""
+        self._loss, self._passes, self._weights, self._read = loss, passes, weights, read
+        self.values, self.sums = list[Tensor](), Sums(is_mean)
+        self.noise: np.ndarray | None = None  # of one value, and then of each sum
+        self._noises: Iterator[np.ndarray] | None = None
+
+    def add(self, run: Run, weight: float) -> None:
+        value, *terms = self._read(run)
+        self.values.append(value)
+        self.sums.add(weight, terms)
+
+    def fault_in(self, sums: Comparison, values: Comparison | None, is_rounded: bool) -> int | None:
+        """The first sum that rounding does not explain, or -1 for a value, or else None.
+
+        No more of the noise is measured than it takes to explain them all.
+        """
+        self._noises = self._noises or self._measured(is_rounded)
+        while True:
+            noise = np.zeros(1 + len(sums.sizes)) if self.noise is None else self.noise
+            is_value = values is not None and values.first_fault(noise[0]) is not None
+            fault = -1 if is_value else sums.first_fault(noise[1:])
+            if fault is None or (more := next(self._noises, None)) is None:
+                return fault
+            self.noise = more
+
+    def _measured(self, is_rounded: bool) -> Iterator[np.ndarray]:
+        """The noise of ever more batches. That of the sums adds up in squares."""
+        rounds = -(-_LEAST_DRAWS // len(self.values))
+        batches = itertools.chain.from_iterable(self._passes() for _ in range(rounds))
+        of_value, squares = 0.0, 0.0
+        for seed, (batch, weight) in enumerate(batches):
+            found = self._spread(batch, is_rounded, seed)
+            of_value = max(of_value, found[0])
+            squares = squares + (found[1:] * weight / self.sums.divisor) ** 2
+            yield np.append(of_value, np.sqrt(squares))
+
+    def _spread(self, batch: Sequence[Any], is_rounded: bool, seed: int) -> np.ndarray:
+        """How far shaking moves each result. One of its two signs flips whatever is near a kink."""
+        loss, weights = self._loss, self._weights
+        still = self._read(loss.run(batch, weights))
+        values = {x: weights.get(x, loss.weight_of(x)) for x in loss.parameters.counted}
+
+        def moves(sign: int) -> np.ndarray:
+            shaking = _Shaking(seed, sign, is_rounded)
+            shaken = {x: shaking.shake(y) for x, y in values.items()}
+            run = loss.run(batch, shaken, lambda *_: shaking)
+            with shaking:
+                moved = self._read(run)
+            return np.nan_to_num(distances(moved, still), posinf=0)
+
+        return np.maximum(moves(1), moves(-1))

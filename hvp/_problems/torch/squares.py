@@ -14,8 +14,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.weak import WeakIdKeyDictionary
 
 from hvp._problems.torch.containers import Tensor, tensors_of
-from hvp._problems.torch.operations.plain.common import flat_at_zero, wide
-from hvp._problems.torch.operations.plain.missing import squared_distances
+from hvp._problems.torch.operations.plain import flat_at_zero, squared_distances, wide
 
 Square = Callable[[], Tensor]
 

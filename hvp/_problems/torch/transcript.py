@@ -7,7 +7,6 @@ from typing import Any
 from hvp._compiler.frontend.written import Reading
 from hvp._compiler.ir.digest import Constants, Term
 from hvp._problems.torch.containers import Tensor, leaves_of
-from hvp._problems.torch.double_backward import own_rules_in
 from hvp._problems.torch.loss import Run
 from hvp._problems.torch.recording import Slot
 from hvp._runtime.checksums import digest
@@ -51,7 +50,7 @@ class Transcript:
                 self._constants.note(name, [Term("", depends), *numbers])
             texts.append(_ADDRESS.sub("", recording.description()))
         self._digest, self._batch = digest(texts), tuple(sorted(read))
-        rules = sorted(own_rules_in(run), key=lambda rule: rule.__qualname__)
+        rules = sorted(run.own_rules, key=lambda rule: rule.__qualname__)
         hooks = [x._backward_hooks for x in (*loss.parameters.counted, *run.loan.state.modules)]
         self._hidden = (*rules, *(f for own in hooks if own for f in own.values()))
 

@@ -54,10 +54,6 @@ class Translation(Unchanging):
                     ) from error
         return [known[slot.number] for slot in self.outputs]
 
-    @property
-    def is_16_bit(self) -> bool:
-        return any(step.dtype in ("float16", "bfloat16") for step in self.steps)
-
 
 def translate(function: Callable[..., list[Any]], tensors: Sequence[Any]) -> Translation:
     """For a function that takes tensors of these types, and calls only ATen's operations."""

@@ -78,6 +78,28 @@ def noise_like(tensors: Sequence[Tensor], seed: int) -> list[Tensor]:
     ]
 
 
+class Sums:
+    """Weighted sums of PyTorch's results over batches. They are kept in at least float32."""
+
+    def __init__(self, is_mean: bool) -> None:
+        self._is_mean, self._terms, self.weight = is_mean, list[Tensor](), 0.0
+
+    def add(self, weight: float, terms: Sequence[Tensor]) -> None:
+        if self._terms:
+            for total, term in zip(self._terms, terms, strict=True):
+                total.add_(term, alpha=weight)
+        else:
+            self._terms = [term.to(widened(term.dtype)) * weight for term in terms]
+        self.weight += weight
+
+    @property
+    def divisor(self) -> float:
+        return self.weight if self._is_mean else 1.0
+
+    def totals(self) -> list[Tensor]:
+        return self._terms if self.divisor == 1 else [x / self.divisor for x in self._terms]
+
+
 def widened(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 

@@ -9,13 +9,12 @@ import torch
 from hvp._params.trees import is_array
 from hvp._problems.batches.problem import MOST_SIGNATURES, Data
 from hvp._problems.batches.reading import checked_weight
-from hvp._problems.batches.terms import Kind, Step, mean_of, terms_of
+from hvp._problems.batches.terms import Kind, Step, mean_of, nodes_of, terms_of
 from hvp._problems.batches.weighing import Reading, Weigher
 from hvp._problems.torch.binding import input_value, signature_of
 from hvp._problems.torch.containers import Tensor, leaves_and_containers, tensors_of
-from hvp._problems.torch.loss import Loss, Run
-from hvp._problems.torch.recording import Operation, Recording, Slot, replaced
-from hvp._problems.torch.sums import Weighted
+from hvp._problems.torch.loss import Loss, Run, Weighted
+from hvp._problems.torch.recording import Operation, Recording, Slot, replaced, replayed
 from hvp._runtime.types import PyTree
 
 _NAMES: dict[Kind, str] = {
@@ -87,10 +86,9 @@ class _Counter:
         terms = mean_of(len(run.result)) if run.result.ndim else terms_of(tail, *recording.outputs)
         reads_data = any(x.reads_data for x in run.watchers)
         numbers = {x for x in leaves_and_containers(batch)[0] if isinstance(x, int | np.integer)}
-        self.reading = Reading(
-            terms, sizes, frozenset(numbers | recording.read_numbers), reads_data
-        )
-        self._operations, needed = tail.behind(self.reading.nodes)
+        given = frozenset(numbers | recording.read_numbers)
+        self.reading, self._nodes = Reading(terms, sizes, given, reads_data), nodes_of(terms)
+        self._operations, needed = tail.behind(self._nodes)
         inputs = [x for x in recording.inputs if x.slot in needed]
         self._places = {x.slot: own[x.tensor] for x in inputs if x.copy is None and x.tensor in own}
         self._fixed = {
@@ -103,11 +101,8 @@ class _Counter:
     def counts(self, batch: Sequence[Any]) -> list[float]:
         tensors = tensors_of(batch)
         given = self._fixed | {slot: tensors[place] for slot, place in self._places.items()}
-        known = {slot: x.clone() for slot, x in given.items()}
-        for function, *operands, results in self._operations:
-            args, kwargs = replaced(operands, Slot, known.__getitem__)
-            known.update(zip(results, tensors_of(function(*args, **kwargs)), strict=True))
-        return [float(known[node].item()) for node in self.reading.nodes]
+        known = replayed(self._operations, given.items())
+        return [float(known[node].item()) for node in self._nodes]
 
 
 class _RecordedTail:
@@ -157,12 +152,8 @@ class _RecordedTail:
         if name in ("nll_loss_forward", "nll_loss2d_forward") and named["reduction"] == _MEAN:
             return self._of_classes(node, named)
         if named.get("reduction") in (_MEAN, _MEAN + 1) and not node.shape:
-            return Step(
-                "mean" if named["reduction"] == _MEAN else "sum",
-                (),
-                args[0].shape.numel(),
-                *args[0].shape[:1],
-            )
+            reduction: Kind = "mean" if named["reduction"] == _MEAN else "sum"
+            return Step(reduction, (), args[0].shape.numel(), *args[0].shape[:1])
         if name in ("select", "unbind") and not named["dim"]:
             return Step("row", args[:1])
         if name == "linalg_vector_norm" and named["ord"] == 1 and not node.moves:

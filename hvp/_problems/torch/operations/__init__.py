@@ -5,17 +5,14 @@ from typing import Any
 
 import torch
 
-from hvp._problems.torch.operations import ctc, recurrent
 from hvp._problems.torch.operations.activations import ACTIVATIONS
 from hvp._problems.torch.operations.backward import BACKWARD, PULLED_BACK
 from hvp._problems.torch.operations.experts import grouped_matmul
 from hvp._problems.torch.operations.general import OPERATIONS
 from hvp._problems.torch.operations.layers import LAYERS
-from hvp._problems.torch.operations.numerics import NUMERICS
-from hvp._problems.torch.operations.quantization import QUANTIZATION
+from hvp._problems.torch.operations.loops import LOOPS
 
-_LOOPS: dict[str, Any] = {"recurrent": recurrent.recurrent, "ctc": ctc.scan}
-ATEN = OPERATIONS | LAYERS | ACTIVATIONS | NUMERICS | QUANTIZATION | BACKWARD | _LOOPS
+ATEN = OPERATIONS | LAYERS | ACTIVATIONS | BACKWARD | LOOPS
 
 
 @functools.cache

@@ -1,20 +1,91 @@
-"""ATen's activations and entrywise losses in JAX, with PyTorch's derivatives at special points.
+"""ATen's activations, entrywise losses and fake quantization in JAX.
 
-PyTorch's decompositions of these keep their values, but not their second derivatives.
+At a kink they have the derivatives that the installed PyTorch defines. PyTorch's decompositions of
+these keep their values, but not their second derivatives.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import torch
 from jax import lax
-
-from hvp._problems.torch.operations.kinks import with_kink
+from torch.utils._python_dispatch import _disable_current_modes
 
 Array = jax.Array
 _ATEN = torch.ops.aten
+
+
+@functools.cache
+def expansion(function: Callable[..., Any], point: float, *options: float) -> tuple[float, ...]:
+    """The value, slope and curvature that PyTorch gives. Its releases differ, so it is asked."""
+    with _disable_current_modes(), torch.inference_mode(False), torch.enable_grad():
+        x = torch.tensor(point, dtype=torch.float64, device="cpu", requires_grad=True)
+        value = function(x, *options)
+        (slope,) = torch.autograd.grad(value, x, create_graph=True)
+        (curvature,) = torch.autograd.grad(slope + 0 * x, x)
+        return value.item(), slope.item(), curvature.item()
+
+
+def with_kink(y: Array, x: Array, point: float, function: Any, *options: float) -> Array:
+    """`y` is PyTorch's `function` of `x`, and gets its derivatives at this point."""
+    value, slope, curvature = expansion(function, point, *options)
+    is_on, step = x == point, x - point
+    bend = curvature / 2 * jnp.where(is_on, step, 0) if curvature else 0
+    return jnp.where(is_on, value + (slope + bend) * step, y)
+
+
+def flat_where(is_flat: Array, function: Callable[..., Array], *operands: Array) -> Array:
+    """An entrywise function, with derivatives of zero where its own are not finite."""
+    moved = [jnp.where(is_flat, 1, x) for x in operands]
+    return jnp.where(is_flat, function(*lax.stop_gradient(operands)), function(*moved))
+
+
+def clamp(x: Array, min: Any = None, max: Any = None) -> Array:  # noqa: A002
+    """On a bound, the slope goes to the input, to the bound, or half to each."""
+    for bound, is_lower in ((min, True), (max, False)):
+        if bound is not None:
+            slope = expansion(_clamped, 0.0, is_lower, not isinstance(bound, int | float))[1]
+            low, high = (x, bound) if is_lower else (bound, x)
+            if slope == 0.5:
+                x = jnp.maximum(x, bound) if is_lower else jnp.minimum(x, bound)
+            else:
+                x = jnp.where(low < high if slope else low <= high, bound, x)
+    return x
+
+
+def _clamped(x: Any, is_lower: bool, is_tensor: bool) -> Any:
+    bound = torch.zeros_like(x) if is_tensor else 0
+    return x.clamp(min=bound) if is_lower else x.clamp(max=bound)
+
+
+def _quantized(x: Array, scale: Any, zero: Any, low: int, high: int) -> tuple[Array, Array]:
+    """The result, and where it is not clipped. There the gradient passes straight through."""
+    scale, fixed = jnp.asarray(scale, np.float32), lax.stop_gradient(x)
+    steps = fixed * (1 / scale)  # PyTorch too multiplies by an inverse in float32.
+    is_whole = jnp.issubdtype(jnp.result_type(zero), jnp.integer)
+    level = jnp.round(steps) + zero if is_whole else jnp.round(steps + zero)
+    is_inside = (low <= level) & (level <= high)
+    rounded = lax.stop_gradient((jnp.clip(level, low, high) - zero) * scale)
+    return rounded + jnp.where(is_inside, x - fixed, 0), is_inside
+
+
+def _if_enabled(
+    x: Array, scale: Array, zero: Array, enabled: Array, low: int, high: int
+) -> tuple[Array, Array]:
+    y, is_inside = _quantized(x, scale.reshape(()), zero.reshape(()).astype(int), low, high)
+    is_off = enabled.reshape(()) == 0
+    return jnp.where(is_off, x, y), is_inside | is_off
+
+
+def _by_channel(
+    x: Array, scale: Array, zero: Array, axis: int, low: int, high: int
+) -> tuple[Array, Array]:
+    shape = (-1, *[1] * (x.ndim - 1 - axis % x.ndim))
+    return _quantized(x, scale.reshape(shape), zero.reshape(shape), low, high)
 
 
 def _softplus(x: Array, beta: float = 1, threshold: float = 20) -> Array:
@@ -122,4 +193,7 @@ ACTIVATIONS: dict[str, Callable[..., Any]] = {
         jax.nn.softplus(-x * target), reduction
     ),
     "binary_cross_entropy": _binary_cross_entropy,
+    "fake_quantize_per_tensor_affine_cachemask": _quantized,
+    "_fake_quantize_per_tensor_affine_cachemask_tensor_qparams": _if_enabled,
+    "fake_quantize_per_channel_affine_cachemask": _by_channel,
 }

@@ -1,9 +1,4 @@
-"""Evaluating a graph at a centre, and at a nearby point with the centre's discrete decisions.
-
-The gradient of a ReLU network jumps wherever a unit switches, and a finite step switches some
-however small it is. The Hessian is the derivative between the jumps. With the decisions held, the
-gradient is smooth, has that same derivative, and can be differenced.
-"""
+"""Evaluating a finished graph: as it is, in a wider type, or with its decisions held."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -11,10 +6,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from hvp._check.promotion import Evaluator
-from hvp._compiler.ir.graph import Equation, Graph, bodies, is_inexact, size_of
-from hvp._compiler.ir.interpreter import Value, bind, evaluate, mark
+from hvp._compiler.backend import Program
+from hvp._compiler.ir.graph import Equation, Graph, bodies, is_inexact, size_of, types_of
+from hvp._compiler.ir.interpreter import Interpreter, Value, bind, bind_some, evaluate, mark
 from hvp._compiler.ir.primitives import CUSTOM_CALLS
+from hvp._compiler.passes.loss.widening import Widener
 
 _STEPS = frozenset({"sign", "floor", "ceil", "round"})
 _COMPARISONS = frozenset({"eq", "ge", "gt", "le", "lt", "argmax", "argmin"})
@@ -22,6 +18,27 @@ _PIECEWISE_LINEAR = frozenset(
     "abs clamp cummax cummin max min reduce_max reduce_min reduce_window_max reduce_window_min rem "
     "scatter-max scatter-min select_and_gather_add select_and_scatter_add sort top_k".split()
 )
+
+
+class Evaluator(Interpreter):
+    """For a graph that will not be differentiated again: no derivative rules, and no prints."""
+
+    def step(self, equation: Equation, operands: list[Value]) -> list[Value]:
+        if equation.primitive.name in CUSTOM_CALLS:
+            return self._run_body(equation.params["call_jaxpr"], operands)
+        if equation.primitive.name.startswith("debug_") and not equation.outvars:
+            return []
+        return super().step(equation, operands)
+
+
+def run_once(graph: Graph, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    """The graph's results in its own types. It compiles."""
+    program, data = Program.trace(lambda *x: Evaluator()(graph, x), types_of(graph.arguments))
+    return program(*data, *arrays)
+
+
+class Promoter(Evaluator, Widener):
+    """Evaluates in a wider type, for differences that the graph's own cannot resolve."""
 
 
 class Pair(NamedTuple):
@@ -34,7 +51,14 @@ def _pair(array: jax.Array | Pair) -> Pair:
 
 
 class Freezer(Evaluator):
-    """Every array is a `Pair`, and the marked ones are those whose two halves can differ."""
+    """It evaluates at a centre, and at a nearby point with the centre's discrete decisions.
+
+    The gradient of a ReLU network jumps wherever a unit switches, and a finite step switches some
+    however small it is. The Hessian is the derivative between the jumps. With the decisions held,
+    the gradient is smooth, has that same derivative, and can be differenced.
+
+    Every array is a `Pair`, and the marked ones are those whose two halves can differ.
+    """
 
     def __init__(self) -> None:
         self.has_free_kinks = False  # whether some unit can still switch
@@ -92,18 +116,14 @@ def _is_kink(equation: Equation) -> bool:
 
 def _along_the_same_piece(equation: Equation, pairs: list[Pair], moving: list[int]) -> list[Pair]:
     """A piecewise linear function, continued from the piece that holds at the centre."""
-
-    def function(*arrays: jax.Array) -> list[jax.Array]:
-        given = dict(zip(moving, arrays, strict=True))
-        return bind(equation, [given.get(i, pair.centre) for i, pair in enumerate(pairs)])
-
-    starts = [jnp.asarray(pairs[i].centre) for i in moving]
+    starts = {i: jnp.asarray(pairs[i].centre) for i in moving}
     # An infinite entry, as in a mask, has not moved.
-    shifts = [
-        jnp.where(pairs[i].moved == start, jnp.zeros_like(start), pairs[i].moved - start)
-        for i, start in zip(moving, starts, strict=True)
-    ]
-    results, changes = jax.jvp(function, starts, shifts)
+    shifts = {
+        i: jnp.where(pairs[i].moved == start, jnp.zeros_like(start), pairs[i].moved - start)
+        for i, start in starts.items()
+    }
+    function = bind_some(equation, [pair.centre for pair in pairs])
+    results, changes = jax.jvp(function, (starts,), (shifts,))
     return [
         Pair(result, result + change) if is_inexact(var) else _pair(result)
         for result, change, var in zip(results, changes, equation.outvars, strict=True)

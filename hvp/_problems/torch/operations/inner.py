@@ -13,8 +13,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from hvp._problems.torch.operations.plain.common import Spelling, Tensor, wide
-from hvp._problems.torch.operations.plain.mended import determinant
+from hvp._problems.torch.operations.plain import Spelling, Tensor, determinant, wide
 
 
 def _standardized(x: Tensor, axes: Sequence[int], eps: float) -> Tensor:
@@ -72,9 +71,8 @@ def batch_norm(
         y = _standardized(input, [0, *range(2, input.ndim)], eps)
     else:
         scale = (wide(running_var) + eps).rsqrt()
-        y = _affine(
-            _affine(wide(input), None, -running_mean, input.ndim - 2), scale, None, input.ndim - 2
-        )
+        centered = _affine(wide(input), None, -running_mean, input.ndim - 2)
+        y = _affine(centered, scale, None, input.ndim - 2)
     return _affine(y, weight, bias, input.ndim - 2)
 
 

@@ -1,1 +1,0 @@
-"""PyTorch's functions in plainer PyTorch operations. `spellings` says which replaces which."""
