@@ -101,6 +101,19 @@ def test_a_verdict_at_other_weights_excuses_no_gradient(plant):
         assert error(hvp.Hessian(loss, model, X) @ V, exact_product(loss, model, V, X)) < 1e-4
 
 
+@pytest.mark.parametrize("kind", [list, Loader])
+def test_kfac_compares_a_product_and_the_gradient_of_every_batch(plant, kind):
+    def build(criterion, batches):
+        hvp.KFAC.from_batches(lambda m, x: m(x), criterion, network(), kind(batches))
+
+    plant("sin", sine_without_curvature)
+    with pytest.raises(TypeError, match=r"KFAC needs.*another second derivative"):
+        build(lambda out, x: out.sin().mean(), [X, X])
+    plant("cos", lambda x: jnp.cos(x) + jnp.where(x > 9, x - jax.lax.stop_gradient(x), 0))
+    with pytest.raises(TypeError, match=r"KFAC needs.*another gradient"):
+        build(lambda out, x: (out + x[:, :1]).cos().mean(), [X, X, X + 12 * (X[0, 0] == X)])
+
+
 def test_the_other_entry_points_are_guarded_too(plant):
     plant("sin", lambda x: 1.01 * jnp.sin(x) - jax.lax.stop_gradient(jnp.sin(x)) / 100)
     model, forward = network(Through(torch.sin)), lambda m, x: m(x)
