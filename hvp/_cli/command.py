@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NoReturn, TextIO
 
 from hvp import ConvergenceWarning
-from hvp._cli import compilation_cache, diagnosis, interrupt, layers, spectrum, stages, sweep
+from hvp._cli import compilation_cache, diagnosis, interrupt, spectrum, stages, sweep
 from hvp._cli.errors import InputError
 from hvp._runtime import processes
 
@@ -89,7 +89,7 @@ def _add_spectrum(commands: "argparse._SubParsersAction[argparse.ArgumentParser]
     )
     add(
         "--by",
-        type=layers.read_grouping,
+        type=stages.read_grouping,
         metavar="layer|leaf|DEPTH",
         help="also give results for each layer, each leaf, or each start of a path of that depth",
     )

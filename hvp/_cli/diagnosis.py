@@ -7,7 +7,7 @@ import json
 from typing import TextIO
 
 from hvp import Operator, check
-from hvp._cli import interrupt, loading
+from hvp._cli import interrupt, problem_file
 from hvp._cli.errors import InputError, blaming_input
 from hvp._cli.problem_file import ProblemFile
 from hvp._runtime import processes
@@ -17,10 +17,10 @@ def run(options: argparse.Namespace, stdout: TextIO) -> bool:
     """Returns whether no fault was found."""
     source = ProblemFile.find(options.target)
     with interrupt.exiting_at_once():
-        function, points = loading.load(source, options)
+        function, points = problem_file.load(source, options)
         if len(points) > 1:
             raise InputError("check takes one value for each --arg")
-        problem, _ = loading.call(source, function, points[0], options)
+        problem, _ = problem_file.call(source, function, points[0], options)
         if isinstance(problem, Operator):
             raise InputError(
                 f"{source} returned an Operator, but check needs the loss itself. Name a function "

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from hvp import Hessian, Operator
-from hvp._cli import figure, interrupt, loading, out_folder, stages
+from hvp._cli import figure, interrupt, out_folder, problem_file, stages
 from hvp._cli.errors import InputError, blaming_input
 from hvp._cli.problem_file import ProblemFile
 from hvp._cli.report import Report
@@ -34,7 +34,7 @@ def run(options: argparse.Namespace, stdout: TextIO) -> bool:
         out_folder.require_writable(checkpoint, "--checkpoint")
     table = Table(options.csv.absolute()) if options.csv else None
     with interrupt.exiting_at_once():
-        function, points = loading.load(source, options)
+        function, points = problem_file.load(source, options)
 
     def run_at(point: Point) -> bool:
         report, folder = Report(None if options.json else stdout), point.folder(point.swept)
@@ -84,7 +84,7 @@ def _build_operator(
     options: argparse.Namespace,
     report: Report,
 ) -> Operator:
-    problem, in_use = loading.call(source, function, point, options)
+    problem, in_use = problem_file.call(source, function, point, options)
     report.device(devices.describe(in_use))
     if (notice := devices.unused_gpu_notice(in_use)) and processes.is_first():
         print(f"hvp: warning: {notice}", file=sys.stderr)

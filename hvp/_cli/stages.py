@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from hvp import Operator, density, eigsh, trace
-from hvp._cli import layers
 from hvp._cli.errors import InputError, blaming_input
 from hvp._cli.report import Report
 from hvp._cli.stopwatch import Duration, timed
 from hvp._compiler.plan.report import Plan
 from hvp._operators import interface
+from hvp._operators.interface import space_of
 from hvp._operators.structured import OneOfSeveral
+from hvp._params.selection import ExactPath
 from hvp._params.space import zero_vector
 from hvp._runtime import processes, scheduler
 
@@ -58,7 +59,7 @@ def solve(
     if (options.top or 0) > size:
         raise InputError(f"--top {options.top} is more than the {size} eigenvalues that there are")
     wanted = options.stages or STAGES[: 4 if options.out else 3]
-    groups = layers.groups(operator, options.by) if options.by else {}
+    groups = layers_of(operator, options.by) if options.by else {}
     accuracy = given(options, "tol", "max_products")
     solvers: dict[str, Callable[..., Any]] = {
         "top": lambda A, **more: eigsh(
@@ -109,3 +110,25 @@ def solve(
             getattr(part, name)(*run(name, block, f"layers/{number}/{name}"))
         report.finish_layer(layer)
     return results
+
+
+def read_grouping(text: str) -> str | int:
+    if text in ("layer", "leaf"):
+        return text
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected layer, leaf or a depth such as 2, got {text!r}")
+    return int(text)
+
+
+def layers_of(operator: Operator, by: str | int) -> dict[str, list[ExactPath]]:
+    """Each is named by the start that its paths share."""
+    segments = [segment for segment in space_of(operator).segments if segment.size]
+    # The names of a PyTorch module's parameters have dots between their segments.
+    separator = "/" if any("/" in segment.path for segment in segments) else "."
+    depth = by if isinstance(by, int) else -1 if by == "layer" else None
+    found: dict[str, list[ExactPath]] = {}
+    for segment in segments:
+        path = segment.unboxed_path or segment.path
+        name = separator.join(path.split(separator)[:depth]) or path or "params"
+        found.setdefault(name, []).append(ExactPath(segment.path))
+    return found

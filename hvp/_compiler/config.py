@@ -16,8 +16,7 @@ from hvp._compiler.options import MemoryPlan
 from hvp._params.layout import Layout
 from hvp._runtime import processes
 from hvp._runtime.caches import memoize
-from hvp._runtime.capacity import default_memory_limit
-from hvp._runtime.devices import Device, compute_capability, old_gpu_notice
+from hvp._runtime.devices import Device, compute_capability, default_memory_limit, old_gpu_notice
 from hvp._runtime.frames import caller_level
 from hvp._runtime.xla import is_top_level
 

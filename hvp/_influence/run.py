@@ -6,7 +6,8 @@ over the training examples.
 
 import contextlib
 import functools
-from collections.abc import Iterator
+import itertools
+from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,12 +17,13 @@ import numpy as np
 from hvp._influence.order import Ordered
 from hvp._influence.scoring import Scorer, Scores, Tally
 from hvp._influence.solving import Solved, System, joined
-from hvp._influence.stored_format import migrated
 from hvp._operators.interface import space_of
 from hvp._params import vectors
 from hvp._params.space import jit_on_mesh
-from hvp._problems.batches.examples import Stretch
+from hvp._problems.batches.batch import leaf_signature
+from hvp._problems.batches.examples import Dataset, Examples, Stretch
 from hvp._results.checkpoints import Checkpoint, Contents, Identity
+from hvp._runtime import processes
 from hvp._runtime.xla import is_top_level
 from hvp._solvers.core import arguments, identity
 from hvp._solvers.core.watch import Watch
@@ -212,3 +214,38 @@ class Run:
 
 
 _block_of_zeros = jit_on_mesh(vectors.zeros, (0, 1))
+
+
+def migrated(saved: Identity, train: Dataset, test: Dataset | None) -> Identity:
+    """Without the CRCs that these examples have. Any that is left is a difference."""
+    options = dict(saved["options"])
+    if options.get("the checksum of test") == "self":
+        options["test"] = options.pop("the checksum of test")
+    for name, dataset in (("the checksum of train", train), ("the checksum of test", test)):
+        if name in options and dataset is not None and options[name] in _checksums(dataset):
+            del options[name]
+    return saved | {"options": options}
+
+
+def _checksums(dataset: Dataset) -> Iterator[int]:
+    """An integer that varied counted as an array too, unless the losses needed it to be static."""
+    varying: set[int] = set()
+    yield processes.checksum(_arrays(dataset, (), varying))
+    for count in range(len(varying), 0, -1):
+        for counted in itertools.combinations(varying, count):
+            yield processes.checksum(_arrays(dataset, counted, set()))
+
+
+def _arrays(dataset: Dataset, counted: Collection[int], varying: set[int]) -> Iterator[Any]:
+    """It adds to `varying` the places of the integers that have differed within a form of batch."""
+    values: dict[Hashable, set[int]] = {}
+    for batch in dataset.batches:
+        examples, form = Examples.of(batch), (batch.structure, *map(leaf_signature, batch.arrays))
+        yield from examples.arrays
+        for place, leaf in enumerate(batch.leaves):
+            if type(leaf) in (int, np.int32, np.int64) and abs(int(leaf)) < 2**31:
+                seen = values.setdefault((form, place), set())
+                seen.add(int(leaf))
+                varying.update([place] if len(seen) > 1 else [])
+                if len(seen) > 1 and place in counted:
+                    yield np.full(len(examples), leaf, jax.dtypes.canonicalize_dtype(int))

@@ -15,8 +15,7 @@ from hvp._params.forms import ArrayForm
 from hvp._params.space import Space, Vector
 from hvp._results.status import Status
 from hvp._runtime.caches import jit
-from hvp._runtime.capacity import default_memory_limit
-from hvp._runtime.devices import devices_of
+from hvp._runtime.devices import default_memory_limit, devices_of
 from hvp._runtime.types import Array, PyTree
 from hvp._runtime.xla import is_top_level
 from hvp._solvers import linear

@@ -10,7 +10,7 @@ import pytest
 
 import hvp
 from hvp._compiler.config import Target
-from hvp._runtime import capacity
+from hvp._runtime import devices
 
 MiB, GiB = 2**20, 2**30
 
@@ -29,7 +29,7 @@ class Card:
 
 @pytest.fixture(autouse=True)
 def described_anew(monkeypatch):
-    for name in capacity._POOL_VARIABLES:
+    for name in devices._POOL_VARIABLES:
         monkeypatch.delenv(name, raising=False)
     hvp.clear_caches()
     yield
@@ -43,8 +43,8 @@ def cgroups(tmp_path, monkeypatch):
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(f"{text}\n")
 
-    monkeypatch.setattr(capacity, "_OWN_CGROUPS", tmp_path / "own")
-    monkeypatch.setattr(capacity, "_CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(devices, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(devices, "_CGROUP_ROOT", tmp_path)
     return lay_out
 
 
@@ -81,7 +81,7 @@ def test_without_a_limit_it_is_the_machine(cgroups):
 
 
 def test_a_guess_is_noted_unless_the_user_gives_a_limit(cgroups, monkeypatch):
-    monkeypatch.setattr(capacity, "_physical_memory", tuple)
+    monkeypatch.setattr(devices, "_physical_memory", tuple)
     assert "memory limit is a guess" in str(plan_on_cpu())
     assert "guess" not in str(plan_on_cpu(memory_limit="1GiB"))
 

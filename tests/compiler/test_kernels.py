@@ -8,10 +8,9 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import hvp
 from hvp._compiler.kernels import check
+from hvp._compiler.kernels.attention import on_each_device
 from hvp._compiler.kernels.halves import UNIT, to_halves
-from hvp._compiler.kernels.masks import HIDDEN, ZERO, Mask
-from hvp._compiler.kernels.operands import Form
-from hvp._compiler.kernels.partition import on_each_device
+from hvp._compiler.kernels.operands import HIDDEN, ZERO, Form, Mask
 from hvp._compiler.kernels.spans import GRAIN, STRIP, survey_mask
 from hvp._runtime.devices import compute_capability
 from models import llama

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import hvp
-from hvp._solvers.core import comparison
+from hvp._solvers.core import identity
 from tests.oracles import error
 
 RANDOM = np.random.default_rng(0)
@@ -103,8 +103,8 @@ def test_another_loss_with_the_same_constants_is_refused_on_other_devices(tmp_pa
         return lambda w, b: jnp.where(b["y"].astype(np.int32) == label, 0, squares(w, b))
 
     first = influence(losses=without(3), checkpoint=tmp_path).scores
-    actual = comparison.setting_of
-    monkeypatch.setattr(comparison, "setting_of", lambda x: actual(x) | {"devices": "others"})
+    actual = identity.setting_of
+    monkeypatch.setattr(identity, "setting_of", lambda x: actual(x) | {"devices": "others"})
     with pytest.raises(ValueError, match="losses on train differs"):
         influence(losses=without(-3), checkpoint=tmp_path)
     respelled = influence(losses=lambda w, b: jnp.abs(without(3)(w, b)), checkpoint=tmp_path)

@@ -15,7 +15,7 @@ import pytest
 import hvp
 from hvp._operators.contents import contents_of
 from hvp._runtime import checksums
-from hvp._solvers.core import comparison
+from hvp._solvers.core import identity
 from tests.oracles import error
 
 N = 8
@@ -56,7 +56,7 @@ class Shuffling:
 def change(first, second, is_same_setting=True):
     """What a checkpoint would say, from the contents alone."""
     saved = json.loads(json.dumps(contents_of(first)))
-    return comparison.change_in(saved, contents_of(second), is_same_setting, False)
+    return identity.change_in(saved, contents_of(second), is_same_setting, False)
 
 
 def one(loss=None, w=W, batch=(X, Y), **options):

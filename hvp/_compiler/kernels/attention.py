@@ -8,7 +8,7 @@ a `precision` parameter lets the compiler treat them as it does matmuls.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -17,12 +17,12 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+from jax.sharding import AbstractMesh, PartitionSpec
 
 from hvp._compiler.ir.graph import ArrayType, Equation, Operand, bytes_of
 from hvp._compiler.ir.primitives import ATTENTION
 from hvp._compiler.kernels.blockwise import Blockwise, masked_scores
 from hvp._compiler.kernels.operands import Arrays, Form, Weights
-from hvp._compiler.kernels.partition import on_each_device
 from hvp._compiler.kernels.spans import STRIP, padded_length, survey_mask
 
 # How many operands of each part have a derivative, and how many are their tangents.
@@ -187,3 +187,41 @@ ad.primitive_transposes[_attention] = _transposed
 batching.primitive_batchers[_attention] = _batched
 mlir.register_lowering(_attention, mlir.lower_fun(compute))
 mlir.register_lowering(_attention, _lowered_for_a_gpu, platform="cuda")
+
+
+def on_each_device(
+    function: Callable[..., Arrays], results: Sequence[ArrayType], devices: int, *arrays: jax.Array
+) -> Arrays:
+    """The queries come first. XLA moves operands that are split otherwise than we guess."""
+    lead, mesh = arrays[0].shape[:-2], jax.typeof(arrays[0]).sharding.mesh
+    if mesh.size != devices:
+        mesh = AbstractMesh((devices,), ("devices",))
+    split = _mesh_axes(lead, mesh)
+
+    def spec(x: ArrayType) -> PartitionSpec:
+        return PartitionSpec(*(names if x.shape[i] > 1 else None for i, names in enumerate(split)))
+
+    def summed(share: jax.Array, x: ArrayType) -> jax.Array:
+        """A key's cotangent, over the devices whose heads share the key."""
+        shared = [name for i, names in enumerate(split) if x.shape[i] == 1 for name in names]
+        return lax.psum(share, tuple(shared)) if shared else share
+
+    return jax.shard_map(
+        lambda *shares: list(map(summed, function(*shares), results)),
+        mesh=mesh,
+        in_specs=tuple(map(spec, arrays)),
+        out_specs=list(map(spec, results)),
+        check_vma=False,
+    )(*arrays)
+
+
+def _mesh_axes(lead: Sequence[int], mesh: AbstractMesh) -> list[tuple[str, ...]]:
+    """Each axis of the mesh takes the first leading axis that it divides, a free one if it can."""
+    split: list[tuple[str, ...]] = [()] * len(lead)
+    left = list(lead)
+    for name, ways in mesh.shape.items():
+        fitting = [axis for axis, extent in enumerate(left) if ways > 1 and extent % ways == 0]
+        if fitting:
+            axis = min(fitting, key=lambda axis: len(split[axis]))
+            split[axis], left[axis] = (*split[axis], name), left[axis] // ways
+    return split

@@ -13,8 +13,7 @@ from jax import lax
 
 from hvp._compiler.ir.blocks import in_blocks, rows_of
 from hvp._compiler.ir.graph import Operand
-from hvp._compiler.kernels.masks import Mask
-from hvp._compiler.kernels.operands import Arrays, Form, Weights
+from hvp._compiler.kernels.operands import Arrays, Form, Mask, Weights
 
 
 def masked_scores(

@@ -11,8 +11,7 @@ from jax import lax
 from hvp._compiler.config import Target
 from hvp._compiler.kernels.attention import COUNTS, compute
 from hvp._compiler.kernels.halves import HEAD_SIZES, kernel_head_size
-from hvp._compiler.kernels.masks import Mask
-from hvp._compiler.kernels.operands import Arrays, Form
+from hvp._compiler.kernels.operands import Arrays, Form, Mask
 from hvp._runtime import xla
 from hvp._runtime.caches import memoize
 from hvp._runtime.devices import Device

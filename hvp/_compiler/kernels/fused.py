@@ -11,8 +11,7 @@ from jax import lax
 
 from hvp._compiler.kernels.blockwise import summed_like
 from hvp._compiler.kernels.halves import UNIT, Halves, to_halves
-from hvp._compiler.kernels.masks import ALWAYS, Mask
-from hvp._compiler.kernels.operands import Arrays, Form, Weights
+from hvp._compiler.kernels.operands import ALWAYS, Arrays, Form, Mask, Weights
 from hvp._compiler.kernels.spans import padded, padded_mask
 from hvp._compiler.kernels.sweep import Sweep, Tile
 

@@ -8,8 +8,7 @@ import numpy as np
 
 from hvp._compiler.ir.blocks import block_size, in_blocks, rows_of
 from hvp._compiler.ir.graph import Operand
-from hvp._compiler.kernels.masks import HIDDEN, Mask
-from hvp._compiler.kernels.operands import Arrays, Form
+from hvp._compiler.kernels.operands import HIDDEN, Arrays, Form, Mask
 
 GRAIN = 64  # a span counts tiles of this length
 STRIP = 128  # and holds for this many queries, or keys. Kernels pad both to a multiple.

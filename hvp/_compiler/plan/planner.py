@@ -11,12 +11,15 @@ from hvp._compiler import pipeline
 from hvp._compiler.backend import Program
 from hvp._compiler.frontend.call import Call
 from hvp._compiler.frontend.differentiation import Mode
-from hvp._compiler.frontend.objective import Objective
+from hvp._compiler.frontend.objective import Ends, Objective
 from hvp._compiler.ir.dependence import among, downstream
 from hvp._compiler.ir.graph import Atom, Graph, bodies
 from hvp._compiler.ir.loops import flat_equations, open_as_written
 from hvp._compiler.ir.primitives import MATMULS, callbacks_in
-from hvp._compiler.options import Batching, Curvature, MemoryPlan, Options
+from hvp._compiler.options import Batching, Curvature, MemoryPlan, Options, Precision
+from hvp._compiler.passes.context import Context
+from hvp._compiler.passes.loss.widening import has_narrower
+from hvp._compiler.passes.stage.scales import Scaling
 from hvp._compiler.plan.linearization import ExactPart, Linearization, LinearPart
 from hvp._compiler.plan.memory import (
     SAFETY_IN_ORDER,
@@ -26,11 +29,92 @@ from hvp._compiler.plan.memory import (
     workspace_bytes,
 )
 from hvp._compiler.plan.report import Plan
+from hvp._compiler.plan.stages import Stages, cut
 from hvp._compiler.plan.trial import TRIAL_VECTORS, Narrowing
-from hvp._compiler.plan.variants import Split, Variants
 from hvp._runtime import residency
 from hvp._runtime.devices import to_device
-from hvp._runtime.noise import TF32_NOISE, rounding_noise
+from hvp._runtime.noise import FLOAT16_NOISE, TF32_NOISE, rounding_noise
+
+
+@dataclass(frozen=True)
+class Split:
+    """A product in its stages. Nothing holds them to an order yet."""
+
+    graph: Graph
+    mode: Mode
+    context: Context
+    noise: float
+    has_exact: bool  # whether its products are not true float32, but the same loss could give such
+    stages: Stages  # in float32
+    from_snapshot: Graph | None  # the product, where the residuals cannot give an exact one
+    half: Stages | None = None  # `stages.each` in float16, which is cut again
+    trial: tuple[Graph, Scaling] | None = None
+
+    @property
+    def is_half(self) -> bool:
+        return self.half is not None
+
+    @property
+    def last(self) -> Stages:
+        """The stages whose `each` gives the products."""
+        return self.half or self.stages
+
+
+class Variants:
+    """Each is traced when it is first asked for."""
+
+    def __init__(self, objective: Objective, precision: Precision, is_streamed: bool) -> None:
+        self._objective, self._precision, self._is_streamed = objective, precision, is_streamed
+        self._traced, self._with_loops = functools.cache(self._trace), functools.cache(self._loops)
+        self.get = functools.cache(self._split)
+
+    def _trace(self, is_kept: bool, saves_memory: bool) -> tuple[Graph, Mode, Context]:
+        context = self._objective.context(
+            precision=self._precision,
+            memory="keep" if is_kept else "recompute",
+            saves_memory=saves_memory,
+        )
+        return *self._objective.product(Ends.of(self._objective.call.space), context), context
+
+    def _loops(self, memory: MemoryPlan, saves_memory: bool) -> tuple[Graph, Context]:
+        graph, _, context = self._traced(memory != "recompute", saves_memory)
+        context = replace(context, memory=memory, findings=context.findings.copy())
+        return pipeline.run(pipeline.LOOPS, graph, context), context
+
+    def _split(self, memory: MemoryPlan, is_half: bool, saves_memory: bool) -> Split | None:
+        """None if the loss does not allow it. It always allows a plain "recompute"."""
+        is_kept = memory != "recompute"
+        if saves_memory and not self._traced(is_kept, False)[2].findings.holds_large_matrices:
+            return None
+        graph, mode, _ = self._traced(is_kept, saves_memory)
+        if graph.has_mutable_state and (is_half or is_kept):
+            return None
+        graph, context = self._with_loops(memory, saves_memory)
+        noise = max(context.findings.noise, rounding_noise(self._objective.call.space.dtype))
+        is_noisy = noise > rounding_noise("float32")
+        has_exact = is_noisy and self._precision != "highest" and not has_narrower(graph)
+        is_coarse = has_exact and is_kept and self._precision is None
+        alone = _product_alone(graph) if is_half or is_coarse else None
+        snapshot = alone.inputs[: -len(graph.vector)] if alone else ()
+        stages = cut(graph, context, snapshot, with_value=self._is_streamed)
+        split = Split(graph, mode, context, noise, has_exact or is_half, stages, alone)
+        return self._in_float16(split) if is_half else split
+
+    def _in_float16(self, split: Split) -> Split | None:
+        context, stages = split.context, split.stages
+        if (graph := pipeline.run(pipeline.FLOAT16, stages.each, context)) is stages.each:
+            return None
+        snapshot = [graph.inputs[position] for position in stages.snapshot]
+        half = cut(graph, context, snapshot, with_value=self._is_streamed, owns_inputs=True)
+        noise = max(split.noise, FLOAT16_NOISE)
+        return replace(split, noise=noise, half=half, trial=context.findings.trial)
+
+
+def _product_alone(graph: Graph) -> Graph:
+    """It takes only the inputs that it reads."""
+    used = graph.between(graph.inputs, graph.product).used().union(graph.vector)
+    return graph.between([var for var in graph.inputs if var in used], {"product": graph.product})
+
 
 _FEWER_SOLVER_VECTORS = 12  # where no plan leaves enough, and solvers work piece by piece
 _LARGEST_BLOCK = 64

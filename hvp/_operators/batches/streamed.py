@@ -21,7 +21,7 @@ from hvp._params.space import Space, Vector, jit_on_mesh
 from hvp._problems.batches.batch import Batch
 from hvp._problems.batches.feeding import send
 from hvp._problems.batches.problem import MOST_SIGNATURES, BatchProblem, Prepared, no_batches_error
-from hvp._problems.batches.tally import Tally
+from hvp._problems.batches.reading import Tally
 from hvp._problems.contents import Ledger, leaf_of
 from hvp._results.checkpoints import Contents
 from hvp._runtime import processes

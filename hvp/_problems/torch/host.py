@@ -7,13 +7,12 @@ import jax
 import numpy as np
 import torch
 
-from hvp._compiler.frontend.differences import central_difference
-from hvp._compiler.frontend.differentiation import Mode
+from hvp._compiler.frontend.differentiation import Mode, central_difference
 from hvp._compiler.options import Curvature, Options
 from hvp._compiler.plan.report import Plan
 from hvp._params.space import Vector
 from hvp._problems.batches.problem import Data, no_batches_error
-from hvp._problems.batches.tally import Tally
+from hvp._problems.batches.reading import Tally
 from hvp._problems.contents import Ledger, leaf_of
 from hvp._problems.torch import vectors
 from hvp._problems.torch.containers import Tensor, is_plain, tensors_of
@@ -22,8 +21,7 @@ from hvp._problems.torch.loss import Loss, Passes
 from hvp._problems.torch.transcript import Transcript
 from hvp._problems.torch.vectors import Sums
 from hvp._results.checkpoints import Contents
-from hvp._runtime.capacity import default_memory_limit
-from hvp._runtime.devices import to_device
+from hvp._runtime.devices import default_memory_limit, to_device
 from hvp._runtime.noise import BFLOAT16_NOISE, rounding_noise
 from hvp._runtime.tensors import to_array, to_tensor
 

@@ -24,7 +24,7 @@ from hvp._problems.torch.parameters import Parameters
 from hvp._problems.torch.translation import Untranslatable
 from hvp._problems.torch.weighing import WeightedBatches
 from hvp._runtime.caches import Recent
-from hvp._runtime.capacity import default_memory_limit
+from hvp._runtime.devices import default_memory_limit
 from hvp._runtime.frames import caller_level
 from hvp._runtime.tensors import share_the_gpu
 from hvp._runtime.types import Function, PyTree, Wrt

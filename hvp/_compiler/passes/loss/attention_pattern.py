@@ -20,7 +20,7 @@ from hvp._compiler.ir.interpreter import Known, lookup
 from hvp._compiler.ir.patterns import Matcher, View, constant, through
 from hvp._compiler.ir.primitives import ELEMENTWISE
 from hvp._compiler.ir.strides import Strides
-from hvp._compiler.kernels.masks import ALWAYS, HIDDEN, OPERATIONS, ZERO, Formula, Mask
+from hvp._compiler.kernels.operands import ALWAYS, HIDDEN, OPERATIONS, ZERO, Formula, Mask
 from hvp._compiler.passes.loss.exponentials import ExponentialSum, find_softmax
 
 Views = tuple[View, ...]
