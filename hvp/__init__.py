@@ -7,8 +7,7 @@ from hvp._estimators.density import DensityResult, density
 from hvp._estimators.diagonal import DiagonalResult, diagonal
 from hvp._estimators.logdet import LogdetResult, logdet
 from hvp._estimators.trace import TraceResult, trace
-from hvp._influence.influence import influence
-from hvp._influence.result import InfluenceResult
+from hvp._influence.influence import InfluenceResult, influence
 from hvp._operators.base import LinearMap, Operator
 from hvp._operators.curvature import EmpiricalFisher, GaussNewton, Hessian
 from hvp._operators.jacobian import Jacobian

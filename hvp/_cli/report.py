@@ -10,8 +10,7 @@ import numpy as np
 from hvp import DensityResult, EigshResult, Operator, TraceResult
 from hvp._cli.stopwatch import Duration
 from hvp._cli.sweep import Point
-from hvp._results.base import Result
-from hvp._results.display import to_residual
+from hvp._results.base import Result, to_residual
 from hvp._runtime import processes
 
 

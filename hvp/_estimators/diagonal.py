@@ -15,8 +15,7 @@ from hvp._params import packing, vectors
 from hvp._params.forms import ArrayForm, Form
 from hvp._params.space import Space, Vector
 from hvp._results.archive import FilePath
-from hvp._results.base import Result
-from hvp._results.display import describe
+from hvp._results.base import Result, describe
 from hvp._results.status import Status
 from hvp._runtime.caches import jit
 from hvp._runtime.types import Array, Key, PyTree

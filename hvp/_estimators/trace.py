@@ -17,8 +17,7 @@ from hvp._params.selection import subspace
 from hvp._params.space import Space
 from hvp._results import plots
 from hvp._results.archive import FilePath
-from hvp._results.base import Result
-from hvp._results.display import Table
+from hvp._results.base import Result, Table
 from hvp._results.status import Status, warn
 from hvp._runtime.caches import jit
 from hvp._runtime.types import Array, Key, PyTree, Scalar

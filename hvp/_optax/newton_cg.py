@@ -8,9 +8,8 @@ import jax.numpy as jnp
 
 from hvp._compiler.options import Precision
 from hvp._operators.interface import space_of
-from hvp._optax.backtracking import SHRINK, Leaves, Search, backtrack, noise
 from hvp._optax.transformation import Setup, fixed, refill, require_match, transformation
-from hvp._optax.trust_region import Proposal, propose
+from hvp._optax.trust_region import SHRINK, Leaves, Proposal, Search, backtrack, noise, propose
 from hvp._params import vectors
 from hvp._params.space import Space
 from hvp._params.trees import take_apart

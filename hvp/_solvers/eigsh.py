@@ -16,8 +16,7 @@ from hvp._params.forms import ArrayForm
 from hvp._params.space import Space, Vector, jit_on_mesh
 from hvp._results import plots
 from hvp._results.archive import FilePath
-from hvp._results.base import Result
-from hvp._results.display import Table, to_residual
+from hvp._results.base import Result, Table, to_residual
 from hvp._results.status import Status, warn
 from hvp._runtime.caches import jit
 from hvp._runtime.types import Array, Key, PyTree, Scalar

@@ -1,9 +1,4 @@
-"""The curvature matrices, as derivatives of functions of a list of arrays.
-
-The size of an entry does not tell its scale: 1e-4 may be a rate on which the loss depends sharply,
-or a bias near zero. So the search starts from the usual step, and shortens it until the
-difference quotients of successive steps agree.
-"""
+"""The curvature matrices, as derivatives of functions of a list of arrays."""
 
 import enum
 import functools
@@ -38,7 +33,11 @@ class _Search(NamedTuple):
 def central_difference(
     gradient: Callable[[Arrays], Arrays], point: Arrays, here: Arrays, v: Arrays
 ) -> Arrays:
-    """`here` is the gradient at the point."""
+    """The Hessian's product from a step that is found by trial. `here` is the point's gradient.
+
+    The size of an entry does not tell its scale: 1e-4 may be a rate on which the loss depends
+    sharply, or a bias near zero. So the usual step is shortened until successive quotients agree.
+    """
     eps = max(float(jnp.finfo(leaf.dtype).eps) for leaf in point)
     dtype = jnp.float64 if any(leaf.dtype == jnp.float64 for leaf in point) else jnp.float32
     centre, v = ([leaf.astype(dtype) for leaf in leaves] for leaves in (point, v))

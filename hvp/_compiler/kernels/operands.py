@@ -6,8 +6,9 @@ full leading axes. The others may have length 1 there, as the keys of grouped he
 The forms do not normalize. With E = exp(scores − shift), and each row's largest entry, its
 *winner*, left out, they give the sums U = E·V and n = rowsum(E) and their derivatives.
 
-The formula's *leaves* are arrays that broadcast against the scores. A causal mask has two, the
-positions of the queries and of the keys, so it takes no memory in the square of the length.
+Masks and bias are a formula, which can be evaluated on any tile of the scores. Its *leaves* are
+arrays that broadcast against the scores. A causal mask has two, the positions of the queries and of
+the keys, so it takes no memory in the square of the length.
 """
 
 from collections.abc import Callable, Sequence

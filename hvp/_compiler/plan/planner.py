@@ -1,4 +1,4 @@
-"""Choosing the fastest way to linearize that fits in memory."""
+"""The ways to linearize, and the choice of the fastest one that fits in memory."""
 
 import functools
 import itertools

@@ -17,8 +17,7 @@ from hvp._compiler.ir.calls import library_function
 from hvp._compiler.ir.graph import Equation, is_real
 from hvp._compiler.ir.patterns import Matcher, Pattern, constant, in_place, named, one_of, op
 from hvp._compiler.ir.primitives import SATURATING
-from hvp._compiler.passes.loss.cancellation import Split
-from hvp._compiler.passes.loss.substitution import PatternRule, Substitute, Values
+from hvp._compiler.passes.loss.substitution import PatternRule, Split, Substitute, Values
 
 Pair = tuple[jax.Array, jax.Array]
 _Function = Callable[[jax.Array], jax.Array]

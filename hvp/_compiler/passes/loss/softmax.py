@@ -19,7 +19,6 @@ from jax import lax
 from hvp._compiler.ir.graph import Atom, Equation
 from hvp._compiler.ir.interpreter import bind
 from hvp._compiler.ir.patterns import Matcher, View, named, op
-from hvp._compiler.passes.loss.cancellation import Split
 from hvp._compiler.passes.loss.exponentials import (
     LOG_SUM,
     SUM,
@@ -27,7 +26,7 @@ from hvp._compiler.passes.loss.exponentials import (
     find_log_softmax,
     find_softmax,
 )
-from hvp._compiler.passes.loss.substitution import PatternRule, Substitute, Values
+from hvp._compiler.passes.loss.substitution import PatternRule, Split, Substitute, Values
 
 # A winner dominates if it is this many times the rest. Otherwise nothing cancels, and the usual
 # formulas are the more accurate. No ratio of small integers, so that ties are far from the border.
