@@ -59,6 +59,9 @@ class Thresholds(NamedTuple):
     longest_unrolled: int = 8
     most_unrolled_equations: int = 20_000
     fewest_unrolled_bytes: int = 2**26
+    # Fewer equal blocks compile sooner than they are rolled. A GPU's number is yet to be measured.
+    fewest_equal_blocks: float = math.inf
+    fewest_rolled_equations: int = 200
     # XLA gives the sums of such columns too few threads, and splits only those above the last.
     fewest_column_entries: int = 2**18
     shortest_column: int = 1024
@@ -71,6 +74,7 @@ class Thresholds(NamedTuple):
 _THRESHOLDS = {
     "gpu": Thresholds(),
     "cpu": Thresholds(
+        fewest_equal_blocks=6,
         softmax_block_bytes=2**24,
         vector_block_bytes=2**28,
         long_product_bytes=2**25,

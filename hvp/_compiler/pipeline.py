@@ -17,6 +17,7 @@ from hvp._compiler.passes.loss import (
     channel_scale,
     convolution,
     cudnn,
+    equal_blocks,
     fixed_rounding,
     inlining,
     pooling,
@@ -31,6 +32,7 @@ from hvp._compiler.passes.product import (
     channels_last,
     derived_sums,
     factors,
+    flat_stacks,
     precision,
     recurrences,
     stacks,
@@ -64,6 +66,9 @@ _ACCURACY = (
 _ROUNDING = Pass("fixed-rounding", fixed_rounding.fix_rounding, is_required=True)
 LOSS = (
     Pass("checkpoints", inlining.inline_checkpoints, lambda c: c.is_kept),
+    # It comes before merging, which unites the blocks' masks. A loop has one float16 scale for all
+    # its steps, and only a kept linearization has room for stacked weights.
+    Pass("equal-blocks", equal_blocks.roll, lambda c: c.is_kept and c.precision != "fast"),
     _MERGE,
     Pass("attention", Patterns(attention.RULES)),
     Pass("row-blocks", row_blocks.compute_in_blocks, lambda c: c.saves_memory),
@@ -91,6 +96,7 @@ LOOPS = (
     # A large matmul holds its result for all steps at once.
     Pass("recurrences", recurrences.hoist_matmuls, lambda c: c.memory in ("keep", None)),
     Pass("stacks", stacks.stack_the_least, lambda c: c.is_kept),
+    Pass("flat-stacks", flat_stacks.move_at_once, lambda c: c.is_kept and c.precision != "fast"),
 )
 
 # The planner now cuts the product into stages: what runs once, and what runs for each vector.

@@ -53,13 +53,21 @@ def recurrence(p, x):
     return jnp.sum(lax.scan(step, x[0], x)[0] ** 2)
 
 
+def layers(p, x):
+    for name in p:
+        x = x + jnp.sin(x @ p[name])
+    return jnp.mean(x**2)
+
+
 NETWORKS = {
+    layers: (weights(0, **dict.fromkeys("bdac", (3, 3))), normal(1, 4, 3)),
     images: (weights(0, kernel=(3, 2, 3, 3), scale=(1, 3, 1, 1)), normal(1, 2, 2, 4, 4)),
     dense: (weights(0, first=(5, 6), scale=(1, 6), bias=(1, 6), last=(6, 3)), normal(1, 32, 5)),
     attention: (weights(0, query=(4, 4), last=(4, 16)), normal(1, 16, 4) / 2),
     recurrence: (weights(0, state=(3, 3), input=(3, 3)), normal(1, 4, 2, 3) / 2),
 }
 IN_BLOCKS = {"memory": "recompute", "saves_memory": True, "softmax_block_bytes": 256}
+ROLLED = {"fewest_equal_blocks": 3, "fewest_rolled_equations": 0}
 # With each network go a precision, settings, and the passes that then change it.
 CASES = [
     (images, "highest", {}, "channel-scale convolution pooling channels-last"),
@@ -67,6 +75,7 @@ CASES = [
     (dense, "fast", {}, "derived-sums factors float16 column-sums"),
     (attention, "highest", IN_BLOCKS, "attention row-blocks order"),
     (recurrence, "fast", {}, "checkpoints recurrences stacks"),
+    (layers, "highest", ROLLED, "equal-blocks flat-stacks"),
 ]
 
 

@@ -163,7 +163,7 @@ class Objective:
             with self.differentiating():
                 return trace(run, [*call.types, *ends.vector_types], [*call.names, *names])
 
-        if separated and self._is_straight():
+        if separated and self._is_straight(graphs[0]):
             # Without loops, jvp gives linearize's equations sooner. An error comes again below.
             with contextlib.suppress(Exception):
                 graph = attempt(how := Differentiation(Mode.FORWARD, separated=False))
@@ -184,9 +184,9 @@ class Objective:
         fallback = f"JAX cannot differentiate the loss twice: {next(iter(failures), '')}"
         raise TypeError(obstacle or fallback) from next(iter(failures), None)
 
-    def _is_straight(self) -> bool:
+    def _is_straight(self, loss: Graph) -> bool:
         """Whether this is a Hessian by autodiff, of a loss with no loop, branch or custom_vjp."""
-        nested = filter(runs_a_body, self._graphs[0].walk())
+        nested = filter(runs_a_body, loss.walk())
         is_hessian = self.curvature is Curvature.HESSIAN and self._method == "autodiff"
         return is_hessian and all(
             is_plain_call(step) or step.primitive.name == "custom_jvp_call" for step in nested

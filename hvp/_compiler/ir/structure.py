@@ -65,6 +65,12 @@ def value_key(equation: Equation) -> Hashable:
     return equation.primitive, (frozenset if is_commutative else tuple)(names), _settings(equation)
 
 
+def kind_of(equation: Equation) -> Hashable:
+    """A key that two equations share if they are the same function of their variables."""
+    operands = tuple(_literal(x) if isinstance(x, Literal) else x.aval for x in equation.invars)
+    return equation.primitive, operands, _settings(equation)
+
+
 def _literal(atom: Atom, by_value: Reader | None = None) -> Hashable:
     return atom.aval, (by_value or content_of)(atom.val)
 

@@ -1,0 +1,96 @@
+"""A run of equal blocks as one scan, so that the passes, the planner and XLA see only one block."""
+
+import jax.numpy as jnp
+from jax import lax
+
+from hvp._compiler.ir.dependence import dependents
+from hvp._compiler.ir.editor import Draft, Editor
+from hvp._compiler.ir.graph import Atom, Equation, Graph, Operand, is_inexact, variables
+from hvp._compiler.ir.interpreter import Interpreter
+from hvp._compiler.ir.primitives import FUSIBLE, MOVES
+from hvp._compiler.passes.context import Context
+from hvp._compiler.regions.repeats import Run, find_runs
+
+_UNROUNDED = MOVES | {"select_n", "convert_element_type"}
+
+
+def roll(graph: Graph, context: Context) -> Graph:
+    tuned = context.target.tuned
+    if graph.has_mutable_state or context.target.devices > 1:
+        return graph
+    found = find_runs(graph, dependents(graph, graph.moving), tuned.fewest_equal_blocks)
+    if not (runs := [run for run in found if _pays(run, context)]):
+        return graph
+    rolled = _Roller(runs).edit(graph)
+    for run in runs:
+        context.note(f"{len(run.places)} equal blocks handled as one", run.stop)
+    return rolled
+
+
+def _pays(run: Run, context: Context) -> bool:
+    tuned, block = context.target.tuned, Graph((), tuple(run.equations), ())
+    is_slow = block.multiplications({"conv_general_dilated"}) >= tuned.long_convolutions
+    return not is_slow and run.stop - run.places[0] >= tuned.fewest_rolled_equations
+
+
+class _Roller(Editor):
+    enters_bodies = False
+
+    def __init__(self, runs: list[Run]) -> None:
+        self._runs = runs
+
+    def write(self, draft: Draft) -> None:
+        equations, place = draft.graph.equations, 0
+        for run in self._runs:
+            for equation in equations[place : run.places[0]]:
+                draft.add(equation)
+            self._add_scan(run, draft)
+            place = run.stop
+        for equation in equations[place:]:
+            draft.add(equation)
+
+    def _add_scan(self, run: Run, draft: Draft) -> None:
+        graph, results = draft.graph, list(run.carried.values())
+        wanted = Graph((), graph.equations[run.stop :], graph.outputs).used()
+        last = [run.versions[-1][var] for var in results]
+        wanted.difference_update(last)
+        made = (var for equation in run.equations for var in equation.outvars)
+        written = [var for var in made if any(x[var] in wanted for x in run.versions)]
+        body = _with_its_masks(run, graph, draft.marked, [*results, *written])
+        shared = draft.arrays(body.inputs[len(run.carried) + len(run.own) :])
+
+        def step(carry: list[Operand], own: list[Operand]) -> tuple[list[Operand], list[Operand]]:
+            found = Interpreter()(body, [*carry, *own, *shared])
+            return found[: len(carry)], found[len(carry) :]
+
+        first = draft.arrays(run.versions[0][var] for var in run.carried)
+        own = [jnp.stack(draft.arrays(x[var] for x in run.versions)) for var in run.own]
+        carry, stacks = lax.scan(step, first, own, len(run.versions))
+        for var, stack in zip(written, stacks, strict=True):
+            draft.define([version[var] for version in run.versions], jnp.unstack(stack))
+        draft.define(last, carry)
+
+
+def _with_its_masks(run: Run, graph: Graph, marked: set[Atom], outputs: list[Atom]) -> Graph:
+    """A block that makes the masks which all blocks share, so that attention sees their formulas.
+
+    Nothing that rounds is computed a second time. The planner moves it all out of the loop again.
+    """
+    # What is made of this very block's inputs must not change along with them.
+    avoided = marked.union(run.own)
+    before = (x for x in graph.equations[: run.places[0]] if not _touches(x, avoided))
+    exact = [
+        x
+        for x in before
+        if x.primitive.name in _UNROUNDED
+        or (x.primitive.name in FUSIBLE and not any(map(is_inexact, x.outvars)))
+    ]
+    given = [*run.carried, *run.own]
+    body = Graph((), (*exact, *run.equations), ()).between(given, outputs)
+    known = {*given, *body.producers()}
+    read = variables(atom for equation in body.equations for atom in equation.invars)
+    return body.between([*given, *dict.fromkeys(x for x in read if x not in known)], outputs)
+
+
+def _touches(equation: Equation, atoms: set[Atom]) -> bool:
+    return not atoms.isdisjoint(variables([*equation.invars, *equation.outvars]))

@@ -1,0 +1,1 @@
+"""Cutting a graph into blocks, and finding the equal ones."""

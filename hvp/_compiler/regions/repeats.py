@@ -1,0 +1,133 @@
+"""Finding runs of equal blocks, such as the layers that a Python loop or a `ModuleList` wrote out.
+
+Equations are first compared without their wiring, which gives candidates cheaply. One counts only
+if every operand of every block then plays the same part.
+"""
+
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from hvp._compiler.ir.calls import library_function
+from hvp._compiler.ir.dependence import among
+from hvp._compiler.ir.graph import Atom, Equation, Graph, bodies, bytes_of, variables
+from hvp._compiler.ir.primitives import CUSTOM_CALLS, MATMULS, VIEWS
+from hvp._compiler.ir.structure import kind_of
+
+_MOST_MATMULS = 128  # in a block
+_AFFINE = VIEWS | {"add", "sub", "mul", "div", "neg", "select_n", "convert_element_type"}
+
+
+class Run(NamedTuple):
+    """The second block stands for all, because it alone shows what comes from the one before."""
+
+    places: range  # of each block's first equation
+    equations: Sequence[Equation]
+    versions: Sequence[dict[Atom, Atom]]  # for each block, what it has for each of these variables
+    carried: dict[Atom, Atom]  # from an input to the result that it is in the next block
+    shared: list[Atom]  # inputs that all blocks read
+    own: list[Atom]  # inputs of which each block has its own
+
+    @property
+    def stop(self) -> int:
+        return self.places[-1] + self.places.step
+
+
+def find_runs(graph: Graph, marked: set[Atom], fewest: float) -> list[Run]:
+    """Runs of at least so many blocks, in the graph's order. Each block has a matmul."""
+    is_matmul = [_multiplies(equation) for equation in graph.equations]
+    if sum(is_matmul) < fewest:
+        return []
+    numbers: dict[Hashable, int] = {}
+    kinds = [numbers.setdefault(_kind(x, marked), len(numbers)) for x in graph.equations]
+    runs, costs = list[Run](), _costs_of_cuts(graph, marked)
+    for begin, end, period in sorted(_stretches(np.array(kinds), is_matmul, fewest), key=_merit):
+        # Neighbouring stretches can overlap, as when both begin with the same normalization.
+        first = max([begin, *(run.stop for run in runs if run.places[0] <= begin)])
+        stop = min([end, *(run.places[0] for run in runs if run.places[0] > begin)])
+        if stop - first < fewest * period:
+            continue
+        options = (range(x, stop - period + 1, period) for x in range(first, first + period))
+        places = min(options, key=lambda x: (costs[x.start + period], -len(x)))
+        if len(places) >= fewest and (run := _wired(graph, places)):
+            runs.append(run)
+    return sorted(runs, key=lambda run: run.stop)
+
+
+def _multiplies(equation: Equation) -> bool:
+    return equation.primitive.name in MATMULS or any(x.contains(*MATMULS) for x in bodies(equation))
+
+
+def _kind(equation: Equation, marked: set[Atom]) -> Hashable:
+    """A user's derivative rule cannot be compared, so an equation that has one equals no other."""
+    steps = [equation, *(step for body in bodies(equation) for step in body.walk())]
+    rules = tuple(library_function(x) for x in steps if x.primitive.name in CUSTOM_CALLS)
+    if equation.effects or None in rules:
+        return object()
+    return kind_of(equation), rules, tuple(among(equation.invars, marked))
+
+
+def _stretches(
+    kinds: np.ndarray, is_matmul: Sequence[bool], fewest: float
+) -> Iterator[tuple[int, int, int]]:
+    """The start, the stop and the period of each stretch in which the kinds repeat."""
+    matmuls = np.flatnonzero(is_matmul)
+    gaps = [matmuls[count:] - matmuls[:-count] for count in range(1, _MOST_MATMULS + 1)]
+    periods, counts = np.unique(np.concatenate(gaps), return_counts=True)
+    for period in periods[(counts >= fewest - 1) & (periods * fewest <= len(kinds))].tolist():
+        repeats = np.pad(kinds[period:] == kinds[:-period], 1)
+        for first, last in np.flatnonzero(np.diff(repeats)).reshape(-1, 2).tolist():
+            if last + period - first >= fewest * period and any(is_matmul[first : first + period]):
+                yield first, last + period, period
+
+
+def _merit(stretch: tuple[int, int, int]) -> int:
+    """Less is better: all but one block of a stretch are spared."""
+    first, stop, period = stretch
+    return period - (stop - first)
+
+
+def _costs_of_cuts(graph: Graph, marked: set[Atom]) -> list[tuple[int, int]]:
+    """Before each equation, the nonlinear values and the bytes that a cut there would pass on.
+
+    A cut through a softmax or an activation would hide it from the patterns. Those start from
+    what is affine in a matmul's result, as a residual stream is.
+    """
+    last_read = {var: i for i, x in enumerate(graph.equations) for var in variables(x.invars)}
+    changes, affine = np.zeros((len(graph.equations) + 2, 2), np.int64), set[Atom]()
+    for place, equation in enumerate(graph.equations):
+        is_passed_on = equation.primitive.name in _AFFINE and any(among(equation.invars, affine))
+        if is_passed_on or _multiplies(equation):
+            affine.update(equation.outvars)
+        for var in filter(last_read.__contains__, equation.outvars):
+            cost = var in marked and var not in affine, bytes_of(var)
+            changes[place + 1] += cost
+            changes[last_read[var] + 1] -= cost
+    return list(map(tuple, changes.cumsum(0).tolist()))
+
+
+def _wired(graph: Graph, places: range) -> Run | None:
+    blocks = [graph.equations[place : place + places.step] for place in places]
+    versions: list[dict[Atom, Atom]] = [{} for _ in blocks]
+    for block, version in zip(blocks, versions, strict=True):
+        for model, equation in zip(blocks[1], block, strict=True):
+            pairs = zip(variables(model.invars), variables(equation.invars), strict=True)
+            if any(version.setdefault(name, var) is not var for name, var in pairs):
+                return None
+            version.update(zip(model.outvars, equation.outvars, strict=True))
+    made = {var for block in blocks for equation in block for var in equation.outvars}
+    results = {versions[0][var]: var for equation in blocks[1] for var in equation.outvars}
+    run, inner = Run(places, blocks[1], versions, {}, [], []), set(results.values())
+    for name in (name for name in versions[1] if name not in inner):
+        column = [version[name] for version in versions]
+        if name in results and column[0] not in made:
+            if column[1:] != [version[results[name]] for version in versions[:-1]]:
+                return None
+            run.carried[name] = results[name]
+        # Inputs that only some blocks share, as alternating masks, are left to a longer period.
+        elif made.isdisjoint(column) and len(set(column)) in (1, len(column)):
+            (run.shared if column[0] is column[1] else run.own).append(name)
+        else:
+            return None
+    return run
