@@ -25,7 +25,7 @@ _STEPS = 60
 Stages = Iterator[tuple[str, Callable[[], Any]]]
 
 
-def _largest_by_lanczos(multiply: Callable[[Any], Any], v: Any) -> float:
+def largest_by_lanczos(multiply: Callable[[Any], Any], v: Any) -> float:
     """The same for JAX's arrays and PyTorch's tensors."""
     v, previous, beta, entries = v / (v @ v) ** 0.5, 0 * v, 0 * (v @ v), []
     for _ in range(_STEPS):
@@ -66,7 +66,7 @@ def _stock(loss: Any, params: Any, *args: Any) -> Stages:
         return jax.jvp(jax.grad(lambda x: loss(unravel(x), *args)), (flat,), (v,))[1]
 
     v = jax.device_put(_start(flat.size))
-    yield "top ten", partial(_largest_by_lanczos, partial(product, flat, args), v)
+    yield "top ten", partial(largest_by_lanczos, partial(product, flat, args), v)
 
 
 def _pytorch(name: str, *arrays: Any) -> Stages:
@@ -88,7 +88,7 @@ def _pytorch(name: str, *arrays: Any) -> Stages:
             product = torch.autograd.grad(gradient, params, v, retain_graph=True)
             return torch.cat([x.flatten() for x in product])
 
-        return _largest_by_lanczos(multiply, v)
+        return largest_by_lanczos(multiply, v)
 
     yield "top ten", solve
 

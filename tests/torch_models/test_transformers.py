@@ -1,5 +1,6 @@
 """Hugging Face's models, unchanged."""
 
+import json
 import os
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 
 import hvp
+from benchmarks import whole_jobs
 from tests.compiler.cases import in_blocks_of
 from tests.oracles import error, normal
 from tests.torch_models.reference import assert_translated, exact_product, products_of
@@ -136,3 +138,14 @@ def test_top_eigenvalue_of_real_weights(kind, name, batch):
     expected = scipy.sparse.linalg.eigsh(own, 1, which="LA", ncv=8, tol=1e-2, v0=start)[0]
     assert top.ok
     assert top.values[0] == pytest.approx(expected[0], rel=1e-3)
+
+
+@pytest.mark.system
+def test_a_deep_llama_is_one_block_and_its_whole_job_agrees_with_pytorch(capsys, configure):
+    configure(fewest_equal_blocks=6)
+    rows = {}
+    for method in ("mixed", "pytorch"):
+        whole_jobs.main(["narrow-llama", method, "--layers", "6", "--batch", "1", "--length", "8"])
+        rows[method] = json.loads(capsys.readouterr().out.splitlines()[1])
+    assert rows["mixed"]["largest"] == pytest.approx(rows["pytorch"]["largest"], rel=1e-3)
+    assert "6 equal blocks handled as one" in rows["mixed"]["plan"]

@@ -1,19 +1,19 @@
 """The library's vectors as one tensor for each parameter, and back."""
 
-import functools
-import math
 from collections.abc import Sequence
 
 import jax
+import numpy as np
 import torch
 
 from hvp._params.segments import Segment
 from hvp._params.space import Space, Vector
 from hvp._problems.torch.containers import Tensor
 from hvp._runtime.caches import light_jit
+from hvp._runtime.devices import to_device
 from hvp._runtime.tensors import to_array, to_tensor
 
-_MOST_JOINED_ENTRIES, _FEWEST_JOINED = 2**20, 32
+_MOST_JOINED_ENTRIES, _FEWEST_JOINED = 2**20, 4
 
 
 def to_leaves(space: Space, vector: Vector, like: Sequence[Tensor]) -> list[Tensor]:
@@ -42,24 +42,25 @@ def to_vector(space: Space, leaves: Sequence[Tensor]) -> Vector:
 def to_arrays(tensors: Sequence[Tensor]) -> list[jax.Array]:
     """For tensors that nothing will write to.
 
-    Each handover to JAX takes a third of a millisecond, so many small tensors go as one.
+    Each handover to JAX takes a third of a millisecond, so small tensors of one shape go as one.
     """
     groups: dict[object, list[int]] = {}
     for i, x in enumerate(tensors):
-        if x.numel() <= _MOST_JOINED_ENTRIES:
-            groups.setdefault((x.dtype, x.device), []).append(i)
+        if x.numel() <= _MOST_JOINED_ENTRIES and x.layout == torch.strided:
+            groups.setdefault((x.shape, x.dtype, x.device), []).append(i)
     found: dict[int, jax.Array] = {}
     for members in (x for x in groups.values() if len(x) >= _FEWEST_JOINED):
-        flat = to_array(torch.cat([tensors[i].flatten() for i in members]), is_own=True)
-        shapes = tuple(tuple(tensors[i].shape) for i in members)
-        found.update(zip(members, _cut(flat, shapes), strict=True))
+        stack = to_array(torch.stack([tensors[i] for i in members]), is_own=True)
+        place = to_device(np.int32(0))
+        for i in members:
+            found[i], place = _row(stack, place)
     return [found[i] if i in found else to_array(x, is_own=True) for i, x in enumerate(tensors)]
 
 
-@functools.partial(light_jit, static_argnums=1)
-def _cut(flat: jax.Array, shapes: tuple[tuple[int, ...], ...]) -> list[jax.Array]:
-    parts = jax.lax.split(flat, list(map(math.prod, shapes)))
-    return list(map(jax.lax.reshape, parts, shapes))
+@light_jit
+def _row(stack: jax.Array, place: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """One program for all the rows would take XLA seconds to compile for a deep model."""
+    return jax.lax.dynamic_index_in_dim(stack, place, keepdims=False), place + 1
 
 
 def masked(space: Space, leaves: Sequence[Tensor]) -> list[Tensor]:

@@ -77,7 +77,7 @@ class _Mover(Editor):
         if not stacks or not _is_flat(out):
             return []
         moved = {row for rows in stacks.values() for row in rows}
-        pieces = []
+        pieces: list[Operand] = []
         pairs = zip(parts, sources, strict=True)
         for is_moved, group in itertools.groupby(pairs, lambda x: bool(x[1] and x[1][0] in moved)):
             atoms = [part for part, _ in group]
