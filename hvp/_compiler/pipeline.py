@@ -48,6 +48,11 @@ class Pass(NamedTuple):
     is_required: bool = False  # A product could be wrong without it, so its failure is an error.
 
 
+def _may_roll(context: Context) -> bool:
+    """A loop has one float16 scale for all steps, and only "keep" copies the weights anyway."""
+    return context.memory == "keep" and context.precision != "fast"
+
+
 # These make the trace of the user's function flat, and fit to be differentiated twice.
 PREPARE = (
     Pass("flatten", inlining.flatten, is_required=True),
@@ -66,9 +71,8 @@ _ACCURACY = (
 _ROUNDING = Pass("fixed-rounding", fixed_rounding.fix_rounding, is_required=True)
 LOSS = (
     Pass("checkpoints", inlining.inline_checkpoints, lambda c: c.is_kept),
-    # It comes before merging, which unites the blocks' masks. A loop has one float16 scale for all
-    # its steps, and only a kept linearization has room for stacked weights.
-    Pass("equal-blocks", equal_blocks.roll, lambda c: c.is_kept and c.precision != "fast"),
+    # It comes before merging, which unites the blocks' masks.
+    Pass("equal-blocks", equal_blocks.roll, _may_roll),
     _MERGE,
     Pass("attention", Patterns(attention.RULES)),
     Pass("row-blocks", row_blocks.compute_in_blocks, lambda c: c.saves_memory),
@@ -96,7 +100,7 @@ LOOPS = (
     # A large matmul holds its result for all steps at once.
     Pass("recurrences", recurrences.hoist_matmuls, lambda c: c.memory in ("keep", None)),
     Pass("stacks", stacks.stack_the_least, lambda c: c.is_kept),
-    Pass("flat-stacks", flat_stacks.move_at_once, lambda c: c.is_kept and c.precision != "fast"),
+    Pass("flat-stacks", flat_stacks.move_at_once, _may_roll),
 )
 
 # The planner now cuts the product into stages: what runs once, and what runs for each vector.

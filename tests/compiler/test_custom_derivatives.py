@@ -194,7 +194,23 @@ def _(x, dx):
     return (value, sign), (value * dx[0], np.zeros(sign.shape, jax.float0))
 
 
+@jax.custom_jvp
+def with_a_key(x, key):
+    return jnp.round(x), jax.random.split(key)[0]
+
+
+with_a_key.defjvp(lambda x, dx: (with_a_key(*x), dx))
+with_a_callback = jax.custom_jvp(lambda x: (jax.debug.callback(lambda _: None, x), jnp.round(x))[1])
+with_a_callback.defjvp(lambda x, dx: (with_a_callback(x[0]), dx[0]))
+rounded_square = jax.custom_vjp(lambda x: straight_through(x) ** 2)
+rounded_square.defvjp(
+    lambda x: (straight_through(x) ** 2, x), lambda x, g: (2 * straight_through(x) * g,)
+)
+
 RULED = {
+    "with a key": lambda x: with_a_key(x, jax.random.key(0))[0],
+    "with a callback": with_a_callback,
+    "inside a custom_vjp": lambda x: rounded_square(x) / 9,
     "straight through": straight_through,
     "relu at zero": lambda x: jax.nn.relu(x - jax.lax.stop_gradient(x)) + x,
     "a rule that calls itself": lambda x: jnp.sin(with_its_value_as_slope(x)[0]),
@@ -219,3 +235,19 @@ def test_a_rule_in_a_body_serves_the_second_derivative_too(rule, body):
     expected = jax.jvp(jax.grad(lambda w: jnp.sum(layer(w) ** 3)), (w,), (v,))[1]
     assert error(hvp.hvp(loss, w, v), expected) < 1e-5
     assert error(hvp.Hessian(loss, w) @ v, expected) < 1e-5
+
+
+@pytest.mark.parametrize("function", [jnp.logaddexp, jnp.maximum])
+@pytest.mark.parametrize("is_by_operand", [False, True])
+def test_a_rule_of_the_users_around_a_function_of_jaxs_is_the_users(function, is_by_operand):
+    wrapped = jax.custom_jvp(function)
+    if is_by_operand:
+        wrapped.defjvps(lambda da, y, a, b: 3 * da * a, None)
+    else:
+        wrapped.defjvp(lambda x, dx: (wrapped(*x), 3 * dx[0] * x[0]))
+
+    def loss(w):
+        return jnp.sum(wrapped(w, jnp.ones_like(w)) ** 2)
+
+    w, v = normal(0, 5), normal(1, 5)
+    assert error(hvp.hvp(loss, w, v), jax.jvp(jax.grad(loss), (w,), (v,))[1]) < 1e-5

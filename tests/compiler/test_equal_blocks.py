@@ -15,7 +15,15 @@ import pytest
 import hvp
 from models import gpt
 from tests.compiler.cases import bound, in_blocks_of, quick_and_system
-from tests.oracles import error, exact_product, flat, normal, random_like, standard_promotion
+from tests.oracles import (
+    error,
+    exact_product,
+    flat,
+    in_float64,
+    normal,
+    random_like,
+    standard_promotion,
+)
 
 WIDTH, DEPTH = 4, 8
 X, CAUSAL = normal(0, 5, WIDTH), np.tril(np.ones((5, 5), bool))
@@ -81,6 +89,31 @@ def with_one_buffer_shared(p, x):
     return jnp.mean(x**2)
 
 
+def after_a_frozen_run(p, x):
+    memory = x
+    for w in parameters(1).values():
+        memory = jax.nn.leaky_relu(dense(jax.tree.map(lambda a: a.astype(x.dtype), w), memory))
+    return deep(lambda p, i, h: dense(layer(p, i), h[-1]) + memory)(p, x)
+
+
+def with_saturated_outputs(p, x):
+    chances = []
+    for i in range(DEPTH):
+        x = dense(layer(p, i), x)
+        chances.append(jax.nn.sigmoid(20 + jnp.tanh(x @ layer(p, i)["w"])))
+    return -sum(jnp.mean(jnp.log(1 - chance)) for chance in chances)
+
+
+def with_one_statistic_read(p, x):
+    """The root is at zero in one block, where nothing reads its slope."""
+    sizes, gates = [], [np.float32([i != 3]).astype(x.dtype)[None] for i in range(DEPTH)]
+    for i, gate in enumerate(gates):
+        h = (x @ layer(p, i)["w"]) * gate
+        sizes.append(h * jnp.sqrt(jnp.sum(h**2)))
+        x = x + jnp.sin(h) @ layer(p, i)["u"] + jax.lax.stop_gradient(jnp.sin(sizes[-1]))
+    return jnp.mean(x**2) + sizes[5].sum()
+
+
 # Each loss comes with the fewest blocks that must be handled as one.
 LOSSES = {
     "plain": (deep(lambda p, i, h: dense(layer(p, i), h[-1])), 7),
@@ -110,6 +143,9 @@ LOSSES = {
         ),
         6,
     ),
+    "after a frozen run": (after_a_frozen_run, 6),
+    "saturated outputs": (with_saturated_outputs, 0),
+    "one statistic is read": (with_one_statistic_read, 0),
     "every state is read": (reading_every_state, 7),
     "one block's buffer serves all": (with_one_buffer_shared, 7),
 }
@@ -123,7 +159,7 @@ def rolled(H):
 def checked(loss, params, *args, **options):
     H, v = hvp.Hessian(loss, params, *args, precision="highest", **options), random_like(params)
     assert error(H @ v, exact_product(loss, params, v, *args)) < 2e-5
-    assert error(flat(H.gradient), flat(jax.grad(loss)(params, *args))) < 1e-4
+    assert error(flat(H.gradient), in_float64(jax.grad, loss, params, *args)) < 1e-4
     return H
 
 
@@ -136,9 +172,21 @@ def test_against_float64(name):
     assert rolled(checked(loss, parameters(), X)) >= fewest
 
 
-def test_blocks_that_differ_only_in_a_derivative_rule_stay_apart():
-    loss = deep(lambda p, i, h: dense(layer(p, i), with_slope(1 - 0.1 * i, h[-1])))
+def around_jaxs_function(slope, x):
+    function = jax.custom_jvp(jnp.sin)
+    function.defjvps(lambda dx, y, x: slope * dx * jnp.cos(x))
+    return function(x)
+
+
+@pytest.mark.parametrize("function", [with_slope, around_jaxs_function])
+def test_blocks_that_differ_only_in_a_derivative_rule_stay_apart(function):
+    loss = deep(lambda p, i, h: dense(layer(p, i), function(1 - 0.1 * i, h[-1])))
     assert not rolled(checked(loss, parameters(), X))
+
+
+def test_the_lean_plan_holds_no_stacked_copy_of_the_weights(configure):
+    configure(memory="lean")
+    assert not rolled(checked(LOSSES["plain"][0], parameters(), X))
 
 
 def seeds():
@@ -160,7 +208,7 @@ def test_random_blocks_with_one_difference(seed, configure):
             return attending(w, x, MASKS[differs == "mask"])
         return dense(w, jax.nn.standardize(x) if kind == 1 else x)
 
-    configure(memory=["keep", "lean"][seed % 2], platform=["cpu", "gpu"][seed // 2 % 2])
+    configure(platform=["cpu", "gpu"][seed % 2])
     checked(deep(block), parameters(seed, depth), X)
 
 

@@ -128,7 +128,7 @@ def test_the_environment_turns_passes_off_also_for_a_cached_loss(passes, is_on, 
 @pytest.mark.parametrize(
     ("passes", "message"),
     [
-        ("-softmux", "names softmux, but .* are checkpoints, attention"),
+        ("-softmux", "names softmux, but .* are checkpoints, .*attention"),
         ("-precision", "names precision, but"),
         ("softmax", "must be like -name,-other"),
     ],

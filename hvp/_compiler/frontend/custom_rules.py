@@ -4,22 +4,37 @@ Some JAX releases replace the function there by its body once they have differen
 rounding with a straight-through rule then passes the gradient on, but not its tangent.
 """
 
+import contextlib
+import functools
+import itertools
 from collections.abc import Sequence
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from hvp._compiler.ir.graph import Body, Equation, Name, Operand, from_jaxpr, trace, types_of
-from hvp._compiler.ir.interpreter import Interpreter, Value, arrays_of, bind
-from hvp._compiler.ir.primitives import RULED_CALL
+from hvp._compiler.ir.graph import (
+    Body,
+    Equation,
+    Graph,
+    Name,
+    Operand,
+    Results,
+    from_jaxpr,
+    is_inexact,
+    trace,
+    types_of,
+)
+from hvp._compiler.ir.interpreter import Interpreter, Value, arrays_of, bind, bind_some
+from hvp._compiler.ir.primitives import CUSTOM_CALLS, RULED_CALL
 
 
 class KeepingRules(Interpreter):
     """For a graph that is about to be differentiated. Any other interpreter undoes what it adds."""
 
-    def __init__(self, marks_tangents: bool = False) -> None:
-        self._marks_tangents, self._scans = marks_tangents, int(marks_tangents)
+    def __init__(self, is_in_scan: bool = False, marks_tangents: bool = False) -> None:
+        self._scans, self._marks_tangents = int(is_in_scan), marks_tangents
 
     def step(self, equation: Equation, operands: list[Value]) -> list[Value]:
         is_scan = equation.primitive.name == "scan"
@@ -29,13 +44,57 @@ class KeepingRules(Interpreter):
         return results
 
     def apply(self, equation: Equation, operands: list[Value]) -> list[Operand]:
-        is_at_risk = self._scans and equation.primitive.name == "custom_jvp_call"
+        name, arrays = equation.primitive.name, arrays_of(operands)
         # What a rule does to a tangent must stay open, so that JAX can transpose it.
         is_linear = self._marks_tangents and any(operand.marked for operand in operands)
-        if not is_at_risk or is_linear or equation.effects:
-            return super().apply(equation, operands)
-        arrays = arrays_of(operands)
-        return _ruled.bind(*arrays, jaxpr=jax.make_jaxpr(lambda *x: bind(equation, x))(*arrays))
+        if self._scans and name in CUSTOM_CALLS and not is_linear and _scan_drops_rules():
+            if name == "custom_jvp_call":
+                return _ruled.bind(
+                    *arrays, jaxpr=jax.make_jaxpr(lambda *x: bind(equation, x))(*arrays)
+                )
+            if results := _with_rules_inside_kept(equation, operands):
+                return results
+        return super().apply(equation, operands)
+
+
+@functools.cache
+def _scan_drops_rules() -> bool:
+    def loss(x: jax.Array) -> jax.Array:
+        return jax.lax.scan(lambda y, _: (jax.nn.relu(y) * y, None), x, length=2)[0]
+
+    return not trace(lambda x: [jax.grad(loss)(x)], [jnp.float32(1)]).contains("custom_jvp_call")
+
+
+def _with_rules_inside_kept(call: Equation, operands: list[Value]) -> list[Operand]:
+    """The results of a custom_vjp whose rules call a custom_jvp. For any other, there are none."""
+    first, count = call.params["num_consts"], len(operands)
+    pairs = enumerate(zip(operands, call.invars, strict=True))
+    moving = [i for i, (x, var) in pairs if i >= first and x.marked and is_inexact(var)]
+
+    def both_ways(*given: Operand) -> Results:
+        function = bind_some(call, given[:count])
+        results, pull_back = jax.vjp(function, {i: given[i] for i in moving})
+        return {"value": results, "gradient": list(pull_back(list(given[count:]))[0].values())}
+
+    graph = Graph((), (), ())
+    # JAX meets the same error again, if it has to differentiate this call.
+    with contextlib.suppress(Exception):
+        graph = trace(both_ways, types_of([*call.invars, *call.outvars]))
+    if not moving or not graph.contains("custom_jvp_call"):
+        return []
+
+    def part(name: Name, arrays: Sequence[Operand]) -> list[Operand]:
+        given = [*graph.closure, *arrays]
+        body = graph.between(graph.inputs[: len(given)], graph.outputs_named(name))
+        return KeepingRules(is_in_scan=True)(body, given)
+
+    def backward(arrays: Sequence[Operand], cotangents: Sequence[Operand]) -> tuple[Operand, ...]:
+        slopes = dict(zip(moving, part("gradient", [*arrays, *cotangents]), strict=True))
+        return tuple(map(slopes.get, range(count)))
+
+    function = jax.custom_vjp(lambda *arrays: bind(call, arrays))
+    function.defvjp(lambda *arrays: (part("value", arrays), arrays), backward)
+    return function(*arrays_of(operands))
 
 
 def _call(*arrays: Operand, jaxpr: Body) -> list[Operand]:
@@ -47,21 +106,25 @@ def _tangents(
 ) -> tuple[list[Operand], list[Operand]]:
     moving = {i: dot for i, dot in enumerate(dots) if not isinstance(dot, ad.Zero)}
 
+    outputs = from_jaxpr(jaxpr).outputs
+    has_slope = list(map(is_inexact, outputs))
+
     def with_tangents(*given: Operand) -> list[Operand]:
         def of_moving(*moved: Operand) -> list[Operand]:
             changed = dict(zip(moving, moved, strict=True))
             return _call(*map(changed.get, range(len(arrays)), given), jaxpr=jaxpr)
 
         values, slopes = jax.jvp(of_moving, tuple(given[i] for i in moving), given[len(arrays) :])
-        return [*values, *slopes]
+        return [*values, *itertools.compress(slopes, has_slope)]
 
     operands = [*arrays, *moving.values()]
     names: list[Name] = ["data" if i < len(arrays) else "vector" for i in range(len(operands))]
-    results = KeepingRules(marks_tangents=True)(trace(with_tangents, operands, names), operands)
-    values, slopes = results[: len(results) // 2], results[len(results) // 2 :]
-    return values, [
-        ad.Zero(jax.typeof(x)) if jax.typeof(x).dtype == jax.float0 else x for x in slopes
-    ]
+    results = KeepingRules(True, marks_tangents=True)(
+        trace(with_tangents, operands, names), operands
+    )
+    slopes, zeros = iter(results[len(outputs) :]), (x.aval.to_tangent_aval() for x in outputs)
+    pairs = zip(has_slope, zeros, strict=True)
+    return results[: len(outputs)], [next(slopes) if x else ad.Zero(kind) for x, kind in pairs]
 
 
 def _batched(
@@ -74,7 +137,7 @@ def _batched(
 _ruled = Primitive(RULED_CALL)
 _ruled.multiple_results = True
 _ruled.def_impl(_call)
-_ruled.def_abstract_eval(lambda *_, jaxpr: types_of(from_jaxpr(jaxpr).outputs))
+_ruled.def_effectful_abstract_eval(lambda *_, jaxpr: (jaxpr.out_avals, jaxpr.effects))
 ad.primitive_jvps[_ruled] = _tangents
 batching.primitive_batchers[_ruled] = _batched
 mlir.register_lowering(_ruled, mlir.lower_fun(_call))

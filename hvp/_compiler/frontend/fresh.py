@@ -15,12 +15,10 @@ from typing import Any, NamedTuple
 
 import jax
 
-from hvp._compiler.frontend.sources import callee_file
 from hvp._compiler.ir.calls import library_function
 from hvp._compiler.ir.graph import Graph, Name, bodies, trace
 from hvp._compiler.ir.primitives import CUSTOM_CALLS, PLAIN_CALLS
 from hvp._runtime.caches import Recent
-from hvp._runtime.frames import is_in_jax
 from hvp._runtime.types import Function
 
 # Made on import, because a context that is added later makes every jitted function compile again.
@@ -103,4 +101,4 @@ def _cacheable(graph: Graph) -> Iterator[Graph]:
 
 def has_own_rules(graph: Graph) -> bool:
     calls = (equation for equation in graph.walk() if equation.primitive.name in CUSTOM_CALLS)
-    return not all(library_function(call) or is_in_jax(callee_file(call) or "") for call in calls)
+    return not all(map(library_function, calls))

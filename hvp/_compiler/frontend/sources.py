@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from hvp._compiler.ir.calls import called
+from hvp._compiler.ir.calls import callee_of
 from hvp._compiler.ir.graph import Equation
 from hvp._compiler.ir.interpreter import Interpreter, Value
 from hvp._compiler.ir.primitives import CUSTOM_CALLS, PLAIN_CALLS
@@ -37,17 +37,11 @@ def line_of(equation: Equation) -> str | None:
     return next(lines, None)
 
 
-def callee_file(equation: Equation) -> str | None:
-    """The file that defines the function of a call, with or without a custom derivative."""
-    jaxpr: Any = called(equation)
-    return getattr(jaxpr, "jaxpr", jaxpr).debug_info.func_filename
-
-
 def calls_a_library(equation: Equation) -> bool:
     """JAX caches such a body, whose lines may therefore be those of an earlier caller."""
     if equation.primitive.name not in PLAIN_CALLS | CUSTOM_CALLS:
         return False
-    file = callee_file(equation)
+    file = callee_of(equation).func_filename
     return file is None or not is_users(file)
 
 

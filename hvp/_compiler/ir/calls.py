@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,11 +18,17 @@ from hvp._compiler.ir.graph import (
     is_real,
     renamed,
 )
-from hvp._compiler.ir.primitives import PLAIN_CALLS
+from hvp._compiler.ir.primitives import CUSTOM_CALLS, PLAIN_CALLS
 
 
 def called(equation: Equation) -> Body:
     return equation.params.get("jaxpr", equation.params.get("call_jaxpr"))
+
+
+def callee_of(equation: Equation) -> Any:
+    """JAX's record of a called function's name and file."""
+    jaxpr: Any = called(equation)
+    return getattr(jaxpr, "jaxpr", jaxpr).debug_info
 
 
 def is_plain_call(equation: Equation) -> bool:
@@ -34,15 +41,19 @@ def is_plain_call(equation: Equation) -> bool:
 
 
 def library_function(equation: Equation) -> str | None:
-    """The name, such as "jax.logaddexp", of a function of JAX or optax that has a custom_jvp."""
-    if equation.primitive.name != "custom_jvp_call":
+    """The name, such as "jax.logaddexp", of a function whose custom rule is JAX's or optax's."""
+    if equation.primitive.name not in CUSTOM_CALLS:
         return None
-    jaxpr = called(equation)
-    origin = (jaxpr.jaxpr if hasattr(jaxpr, "jaxpr") else jaxpr).debug_info
-    file = (origin.func_filename or "").replace("\\", "/")
+    jaxpr, params, body = called(equation), equation.params, callee_of(equation)
+    rule = params["bwd" if "bwd" in params else "jvp_jaxpr_fun"].debug_info
+    files = [(x.func_filename or "").replace("\\", "/") for x in (body, rule)]
+    # A user may give a library's function a rule of their own, and `defjvps` hides whose it is.
+    is_relu = body.func_name in ("relu", "relu6") and not from_jaxpr(jaxpr).has_custom_rules
+    if files[1].endswith("/custom_derivatives.py") and not is_relu:
+        return None
     for package, folder in (("jax", "/jax/_src/"), ("optax", "/optax/losses/")):
-        if folder in file:
-            return f"{package}.{origin.func_name}"
+        if all(folder in file for file in files):
+            return f"{package}.{body.func_name}"
     return None
 
 

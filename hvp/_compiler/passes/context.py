@@ -18,6 +18,7 @@ class Findings:
     notes: dict[tuple[str, Hashable], None] = field(default_factory=dict)  # each with its place
     noise: float = 0.0  # of a product
     holds_large_matrices: bool = False  # which `saves_memory` would avoid
+    stacks_weights: bool = False  # which copies them
     trial: tuple[Graph, Any] | None = None  # for float16: what measures tensors, and their Scaling
 
     def copy(self) -> "Findings":

@@ -68,25 +68,27 @@ class Variants:
         self._traced, self._with_loops = functools.cache(self._trace), functools.cache(self._loops)
         self.get = functools.cache(self._split)
 
-    def _trace(self, is_kept: bool, saves_memory: bool) -> tuple[Graph, Mode, Context]:
+    def _trace(self, memory: MemoryPlan, saves_memory: bool) -> tuple[Graph, Mode, Context]:
+        if memory == "lean":  # It differs from "keep" only after this, unless blocks were rolled.
+            found = self._traced("keep", saves_memory)
+            if not found[2].findings.stacks_weights:
+                return found
         context = self._objective.context(
-            precision=self._precision,
-            memory="keep" if is_kept else "recompute",
-            saves_memory=saves_memory,
+            precision=self._precision, memory=memory, saves_memory=saves_memory
         )
         return *self._objective.product(Ends.of(self._objective.call.space), context), context
 
     def _loops(self, memory: MemoryPlan, saves_memory: bool) -> tuple[Graph, Context]:
-        graph, _, context = self._traced(memory != "recompute", saves_memory)
+        graph, _, context = self._traced(memory, saves_memory)
         context = replace(context, memory=memory, findings=context.findings.copy())
         return pipeline.run(pipeline.LOOPS, graph, context), context
 
     def _split(self, memory: MemoryPlan, is_half: bool, saves_memory: bool) -> Split | None:
         """None if the loss does not allow it. It always allows a plain "recompute"."""
         is_kept = memory != "recompute"
-        if saves_memory and not self._traced(is_kept, False)[2].findings.holds_large_matrices:
+        if saves_memory and not self._traced(memory, False)[2].findings.holds_large_matrices:
             return None
-        graph, mode, _ = self._traced(is_kept, saves_memory)
+        graph, mode, _ = self._traced(memory, saves_memory)
         if graph.has_mutable_state and (is_half or is_kept):
             return None
         graph, context = self._with_loops(memory, saves_memory)

@@ -11,12 +11,17 @@ import numpy as np
 
 from hvp._compiler.ir.calls import library_function
 from hvp._compiler.ir.dependence import among
-from hvp._compiler.ir.graph import Atom, Equation, Graph, bodies, bytes_of, variables
-from hvp._compiler.ir.primitives import CUSTOM_CALLS, MATMULS, VIEWS
+from hvp._compiler.ir.graph import Atom, Equation, Graph, bodies, bytes_of, is_inexact, variables
+from hvp._compiler.ir.primitives import CUSTOM_CALLS, MATMULS, MOVES
 from hvp._compiler.ir.structure import kind_of
 
 _MOST_MATMULS = 128  # in a block
-_AFFINE = VIEWS | {"add", "sub", "mul", "div", "neg", "select_n", "convert_element_type"}
+_REARRANGING = MOVES | {"convert_element_type", "gather", "unstack"}
+_AFFINE = _REARRANGING | {"add", "sub", "mul", "div", "neg", "select_n"}
+# Any other derivative rule may differ between two calls that look the same.
+_KNOWN_RULES = frozenset(
+    "jax.relu jax.relu6 jax.logaddexp jax._softmax jax._logsumexp_impl".split()
+)
 
 
 class Run(NamedTuple):
@@ -28,6 +33,7 @@ class Run(NamedTuple):
     carried: dict[Atom, Atom]  # from an input to the result that it is in the next block
     shared: list[Atom]  # inputs that all blocks read
     own: list[Atom]  # inputs of which each block has its own
+    written: list[Atom]  # results that are read after the run, other than the last carry
 
     @property
     def stop(self) -> int:
@@ -41,7 +47,8 @@ def find_runs(graph: Graph, marked: set[Atom], fewest: float) -> list[Run]:
         return []
     numbers: dict[Hashable, int] = {}
     kinds = [numbers.setdefault(_kind(x, marked), len(numbers)) for x in graph.equations]
-    runs, costs = list[Run](), _costs_of_cuts(graph, marked)
+    nonlinear = _nonlinear(graph, marked)
+    runs, costs = list[Run](), _costs_of_cuts(graph, nonlinear)
     for begin, end, period in sorted(_stretches(np.array(kinds), is_matmul, fewest), key=_merit):
         # Neighbouring stretches can overlap, as when both begin with the same normalization.
         first = max([begin, *(run.stop for run in runs if run.places[0] <= begin)])
@@ -51,7 +58,8 @@ def find_runs(graph: Graph, marked: set[Atom], fewest: float) -> list[Run]:
         options = (range(x, stop - period + 1, period) for x in range(first, first + period))
         places = min(options, key=lambda x: (costs[x.start + period], -len(x)))
         if len(places) >= fewest and (run := _wired(graph, places)):
-            runs.append(run)
+            borders = [*run.carried, *run.shared, *run.own, *run.written]
+            runs += [run] if nonlinear.isdisjoint(borders) else []
     return sorted(runs, key=lambda run: run.stop)
 
 
@@ -60,10 +68,9 @@ def _multiplies(equation: Equation) -> bool:
 
 
 def _kind(equation: Equation, marked: set[Atom]) -> Hashable:
-    """A user's derivative rule cannot be compared, so an equation that has one equals no other."""
     steps = [equation, *(step for body in bodies(equation) for step in body.walk())]
     rules = tuple(library_function(x) for x in steps if x.primitive.name in CUSTOM_CALLS)
-    if equation.effects or None in rules:
+    if equation.effects or not _KNOWN_RULES.issuperset(rules):
         return object()
     return kind_of(equation), rules, tuple(among(equation.invars, marked))
 
@@ -88,20 +95,30 @@ def _merit(stretch: tuple[int, int, int]) -> int:
     return period - (stop - first)
 
 
-def _costs_of_cuts(graph: Graph, marked: set[Atom]) -> list[tuple[int, int]]:
-    """Before each equation, the nonlinear values and the bytes that a cut there would pass on.
+def _nonlinear(graph: Graph, marked: set[Atom]) -> set[Atom]:
+    """The values that must not cross a loop's border, as they may lie inside a pattern.
 
-    A cut through a softmax or an activation would hide it from the patterns. Those start from
-    what is affine in a matmul's result, as a residual stream is.
+    A softmax or an activation that is cut in two would lose its accurate derivatives. Patterns
+    start from parameters, or from what is affine in a matmul's result, as a residual stream is.
     """
-    last_read = {var: i for i, x in enumerate(graph.equations) for var in variables(x.invars)}
-    changes, affine = np.zeros((len(graph.equations) + 2, 2), np.int64), set[Atom]()
-    for place, equation in enumerate(graph.equations):
-        is_passed_on = equation.primitive.name in _AFFINE and any(among(equation.invars, affine))
-        if is_passed_on or _multiplies(equation):
+    affine, found = set[Atom](), set[Atom]()
+    for equation in graph.equations:
+        name, operands = equation.primitive.name, list(variables(equation.invars))
+        is_square = name == "mul" and len(operands) > len(set(operands))
+        if _multiplies(equation) or (name in _AFFINE and not is_square and affine & set(operands)):
             affine.update(equation.outvars)
+        elif name not in _REARRANGING or not found.isdisjoint(operands):
+            found.update(var for var in equation.outvars if var in marked and is_inexact(var))
+    return found
+
+
+def _costs_of_cuts(graph: Graph, nonlinear: set[Atom]) -> list[tuple[int, int]]:
+    """Before each equation, the nonlinear values and the bytes that a cut there would pass on."""
+    last_read = {var: i for i, x in enumerate(graph.equations) for var in variables(x.invars)}
+    changes = np.zeros((len(graph.equations) + 2, 2), np.int64)
+    for place, equation in enumerate(graph.equations):
         for var in filter(last_read.__contains__, equation.outvars):
-            cost = var in marked and var not in affine, bytes_of(var)
+            cost = var in nonlinear, bytes_of(var)
             changes[place + 1] += cost
             changes[last_read[var] + 1] -= cost
     return list(map(tuple, changes.cumsum(0).tolist()))
@@ -118,7 +135,7 @@ def _wired(graph: Graph, places: range) -> Run | None:
             version.update(zip(model.outvars, equation.outvars, strict=True))
     made = {var for block in blocks for equation in block for var in equation.outvars}
     results = {versions[0][var]: var for equation in blocks[1] for var in equation.outvars}
-    run, inner = Run(places, blocks[1], versions, {}, [], []), set(results.values())
+    run, inner = Run(places, blocks[1], versions, {}, [], [], []), set(results.values())
     for name in (name for name in versions[1] if name not in inner):
         column = [version[name] for version in versions]
         if name in results and column[0] not in made:
@@ -130,4 +147,12 @@ def _wired(graph: Graph, places: range) -> Run | None:
             (run.shared if column[0] is column[1] else run.own).append(name)
         else:
             return None
+    wanted = Graph((), graph.equations[run.stop :], graph.outputs).readers
+    for name in results.values():
+        is_read = [version[name] in wanted for version in versions]
+        is_carried = name in run.carried.values()
+        # A row that nothing reads would get a cotangent of zero, and 0·∞ is NaN.
+        if any(is_read) and not (all(is_read) or is_carried):
+            return None
+        run.written.extend([name] if any(is_read[:-1]) else [])
     return run

@@ -22,6 +22,7 @@ def roll(graph: Graph, context: Context) -> Graph:
     if not (runs := [run for run in found if _pays(run, context)]):
         return graph
     rolled = _Roller(runs).edit(graph)
+    context.findings.stacks_weights = True
     for run in runs:
         context.note(f"{len(run.places)} equal blocks handled as one", run.stop)
     return rolled
@@ -40,23 +41,17 @@ class _Roller(Editor):
         self._runs = runs
 
     def write(self, draft: Draft) -> None:
-        equations, place = draft.graph.equations, 0
+        equations, place, outside = draft.graph.equations, 0, list[Equation]()
         for run in self._runs:
             for equation in equations[place : run.places[0]]:
                 draft.add(equation)
-            self._add_scan(run, draft)
+                outside.append(equation)
+            self._add_scan(run, _with_its_masks(run, outside, draft.marked), draft)
             place = run.stop
         for equation in equations[place:]:
             draft.add(equation)
 
-    def _add_scan(self, run: Run, draft: Draft) -> None:
-        graph, results = draft.graph, list(run.carried.values())
-        wanted = Graph((), graph.equations[run.stop :], graph.outputs).used()
-        last = [run.versions[-1][var] for var in results]
-        wanted.difference_update(last)
-        made = (var for equation in run.equations for var in equation.outvars)
-        written = [var for var in made if any(x[var] in wanted for x in run.versions)]
-        body = _with_its_masks(run, graph, draft.marked, [*results, *written])
+    def _add_scan(self, run: Run, body: Graph, draft: Draft) -> None:
         shared = draft.arrays(body.inputs[len(run.carried) + len(run.own) :])
 
         def step(carry: list[Operand], own: list[Operand]) -> tuple[list[Operand], list[Operand]]:
@@ -66,26 +61,26 @@ class _Roller(Editor):
         first = draft.arrays(run.versions[0][var] for var in run.carried)
         own = [jnp.stack(draft.arrays(x[var] for x in run.versions)) for var in run.own]
         carry, stacks = lax.scan(step, first, own, len(run.versions))
-        for var, stack in zip(written, stacks, strict=True):
+        for var, stack in zip(run.written, stacks, strict=True):
             draft.define([version[var] for version in run.versions], jnp.unstack(stack))
-        draft.define(last, carry)
+        draft.define([run.versions[-1][var] for var in run.carried.values()], carry)
 
 
-def _with_its_masks(run: Run, graph: Graph, marked: set[Atom], outputs: list[Atom]) -> Graph:
+def _with_its_masks(run: Run, earlier: list[Equation], marked: set[Atom]) -> Graph:
     """A block that makes the masks which all blocks share, so that attention sees their formulas.
 
     Nothing that rounds is computed a second time. The planner moves it all out of the loop again.
     """
     # What is made of this very block's inputs must not change along with them.
     avoided = marked.union(run.own)
-    before = (x for x in graph.equations[: run.places[0]] if not _touches(x, avoided))
+    before = (x for x in earlier if not _touches(x, avoided))
     exact = [
         x
         for x in before
         if x.primitive.name in _UNROUNDED
         or (x.primitive.name in FUSIBLE and not any(map(is_inexact, x.outvars)))
     ]
-    given = [*run.carried, *run.own]
+    given, outputs = [*run.carried, *run.own], [*run.carried.values(), *run.written]
     body = Graph((), (*exact, *run.equations), ()).between(given, outputs)
     known = {*given, *body.producers()}
     read = variables(atom for equation in body.equations for atom in equation.invars)
