@@ -55,12 +55,12 @@ def recurrence(p, x):
 
 def layers(p, x):
     for name in p:
-        x = x + jnp.sin(x @ p[name])
+        x = x + jnp.sin(x) @ p[name] / 4
     return jnp.mean(x**2)
 
 
 NETWORKS = {
-    layers: (weights(0, **dict.fromkeys("bdac", (3, 3))), normal(1, 4, 3)),
+    layers: (weights(0, **dict.fromkeys("bdac", (4, 4))), normal(1, 3, 4)),
     images: (weights(0, kernel=(3, 2, 3, 3), scale=(1, 3, 1, 1)), normal(1, 2, 2, 4, 4)),
     dense: (weights(0, first=(5, 6), scale=(1, 6), bias=(1, 6), last=(6, 3)), normal(1, 32, 5)),
     attention: (weights(0, query=(4, 4), last=(4, 16)), normal(1, 16, 4) / 2),

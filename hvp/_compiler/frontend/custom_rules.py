@@ -52,7 +52,7 @@ class KeepingRules(Interpreter):
                 return _ruled.bind(
                     *arrays, jaxpr=jax.make_jaxpr(lambda *x: bind(equation, x))(*arrays)
                 )
-            if results := _with_rules_inside_kept(equation, operands):
+            if results := _with_rules_inside_kept(equation, arrays):
                 return results
         return super().apply(equation, operands)
 
@@ -65,11 +65,10 @@ def _scan_drops_rules() -> bool:
     return not trace(lambda x: [jax.grad(loss)(x)], [jnp.float32(1)]).contains("custom_jvp_call")
 
 
-def _with_rules_inside_kept(call: Equation, operands: list[Value]) -> list[Operand]:
+def _with_rules_inside_kept(call: Equation, operands: list[Operand]) -> list[Operand]:
     """The results of a custom_vjp whose rules call a custom_jvp. For any other, there are none."""
     first, count = call.params["num_consts"], len(operands)
-    pairs = enumerate(zip(operands, call.invars, strict=True))
-    moving = [i for i, (x, var) in pairs if i >= first and x.marked and is_inexact(var)]
+    moving = [i for i in range(first, count) if is_inexact(call.invars[i])]
 
     def both_ways(*given: Operand) -> Results:
         function = bind_some(call, given[:count])
@@ -94,7 +93,7 @@ def _with_rules_inside_kept(call: Equation, operands: list[Value]) -> list[Opera
 
     function = jax.custom_vjp(lambda *arrays: bind(call, arrays))
     function.defvjp(lambda *arrays: (part("value", arrays), arrays), backward)
-    return function(*arrays_of(operands))
+    return function(*operands)
 
 
 def _call(*arrays: Operand, jaxpr: Body) -> list[Operand]:

@@ -3,8 +3,8 @@
 XLA would compile a kernel for each leaf, so that the wait would still grow with the depth.
 """
 
-import collections
 import itertools
+import math
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +15,7 @@ from hvp._compiler.ir.graph import Atom, Equation, Graph, Operand, size_of, vari
 from hvp._compiler.passes.context import Context
 
 _ROWS_OUT = lax.GatherDimensionNumbers((1,), (), (0,))
+_SHORTEST_CHUNK = 4  # entries, each of which needs an index
 
 
 def move_at_once(graph: Graph, context: Context) -> Graph:
@@ -32,7 +33,7 @@ class _Mover(Editor):
         self._producers, self._fewest = graph.producers(), fewest
 
     def write(self, draft: Draft) -> None:
-        moves = {"stack": self._gathered, "concatenate": self._scattered}
+        moves = {"stack": self._gathered, "concatenate": self._joined}
         for equation in draft.graph.equations:
             move = moves.get(equation.primitive.name)
             if move and len(equation.invars) >= self._fewest and (found := move(equation)):
@@ -63,37 +64,36 @@ class _Mover(Editor):
         rows = lax.gather(self.draft[flat], starts, _ROWS_OUT, (size,), mode="promise_in_bounds")
         return [rows.reshape(stack.outvars[0].aval.shape)]
 
-    def _scattered(self, joining: Equation) -> list[Operand]:
-        (out,), parts = joining.outvars, joining.invars
-        sources = [self._source(part, "unstack") for part in parts]
-        starts = list(itertools.accumulate(map(size_of, parts), initial=0))
-        counts = collections.Counter(found[0] for found in sources if found)
-        start_of = {found[0]: x for found, x in zip(sources, starts, strict=False) if found}
-        stacks = {
-            step.invars[0]: step.outvars
-            for _, step in filter(None, sources)
-            if not step.params["axis"] and all(counts[row] == 1 for row in step.outvars)
-        }
-        if not stacks or not _is_flat(out):
+    def _joined(self, joining: Equation) -> list[Operand]:
+        """The stacks are joined as they are, and then put in order in chunks of equal length."""
+        parts = joining.invars
+        found = (self._source(part, "unstack") for part in parts)
+        sources = [x if x and not x[1].params["axis"] else None for x in found]
+        stacks = {step.invars[0]: step.outvars for _, step in filter(None, sources)}
+        rows = [row for own in stacks.values() for row in own]
+        chunk = math.gcd(*map(size_of, rows))
+        if chunk < _SHORTEST_CHUNK or not _is_flat(joining.outvars[0]):
             return []
-        moved = {row for rows in stacks.values() for row in rows}
+        stops = itertools.accumulate(size_of(row) // chunk for row in rows)
+        places = {
+            x: np.arange(y - size_of(x) // chunk, y) for x, y in zip(rows, stops, strict=True)
+        }
+        pool = jnp.concatenate([self.draft[x].reshape(size_of(x) // chunk, chunk) for x in stacks])
         pieces: list[Operand] = []
-        pairs = zip(parts, sources, strict=True)
-        for is_moved, group in itertools.groupby(pairs, lambda x: bool(x[1] and x[1][0] in moved)):
-            atoms = [part for part, _ in group]
-            gap = [jnp.zeros(sum(map(size_of, atoms)), out.aval.dtype)] if is_moved else []
-            pieces += gap or self.draft.arrays(atoms)
-        flat = lax.concatenate(pieces, 0)
-        for stack, rows in stacks.items():
-            places = np.array([start_of[row] for row in rows], np.int32)
-            values = self.draft[stack].reshape(len(rows), -1)
-            flat, _ = lax.scan(_put_row, flat, (values, places))
+        for is_row, group in itertools.groupby(range(len(parts)), lambda i: bool(sources[i])):
+            if not is_row:
+                pieces += self.draft.arrays(parts[i] for i in group)
+                continue
+            order = np.concatenate([places[x[0]] for i in group if (x := sources[i])])
+            taken = pool.at[order.astype(np.int32)].get(
+                mode="promise_in_bounds", wrap_negative_indices=False
+            )
+            pieces.append(taken.ravel())
+        # On a CPU, XLA would fuse a concatenation of few pieces into one very slow kernel.
+        flat, start = jnp.zeros_like(joining.outvars[0].aval), 0
+        for piece in pieces:
+            flat, start = lax.dynamic_update_slice(flat, piece, [start]), start + piece.size
         return [flat]
-
-
-def _put_row(flat: Operand, row: tuple[Operand, Operand]) -> tuple[Operand, None]:
-    """A scatter would do this an entry at a time on a CPU."""
-    return lax.dynamic_update_slice(flat, row[0], row[1:], allow_negative_indices=False), None
 
 
 def _is_flat(atom: Atom) -> bool:
