@@ -10,6 +10,7 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")  # virtual ones, for the tests
 import jax
 import pytest
 
+import hvp
 from hvp._compiler.config import Target, configured
 
 # The tests' programs are tiny, and most of their time would go into optimizing them.
@@ -28,6 +29,14 @@ jax.config.update("jax_numpy_dtype_promotion", "strict")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def without_old_programs():
+    """Each compiled program maps memory, and a process may have only some 65,000 maps."""
+    yield
+    hvp.clear_caches()
+    jax.clear_caches()
 
 
 @pytest.fixture

@@ -29,7 +29,12 @@ CALLS = {
 @pytest.fixture
 def long_products(configure):
     """Call it to make every product from then on count as long."""
-    return lambda: configure(long_product_bytes=0)
+
+    def lengthen():
+        configure(long_product_bytes=0)
+        hvp.clear_caches()  # The tests count what is compiled.
+
+    return lengthen
 
 
 @pytest.mark.parametrize("name", quick_and_system(["cg"], [x for x in CALLS if x != "cg"]))

@@ -4,8 +4,6 @@ import os
 import jax
 import pytest
 
-import hvp
-
 if not os.environ.get("HVP_REQUIRE_TORCH") and importlib.util.find_spec("torch") is None:
     collect_ignore_glob = ["test_*.py"]
 
@@ -16,11 +14,3 @@ def true_float32(configure):
     configure(capability=(7, 5))
     with jax.default_matmul_precision("highest"):
         yield
-
-
-@pytest.fixture(autouse=True, scope="module")
-def without_old_programs():
-    """Each compiled program maps memory, and a process may have only some 65,000 maps."""
-    yield
-    hvp.clear_caches()
-    jax.clear_caches()
