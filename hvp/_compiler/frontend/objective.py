@@ -163,7 +163,7 @@ class Objective:
             with self.differentiating():
                 return trace(run, [*call.types, *ends.vector_types], [*call.names, *names])
 
-        if separated and self._is_straight(graphs[0]):
+        if separated and all(map(self._is_straight, (self._graphs[0], graphs[0]))):
             # Without loops, jvp gives linearize's equations sooner. An error comes again below.
             with contextlib.suppress(Exception):
                 graph = attempt(how := Differentiation(Mode.FORWARD, separated=False))
