@@ -9,6 +9,7 @@ import numpy as np
 from hvp._operators import exports, expressions, interface
 from hvp._operators.expressions import (
     Composition,
+    Congruence,
     DiagonalShift,
     Operation,
     Scaling,
@@ -207,6 +208,17 @@ class Operator(LinearMap):
             return diagonally_shifted(self, read_diagonal(self._space, s, "The shift s"))
         return _SymmetricExpression(Shift(read_scalar(s, self.dtype, "The shift s")), self)
 
+    def scaled(self, d: Scalar | PyTree) -> "Operator":
+        """diag(d)·A·diag(d), with d in any form that `shift` takes.
+
+        For d = 1/√p, it has the eigenvalues of diag(p)⁻¹·A. So it is a preconditioned matrix if p
+        is what an optimizer divides by, and a mass-weighted one if p holds masses.
+        """
+        if is_diagonal(d):
+            return diagonally_scaled(self, read_diagonal(self._space, d, "The scale d"))
+        factor = Scaling(read_scalar(d, self.dtype, "The scale d"))
+        return _SymmetricExpression(factor, _SymmetricExpression(factor, self))
+
     def block(self, wrt: Wrt) -> "Operator":
         """The rows and columns that `wrt` selects, such as one layer's.
 
@@ -273,3 +285,7 @@ def _applied(operation: Operation, *operands: LinearMap) -> Any:
 
 def diagonally_shifted(A: Operator, diagonal: Vector) -> Operator:
     return _SymmetricExpression(DiagonalShift(diagonal), A)
+
+
+def diagonally_scaled(A: Operator, diagonal: Vector) -> Operator:
+    return _SymmetricExpression(Congruence(diagonal, A._space), A)

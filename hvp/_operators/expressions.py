@@ -1,4 +1,4 @@
-"""Matrices that are made of others: sums, products, factors, shifts and blocks.
+"""Matrices that are made of others: sums, products, factors, shifts, scalings and blocks.
 
 A loop can build an expression that is deeper than Python's stack. So an expression is a flat list
 in postfix order, and neither the code here nor the pytree that holds the list is recursive.
@@ -17,8 +17,9 @@ import numpy as np
 from hvp._operators import blocks, interface
 from hvp._operators.fields import Fields
 from hvp._operators.products import BuiltIn, Products
-from hvp._operators.traits import BatchTerm, Traits
+from hvp._operators.traits import BatchTerm, OverBatches, Traits
 from hvp._params import vectors
+from hvp._params.diagonals import is_finite
 from hvp._params.space import Space, Vector
 from hvp._runtime import scalars
 from hvp._runtime.caches import jit
@@ -127,6 +128,48 @@ class DiagonalShift(_WithScalar):
         return (_add_to_each if is_block else _add_diagonal)(product, self.scalar, given)
 
 
+class Congruence(Operation):
+    """diag(d)·A·diag(d), which is semidefinite with A, whatever the signs of d."""
+
+    def __init__(self, diagonal: Vector, space: Space) -> None:
+        self.diagonal, self.space = diagonal, space
+
+    def multiply(self, node: Node, given: Vector, is_block: bool) -> Work:
+        scale = _scale_each if is_block else _scale_entries
+        return scale(self.diagonal, (yield node.operands[0], scale(self.diagonal, given)))
+
+    def batch_term(self, *terms: BatchTerm | None) -> BatchTerm | None:
+        (term,) = terms
+        return term and BatchTerm(_ScaledBatches(term.batches, self), term.factors)
+
+    def non_finite_hint(self) -> str:
+        hint = "The diagonal must be positive wherever it counts."
+        return "" if is_finite(self.space, self.diagonal) else hint
+
+
+class _ScaledBatches(Fields):
+    """Each batch's matrix is scaled like their sum."""
+
+    def __init__(self, inner: OverBatches, scaling: Congruence) -> None:
+        self._inner, self._scaling = inner, scaling
+        self.space, self.traceable = inner.space, inner.traceable
+
+    @property
+    def batch_count(self) -> int:
+        return self._inner.batch_count
+
+    @property
+    def keeps_order(self) -> bool:
+        return self._inner.keeps_order
+
+    def batch_quadratics(self, block: Vector) -> tuple[jax.Array, jax.Array]:
+        diagonal = self.space.convert(self._scaling.diagonal, self._scaling.space)
+        return self._inner.batch_quadratics(_scale_each(diagonal, block))
+
+    def for_compiling(self) -> Self:
+        return self._replace(_inner=self._inner.for_compiling())
+
+
 def read_scalar(value: Scalar, dtype: np.dtype, what: str, least: float = 0.0) -> jax.Array:
     """A finite number of at least this size. One that is traced is taken on trust."""
     scalars.require_real(value, what, " For a product, write A @ v.")
@@ -198,7 +241,8 @@ class Expression(BuiltIn):
         for part in parts:
             if isinstance(part, Traits | _WithScalar):
                 numbers += part.scalars if isinstance(part, Traits) else [part.scalar]
-        self._known: Traits = traits._replace(scalars=tuple(numbers))
+        hints = [x.non_finite_hint for x in operations if isinstance(x, Congruence)]
+        self._known: Traits = traits._replace(scalars=tuple(numbers), hints=(*traits.hints, *hints))
         return self._known
 
     def _settled(self) -> Self:
@@ -317,3 +361,5 @@ def _add_diagonal(product: Vector, diagonal: Vector, vector: Vector) -> Vector:
 
 
 _add_to_each = jax.vmap(_add_diagonal, in_axes=(0, None, 0))
+_scale_entries = jit(vectors.multiply)
+_scale_each = jax.vmap(_scale_entries, in_axes=(None, 0))

@@ -24,23 +24,6 @@ class LowRankUpdate(BuiltIn, Operator):
         return vectors.add(vectors.combine(along, self._block), self._multiple, vector)
 
 
-class DiagonallyPreconditioned(BuiltIn, Operator):
-    """P^(−1/2)·A·P^(−1/2) for a diagonal P. It has the eigenvalues of P⁻¹·A, and is symmetric."""
-
-    def __init__(self, inner: Operator, diagonal: Vector) -> None:
-        self._inner, self._space = inner, inner._space
-        self._scale = self._space.masked(tuple(map(jax.lax.rsqrt, diagonal)))
-
-    @by_vector
-    def _apply(self, vector: Vector) -> Vector:
-        product = self._inner._apply(vectors.multiply(self._scale, vector), False)
-        return vectors.multiply(self._scale, product)
-
-    def _traits(self) -> Traits:
-        traits, hint = super()._traits(), "The diagonal must be positive wherever it counts."
-        return traits._replace(hints=(*traits.hints, lambda: hint))
-
-
 class CheapOnly(Wrapper, Operator):
     """An operator whose solvers take its own products for exact, for a caller who checks itself."""
 

@@ -8,9 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from hvp._compiler.options import Precision
-from hvp._operators.base import Operator
+from hvp._operators.base import Operator, diagonally_scaled
 from hvp._operators.interface import space_of
-from hvp._operators.structured import DiagonallyPreconditioned
 from hvp._optax.transformation import (
     Loss,
     Setup,
@@ -227,9 +226,9 @@ class _Tracker:
         H = loss.hessian(params)
         if self.adam is not None:
             moment = space_of(H).from_leaves(jax.tree.leaves(state.second_moment))
-            return DiagonallyPreconditioned(H, self.adam.diagonal(moment, state.step))
+            return preconditioned(H, self.adam.diagonal(moment, state.step))
         if diagonal is not None:
-            return DiagonallyPreconditioned(H, space_of(H).to_vector(diagonal, "diagonal")[0])
+            return preconditioned(H, space_of(H).to_vector(diagonal, "diagonal")[0])
         return H
 
     def _measure(self, A: Operator, state: SharpnessState) -> SharpnessState:
@@ -283,3 +282,7 @@ def _mix(space: Space, known: tuple[PyTree, ...], key: jax.Array) -> tuple[PyTre
 
 
 _warm_start = jit(_mix, static_argnums=0)
+
+
+def preconditioned(A: Operator, diagonal: Vector) -> Operator:
+    return diagonally_scaled(A, space_of(A).masked(tuple(map(jax.lax.rsqrt, diagonal))))

@@ -18,7 +18,7 @@ from hvp._runtime.types import PyTree
 
 
 def is_diagonal(given: PyTree) -> bool:
-    """Whether a shift is meant as more than one number."""
+    """Whether a shift or a scale is meant as more than one number."""
     given = to_arrays(given)
     return bool(given.ndim) if is_array(given) else not jax.tree_util.all_leaves([given or 0])
 
@@ -36,10 +36,15 @@ def read_diagonal(space: Space, given: PyTree, name: str) -> Vector:
         if strangers := [path for path, x in by_path.items() if path not in known and _is_real(x)]:
             raise ValueError(f"{name} has {list_paths(strangers)}, which params has not.")
         diagonal = _spread(space, [_entry(by_path, x, space.dtype, name) for x in space.segments])
-    is_finite = _is_finite(space, diagonal)
-    if not isinstance(is_finite, jax.core.Tracer) and not processes.to_host(is_finite):
+    if not is_finite(space, diagonal):
         raise ValueError(f"{name} must be finite, but holds NaN or infinity.")
     return diagonal
+
+
+def is_finite(space: Space, vector: Vector) -> bool:
+    """A vector that is traced is taken on trust."""
+    found = _is_finite(space, vector)
+    return isinstance(found, jax.core.Tracer) or bool(processes.to_host(found))
 
 
 def _is_real(leaf: object) -> bool:

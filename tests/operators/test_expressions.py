@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import hvp
+from hvp._operators import interface
 from hvp._solvers.core import identity
-from tests.oracles import error, normal
+from tests.oracles import dense_hessian, error, flat, normal, small_network, squared_loss
 
 V, ROTATION = normal(0, 4), np.linalg.qr(normal(1, 4, 4))[0]
 DENSE = (ROTATION * np.float32([[0.5, 0.8, 0.9, 1]])) @ ROTATION.T
@@ -30,6 +31,14 @@ class Matrix(hvp.LinearMap):
 
     def matvec(self, v):
         return self.entries @ v
+
+
+class Loader:
+    def __init__(self, batches):
+        self.batches = batches
+
+    def __iter__(self):
+        return iter(self.batches)
 
 
 @pytest.mark.parametrize("name", LOOPS)
@@ -77,3 +86,38 @@ def test_a_factor_or_shift_that_leaves_no_matrix_is_refused(form):
             with pytest.raises(ValueError, match="must be finite in float32"):
                 operation(bad)
     assert not (form(0) * A @ V).any()
+
+
+def test_scaled_is_the_matrix_between_two_diagonals():
+    params, x, y = small_network()
+    H, dense = hvp.Hessian(squared_loss, params, x, y), dense_hessian(squared_loss, params, x, y)
+    by_leaf = {"b1": 2.0, "w1": np.float32([1, -2, 0, 3]), "w2": normal(5, 4, 2)}
+    spread = flat({k: np.broadcast_to(d, params[k].shape) for k, d in by_leaf.items()})
+    for given, d in [(by_leaf, spread), (spread, spread), (-3.0, np.full(24, 3.0))]:
+        A, expected = H.scaled(given), d[:, None] * dense * d
+        assert error(A.to_dense(), expected) < 1e-5
+        assert error(flat(jax.jit(lambda A: A @ params)(A)), expected @ flat(params)) < 1e-5
+    top = hvp.eigsh(H.scaled(by_leaf), 2)
+    assert error(top.values, np.linalg.eigvalsh(spread[:, None] * dense * spread)[:-3:-1]) < 1e-4
+    assert top.vector(0).keys() == params.keys()
+    with pytest.raises(ValueError, match="The scale d must be finite"):
+        H.scaled(by_leaf | {"b1": np.inf})
+
+
+def test_scaled_keeps_true_products_and_semidefiniteness(gpu_rewrites):
+    params, x, y = small_network()
+    H = hvp.Hessian(squared_loss, params, x, y, precision="fast")
+    assert interface.exact(H.scaled(normal(6, 24))).eps == interface.exact(H).eps < H.eps
+    F = hvp.EmpiricalFisher(lambda w, x: x @ w, jnp.zeros(3), x)
+    assert interface.traits_of(F.scaled(np.float32([1, -1, 2]))).is_semidefinite()
+
+
+@pytest.mark.parametrize("kind", [list, Loader])
+def test_scaled_keeps_the_batches(kind):
+    curvatures, d = normal(7, 10, 4), np.float32([1, 5, 0, -2])
+    H = hvp.Hessian.from_batches(
+        lambda w, c: jnp.sum(c[0] * w**2) / 2, jnp.ones(4), kind(curvatures[:, None])
+    )
+    found, of_batches = hvp.trace(3 * H.scaled(d)), 3 * curvatures @ d**2
+    assert error(found.value, of_batches.mean()) < 1e-5
+    assert error(found.data_stderr, of_batches.std(ddof=1) / np.sqrt(10)) < 1e-3
