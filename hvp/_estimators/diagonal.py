@@ -1,5 +1,6 @@
 """`diagonal`: the entries Aᵢᵢ, each with an error bar."""
 
+import contextlib
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,17 +12,21 @@ from hvp._estimators import probing
 from hvp._operators import interface
 from hvp._operators.base import Operator
 from hvp._operators.interface import space_of
+from hvp._operators.traits import Allowance
 from hvp._params import packing, vectors
 from hvp._params.forms import ArrayForm, Form
 from hvp._params.space import Space, Vector
 from hvp._results.archive import FilePath
 from hvp._results.base import Result, describe
+from hvp._results.progress import Bar
 from hvp._results.status import Status
 from hvp._runtime.caches import jit
 from hvp._runtime.types import Array, Key, PyTree
 from hvp._solvers.core import arguments, derivatives
 from hvp._solvers.core.driver import run
 from hvp._solvers.core.watch import read_watch
+
+_MOST_PRODUCTS, _SAMPLES = 256, 64
 
 
 @jax.tree_util.register_dataclass
@@ -110,11 +115,17 @@ def diagonal(
         Array([1., 2., 4.], dtype=float32)
     """
     A = arguments.operator(A)
-    budget, zero = arguments.budget(max_products, 256, least=2), np.zeros((), A.dtype)
+    budget, zero = arguments.budget(max_products, _MOST_PRODUCTS, least=2), np.zeros((), A.dtype)
     watch = read_watch(A, "diagonal", budget, progress, checkpoint, checkpoint_every)
     saved = watch.saved_options()
-    solver, inputs = probing.prepare(A, "diagonal", "entry", budget, zero, zero, key, saved)
-    outcome = run(solver, A, inputs, None, watch, derivatives.refused("diagonal"))
+    samples = _SAMPLES if max_products is None else budget
+    bar = watch.bar and Bar("diagonal", None, at_once=progress is True, unit="batches")
+    allowance = Allowance(budget, samples, arguments.seed(key), bar.show if bar else None)
+    with contextlib.closing(bar) if bar else contextlib.nullcontext():
+        outcome = probing.without_probes(A, "entry", allowance, saved)
+    if outcome is None:
+        solver, inputs = probing.prepare(A, "diagonal", "entry", budget, zero, zero, key, saved)
+        outcome = run(solver, A, inputs, None, watch, derivatives.refused("diagonal"))
     ok = _is_finite(outcome.status)
     arguments.warn_of_nan(A, "diagonal met NaN or infinity in a product, so it is NaN.", ok)
     value, stderr = outcome.value, outcome.stderr

@@ -13,6 +13,7 @@ from true float32 ones.
 """
 
 import abc
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -24,6 +25,7 @@ import numpy as np
 from hvp._operators import interface
 from hvp._operators.base import Operator
 from hvp._operators.interface import space_of
+from hvp._operators.traits import Allowance, Diagonal, student_factor
 from hvp._params import draws, vectors
 from hvp._params.space import Space, Vector
 from hvp._results.status import RUNNING, Status
@@ -139,17 +141,7 @@ class _Estimator(Solver):
 
     def _samples(self, left: Vector, right: Vector) -> Vector:
         """For each pair of rows, the wanted sums over their entrywise product."""
-
-        def sums(entries: Vector) -> Vector:
-            if self.detail == "entry":
-                return entries
-            parts = self.space.by_segment(entries) if self.detail == "leaf" else entries
-            each = jnp.stack([jnp.sum(part) for part in parts])
-            total = jnp.sum(each)
-            if self.groups is not None:
-                each = jnp.stack([jnp.sum(each[np.array(group)]) for group in self.groups])
-            return (total, each) if self.detail == "leaf" else (total,)
-
+        sums = functools.partial(_sums, self.space, self.detail, self.groups)
         return jax.vmap(sums)(vectors.multiply(left, right))
 
     def _zero_sums(self) -> Vector:
@@ -157,6 +149,17 @@ class _Estimator(Solver):
             return self.space.zeros()
         shapes = [(), (len(self.groups or self.space.segments),)] if self.detail == "leaf" else [()]
         return tuple(jnp.zeros(shape, self.space.dtype) for shape in shapes)
+
+
+def _sums(space: Space, detail: Detail, groups: Groups | None, entries: Vector) -> Vector:
+    if detail == "entry":
+        return entries
+    parts = space.by_segment(entries) if detail == "leaf" else entries
+    each = jnp.stack([jnp.sum(part) for part in parts])
+    total = jnp.sum(each)
+    if groups is not None:
+        each = jnp.stack([jnp.sum(each[np.array(group)]) for group in groups])
+    return (total, each) if detail == "leaf" else (total,)
 
 
 def _summed(samples: Vector) -> Vector:
@@ -271,8 +274,7 @@ class Sampling(_Estimator):
     def _estimate(self, inputs: Inputs, state: State) -> tuple[Vector, Vector, Vector]:
         """The values, their standard errors from sampling, and the noise of the products."""
         probes = state.probes.astype(self.space.dtype)
-        # Student's factor, so that two standard errors cover 95% with few probes too.
-        student = 1 + 1.2 / (probes - 1) + 1.4 / (probes - 1) ** 2 + 3 / (probes - 1) ** 4
+        student = student_factor(probes)
         stderr = tuple(student * jnp.sqrt(s / (probes * (probes - 1))) for s in state.scatter)
         noise = [jnp.abs(a) + jnp.abs(b) for a, b in zip(state.known, state.mean, strict=True)]
         if self.detail != "entry":
@@ -348,6 +350,28 @@ def _checked(outcome: Estimate) -> Estimate:
     value, stderr = jax.tree.map(lambda x: jnp.where(is_bad, jnp.nan, x), outcome[:2])
     status = first_status((is_bad, Status.NON_FINITE), (True, outcome.status))
     return Estimate(value, stderr, status, outcome.products)
+
+
+def without_probes(
+    A: Operator,
+    detail: Detail,
+    allowance: Allowance,
+    saved: dict[str, Any],
+    groups: Groups | None = None,
+) -> Estimate | None:
+    """From the diagonal, if A can give that itself. A saved run of probes goes on as it began."""
+    if space_of(A).size <= min(allowance.passes, _LARGEST_EXACT):
+        allowance = allowance._replace(passes=0)  # Reading it from products is exact too.
+    found = None if saved else interface.diagonal_of(A, allowance)
+    return found and _from_diagonal(space_of(A), detail, groups, found)
+
+
+@functools.partial(jit, static_argnums=(0, 1, 2))
+def _from_diagonal(
+    space: Space, detail: Detail, groups: Groups | None, diagonal: Diagonal
+) -> Estimate:
+    value, stderr = (_sums(space, detail, groups, x) for x in diagonal[:2])
+    return _checked(Estimate(value, stderr, jnp.int32(Status.CONVERGED), diagonal.passes))
 
 
 def prepare(

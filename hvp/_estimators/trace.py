@@ -13,6 +13,7 @@ from hvp._estimators import data_error, probing
 from hvp._operators import interface
 from hvp._operators.base import Operator
 from hvp._operators.interface import space_of
+from hvp._operators.traits import Allowance
 from hvp._params.selection import subspace
 from hvp._params.space import Space
 from hvp._results import plots
@@ -96,7 +97,8 @@ def trace(
     P projects on a Krylov space that holds the large eigenvalues, which cause most of the variance
     of plain sampling. The idea is that of Meyer, Musco, Musco and Woodruff, "Hutch++: optimal
     stochastic trace estimation" (2021). It stops when stderr ≤ max(rtol·|value|, atol), or when the
-    error is down to rounding. Up to n = 64 it reads the diagonal exactly.
+    error is down to rounding. Up to n = 64 it reads the diagonal exactly. The trace of a `KFAC`
+    or its powers is exact at any size, and takes no products.
 
     Args:
         A: An `Operator` or a symmetric matrix.
@@ -125,11 +127,11 @@ def trace(
     detail: probing.Detail = "leaf" if by else "total"
     watch = read_watch(A, "trace", None, progress, checkpoint, checkpoint_every)
     saved = watch.saved_options()
+    outcome = probing.without_probes(A, detail, Allowance(0, 0, arguments.seed(key)), saved, groups)
     blocks, width = (
         data_error.probes_for(A, budget, watch.checkpoint, saved) if has_batches else (0, 0)
     )
-    budget -= blocks * width
-    solver, inputs = probing.prepare(A, "trace", detail, budget, rtol, atol, key, saved, groups)
+    budget, data_stderr = budget - blocks * width, None
 
     def estimate(A: Operator, inputs: probing.Inputs) -> tuple[probing.Estimate, jax.Array | None]:
         inputs = arguments.on_device(inputs, space_of(A))
@@ -139,9 +141,10 @@ def trace(
         error = data_error.data_stderr(term.batches, inputs.seed, blocks, width, watch.checkpoint)
         return outcome, _scaled(*arguments.on_device((error, term.factors)))
 
-    outcome, data_stderr = derivatives.with_derivative(
-        estimate, derivatives.refused("trace"), A, inputs
-    )
+    if outcome is None:
+        solver, inputs = probing.prepare(A, "trace", detail, budget, rtol, atol, key, saved, groups)
+        refusal = derivatives.refused("trace")
+        outcome, data_stderr = derivatives.with_derivative(estimate, refusal, A, inputs)
     ok, products, pairs = _summarize(outcome, blocks * width)
     value, stderr = outcome.value[0], outcome.stderr[0]
     if fetched := arguments.fetch(outcome.status, value, stderr, products, rtol, atol):

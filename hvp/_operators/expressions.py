@@ -17,10 +17,10 @@ import numpy as np
 from hvp._operators import blocks, interface
 from hvp._operators.fields import Fields
 from hvp._operators.products import BuiltIn, Products
-from hvp._operators.traits import BatchTerm, OverBatches, Traits
+from hvp._operators.traits import Allowance, BatchTerm, Diagonal, OverBatches, Traits
 from hvp._params import vectors
 from hvp._params.diagonals import is_finite
-from hvp._params.space import Space, Vector
+from hvp._params.space import Space, Vector, jit_on_mesh
 from hvp._runtime import scalars
 from hvp._runtime.caches import jit
 from hvp._runtime.types import Scalar
@@ -49,6 +49,10 @@ class Operation(Fields, abc.ABC):
     @abc.abstractmethod
     def multiply(self, node: Node, given: Vector, is_block: bool) -> Work: ...
 
+    def diagonal_of(self, space: Space, *operands: Diagonal) -> Diagonal:
+        """From those of the operands, which a `Composition` cannot do."""
+        raise NotImplementedError
+
     def spaces(self, *operands: Node) -> tuple[Space, Space]:
         return operands[0].space, operands[0].image
 
@@ -65,6 +69,12 @@ class Sum(Operation):
         left = yield from _between(node.operands[0], node.space, node.image, given, is_block)
         right = yield from _between(node.operands[1], node.space, node.image, given, is_block)
         return tuple(map(jnp.add, left, right))
+
+    def diagonal_of(self, space: Space, *operands: Diagonal) -> Diagonal:
+        # The errors add, and not their squares, since both sides may have had the same samples.
+        left, right = operands
+        value, stderr = jax.tree.map(jnp.add, left[:2], right[:2])
+        return Diagonal(value, stderr, jnp.maximum(left.passes, right.passes))
 
     def spaces(self, *operands: Node) -> tuple[Space, Space]:
         left, right = operands
@@ -108,6 +118,11 @@ class Scaling(_WithScalar):
     def multiply(self, node: Node, given: Vector, is_block: bool) -> Work:
         return vectors.scale(self.scalar, (yield node.operands[0], given))
 
+    def diagonal_of(self, space: Space, *operands: Diagonal) -> Diagonal:
+        ((value, stderr, passes),) = operands
+        size = jnp.abs(self.scalar)
+        return Diagonal(vectors.scale(self.scalar, value), vectors.scale(size, stderr), passes)
+
     def batch_term(self, *terms: BatchTerm | None) -> BatchTerm | None:
         (term,) = terms
         return term and BatchTerm(term.batches, (*term.factors, self.scalar))
@@ -116,6 +131,10 @@ class Scaling(_WithScalar):
 class Shift(_WithScalar):
     def multiply(self, node: Node, given: Vector, is_block: bool) -> Work:
         return vectors.add((yield node.operands[0], given), self.scalar, given)
+
+    def diagonal_of(self, space: Space, *operands: Diagonal) -> Diagonal:
+        ones = space.masked(tuple(map(jnp.ones_like, space.zeros())))
+        return operands[0]._replace(value=vectors.add(operands[0].value, self.scalar, ones))
 
 
 class DiagonalShift(_WithScalar):
@@ -127,6 +146,9 @@ class DiagonalShift(_WithScalar):
         product = yield node.operands[0], given
         return (_add_to_each if is_block else _add_diagonal)(product, self.scalar, given)
 
+    def diagonal_of(self, space: Space, *operands: Diagonal) -> Diagonal:
+        return operands[0]._replace(value=vectors.add(operands[0].value, 1, self.scalar))
+
 
 class Congruence(Operation):
     """diag(d)·A·diag(d), which is semidefinite with A, whatever the signs of d."""
@@ -137,6 +159,10 @@ class Congruence(Operation):
     def multiply(self, node: Node, given: Vector, is_block: bool) -> Work:
         scale = _scale_each if is_block else _scale_entries
         return scale(self.diagonal, (yield node.operands[0], scale(self.diagonal, given)))
+
+    def diagonal_of(self, space: Space, *operands: Diagonal) -> Diagonal:
+        squares = vectors.multiply(self.diagonal, self.diagonal)
+        return _changed(operands[0], functools.partial(vectors.multiply, squares))
 
     def batch_term(self, *terms: BatchTerm | None) -> BatchTerm | None:
         (term,) = terms
@@ -236,6 +262,9 @@ class Expression(BuiltIn):
         )
         if all(isinstance(x, Scaling) for x in operations):
             traits = traits._replace(error_bound=operands[0].error_bound)
+        is_entrywise = not any(isinstance(x, Composition) for x in operations)
+        if is_entrywise and all(x.diagonal for x in operands):
+            traits = traits._replace(diagonal=functools.partial(_diagonal_of_parts, self._parts))
         # Checkpoints hold the scalars in this order.
         numbers: list[jax.Array | Vector] = []
         for part in parts:
@@ -262,7 +291,7 @@ class Wrapper(BuiltIn):
 
     def _traits(self) -> Traits:
         inner = self._inner._traits()
-        return Traits.inherited([inner], is_compiled=inner.is_queued)
+        return Traits.inherited([inner], is_compiled=inner.is_queued, diagonal=inner.diagonal)
 
     def _settled(self) -> Self:
         settled = super()._settled()
@@ -292,7 +321,12 @@ class Block(Wrapper):
             is_compiled=self._space.layout.mesh is None,
             semidefinite=inner.semidefinite,
             gram_like=inner.gram_like,
+            diagonal=inner.diagonal and self._diagonal,
         )
+
+    def _diagonal(self, allowance: Allowance) -> Diagonal | None:
+        whole, space = interface.diagonal_of(self._inner, allowance), self._inner._space
+        return whole and _changed(whole, lambda x: _moved(self._space, space, x, False))
 
 
 @functools.partial(jit, static_argnums=(0, 1, 3))
@@ -318,6 +352,38 @@ def fold(
         else:
             answers.append(of_matrix(part))
     return answers[0]
+
+
+def _diagonal_of_parts(parts: Sequence[Any], allowance: Allowance) -> Diagonal | None:
+    found: dict[int, Diagonal | None] = {}
+    for part in parts:
+        if isinstance(part, Products) and id(part) not in found:
+            found[id(part)] = interface.diagonal_of(part, allowance)
+            if found[id(part)] is None:
+                return None
+
+    def combined(part: Operation, *below: tuple[Node, Diagonal]) -> tuple[Node, Diagonal]:
+        nodes, diagonals = zip(*below, strict=True)
+        space, image = part.spaces(*nodes)
+        diagonal = _combined(space, tuple(x.space for x in nodes), part, diagonals)
+        return Node(part, nodes, space, image), diagonal
+
+    return fold(parts, lambda x: (_node_of(x), found[id(x)]), combined)[1]
+
+
+def _combine(
+    space: Space, sources: Sequence[Space], operation: Operation, diagonals: Sequence[Diagonal]
+) -> Diagonal:
+    pairs = zip(diagonals, sources, strict=True)
+    alike = (_changed(x, functools.partial(space.convert, source=own)) for x, own in pairs)
+    return operation.diagonal_of(space, *alike)
+
+
+_combined = jit_on_mesh(_combine, (0, 1))
+
+
+def _changed(diagonal: Diagonal, change: Callable[[Vector], Vector]) -> Diagonal:
+    return Diagonal(change(diagonal.value), change(diagonal.stderr), diagonal.passes)
 
 
 def _node_of(matrix: Products) -> Node:

@@ -11,7 +11,7 @@ import jax
 
 from hvp._compiler.plan.memory import show_bytes
 from hvp._operators.products import Products, refuse_host_work
-from hvp._operators.traits import Traits
+from hvp._operators.traits import Allowance, Diagonal, Traits
 from hvp._params.forms import ArrayForm, Form
 from hvp._params.space import Space, Vector, rebuild
 from hvp._runtime import processes
@@ -30,6 +30,12 @@ def space_of(A: Products) -> Space:
 
 def traits_of(A: Products) -> Traits:
     return A._traits()
+
+
+def diagonal_of(A: Products, allowance: Allowance) -> Diagonal | None:
+    """None if only products can give it."""
+    read = A._traits().diagonal
+    return read(allowance) if read else None
 
 
 def exact(A: Matrix) -> Matrix | None:

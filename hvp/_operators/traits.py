@@ -7,7 +7,7 @@ import jax
 
 from hvp._compiler.plan.report import Plan
 from hvp._params.space import Space, Vector
-from hvp._runtime.types import PyTree, Scalar
+from hvp._runtime.types import Array, PyTree, Scalar
 from hvp._runtime.xla import is_traced
 
 
@@ -35,6 +35,30 @@ class BatchTerm(NamedTuple):
     factors: tuple[jax.Array, ...] = ()  # The innermost comes first.
 
 
+class Allowance(NamedTuple):
+    """What may be spent on a diagonal."""
+
+    passes: int  # backward passes over the data; with none, only a closed form will do
+    samples: int  # of those, if it cannot be exact
+    seed: Array
+    after_batch: Callable[[int], None] | None = None  # It is told how many are done.
+
+
+class Diagonal(NamedTuple):
+    value: Vector
+    stderr: Vector  # zero where it is exact
+    passes: jax.Array
+
+
+def student_factor(draws: Any) -> Any:
+    """Widens the standard error of a mean, so that two of them cover 95% with few draws too."""
+    return 1 + 1.2 / (draws - 1) + 1.4 / (draws - 1) ** 2 + 3 / (draws - 1) ** 4
+
+
+ReadDiagonal = Callable[[Allowance], Diagonal | None]
+"""Gives the diagonal without products, or None if it finds that it cannot."""
+
+
 class Traits(NamedTuple):
     """Making one reads no array and computes nothing, so whatever would is a function."""
 
@@ -58,6 +82,7 @@ class Traits(NamedTuple):
     error_bound: Callable[[], Scalar | None] = lambda: None
     batch_term: BatchTerm | None = None  # its one term over batches, if it has exactly one
     damped_inverse: Callable[[PyTree], Any] = lambda damping: None  # in closed form
+    diagonal: ReadDiagonal | None = None
 
     @staticmethod
     def inherited(operands: Sequence["Traits"], **own: Any) -> "Traits":

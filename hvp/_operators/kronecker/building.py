@@ -17,6 +17,7 @@ from hvp._compiler.frontend.objective import Objective
 from hvp._operators.kronecker import criterion, examples
 from hvp._operators.kronecker.effort import Extent
 from hvp._operators.kronecker.examples import Layout, Measurement
+from hvp._operators.kronecker.factors import Spectra
 from hvp._operators.kronecker.layers import Layer
 from hvp._operators.kronecker.plan import KroneckerPlan, Treatment, describe
 from hvp._operators.kronecker.statistics import (
@@ -47,6 +48,7 @@ class Factored(NamedTuple):
     space: Space
     layers: tuple[Layer, ...]
     bases: list[Bases]
+    spectra: list[Spectra]
     eigenvalues: Vector  # each in the place of one entry of its layer
     plan: KroneckerPlan
 
@@ -79,14 +81,14 @@ class Builder:
         if self._extent.is_few and not seemed_few:  # as most rows are masked
             self._treatments.clear()
             space, sums, rows = self._pass(iter(self._calls()), None, is_last=not has_second)
-        bases, eigenvalues = _eigenbases(sums, rows, len(layers))
+        bases, spectra, eigenvalues = _eigenbases(sums, rows, len(layers))
         if has_second:
             eigenvalues.clear()
             sums = self._pass(iter(self._calls()), bases, is_last=True)[1]
             eigenvalues = sums.eigenvalues
         values = _placed(space, layers, sums.diagonal, eigenvalues)
         plan = describe(space, list(self._treatments), self._settings.largest_factor, corrected)
-        return Factored(space, layers, bases, values, plan)
+        return Factored(space, layers, bases, spectra, values, plan)
 
     def _after_looking_ahead(self) -> Iterator[tuple[Call, float]]:
         """The first pass's batches. Some are read at once, to learn whether there are few rows."""
@@ -304,7 +306,7 @@ class _Orientation(NamedTuple):
 
 def _eigenbases(
     sums: Sums, rows: Mapping[tuple[int, bool], int], count: int
-) -> tuple[list[Bases], dict[int, jax.Array]]:
+) -> tuple[list[Bases], list[Spectra], dict[int, jax.Array]]:
     """Takes the factors of `count` layers out of `sums`, so that each is freed once it is done."""
 
     def taken(key: tuple[int, bool]) -> _Orientation:
@@ -318,20 +320,21 @@ def _eigenbases(
         if number == count - 1 or sum(x.nbytes for x in jax.tree.leaves(waiting)) > _BYTES_AT_ONCE:
             found += _diagonalized(waiting)
             waiting.clear()
-    return [bases for bases, _ in found], dict(enumerate(values for _, values in found))
+    return [x[0] for x in found], [x[1] for x in found], dict(enumerate(x[2] for x in found))
 
 
 @jit
-def _diagonalized(layers: list[list[_Orientation]]) -> list[tuple[Bases, jax.Array]]:
+def _diagonalized(layers: list[list[_Orientation]]) -> list[tuple[Bases, Spectra, jax.Array]]:
     found = []
-    for trace, factors in map(_normalized, layers):
+    for traces, factors in map(_normalized, layers):
         (a, left), (g, right) = map(_spectrum, factors)
-        found.append(((left, right), trace[:, None, None] * a[:, :, None] * g[:, None]))
+        a, g = traces[0][:, None] * a, traces[1][:, None] * g
+        found.append(((left, right), (a, g), a[:, :, None] * g[:, None]))
     return found
 
 
-def _normalized(layer: list[_Orientation]) -> tuple[jax.Array, list[jax.Array]]:
-    """A layer's trace, and its two factors with a trace of 1.
+def _normalized(layer: list[_Orientation]) -> tuple[list[jax.Array], list[jax.Array]]:
+    """The traces of a layer's two factors, and those factors with a trace of 1.
 
     The Kronecker products of two orientations are replaced by the one with the same partial traces.
     """
@@ -340,14 +343,17 @@ def _normalized(layer: list[_Orientation]) -> tuple[jax.Array, list[jax.Array]]:
         return factor.sum(-1) if factor.ndim == 2 else jnp.trace(factor, axis1=1, axis2=2)
 
     def scaled(factor: jax.Array, share: jax.Array) -> jax.Array:
-        below = total * trace_of(factor)
-        by = jnp.where(below > 0, share / below, 0)
+        by = jnp.where(trace_of(factor) > 0, share / trace_of(factor), 0)
         return factor * by.reshape(-1, *[1] * (factor.ndim - 1))
 
     traces = [trace_of(a) / count * trace_of(g) for a, g, count in layer]
     total = functools.reduce(jnp.add, traces)
+    # A layer without slopes, as LoRA's first is before training, still has its inputs.
+    shares = [jnp.where(total > 0, x / total, 1 / len(layer)) for x in traces]
+    first = trace_of(layer[0].inputs) / layer[0].rows
+    second = jnp.where(first > 0, total / first, trace_of(layer[0].slopes))
     sides = ([pair[side ^ turn] for turn, pair in enumerate(layer)] for side in (0, 1))
-    return total, [functools.reduce(jnp.add, map(scaled, side, traces)) for side in sides]
+    return [first, second], [functools.reduce(jnp.add, map(scaled, side, shares)) for side in sides]
 
 
 def _spectrum(factor: jax.Array) -> tuple[jax.Array, jax.Array | None]:

@@ -10,10 +10,10 @@ from hvp._operators.base import Operator
 from hvp._operators.kronecker.statistics import Bases
 from hvp._operators.kronecker.views import View
 from hvp._operators.products import BuiltIn, by_vector
-from hvp._operators.traits import Traits
+from hvp._operators.traits import Diagonal, Traits
 from hvp._params import vectors
 from hvp._params.layout import gathered
-from hvp._params.space import Space, Vector
+from hvp._params.space import Space, Vector, jit_on_mesh
 from hvp._runtime.caches import jit
 
 _ROUNDINGS = 16
@@ -31,8 +31,12 @@ class _InEigenbasis(BuiltIn, Operator):
         return _product(self._space, self._views, self._bases, self._eigenvalues, vector)
 
     def _traits(self) -> Traits:
-        is_compiled = self._space.layout.mesh is None
-        return Traits(is_compiled=is_compiled, semidefinite=True, gram_like=True)
+        return Traits(
+            is_compiled=self._space.layout.mesh is None,
+            semidefinite=True,
+            gram_like=True,
+            diagonal=lambda _: _diagonal(self._space, self._views, self._bases, self._eigenvalues),
+        )
 
 
 def _multiply(
@@ -44,6 +48,18 @@ def _multiply(
 
 
 _product = jit(_multiply, static_argnums=(0, 1))
+
+
+def _weighted_squares(
+    space: Space, views: tuple[View, ...], bases: list[Bases], eigenvalues: Vector
+) -> Diagonal:
+    """Entry i is Σⱼ Qᵢⱼ²·λⱼ, and the squares of a Kronecker product are the squares' product."""
+    squares = jax.tree.map(jnp.square, bases)
+    leaves = _rotated(views, squares, space.to_leaves(eigenvalues), is_back=True)
+    return Diagonal(space.from_leaves(leaves), space.zeros(), jnp.int32(0))
+
+
+_diagonal = jit_on_mesh(_weighted_squares, (0, 1))
 
 
 def _rotated(

@@ -13,6 +13,7 @@ from hvp._compiler.options import Curvature, Options
 from hvp._operators.base import Operator
 from hvp._operators.kronecker.building import Builder
 from hvp._operators.kronecker.eigenbasis import _InEigenbasis, commuting, singular
+from hvp._operators.kronecker.factors import LayerFactors, Spectra, by_name
 from hvp._operators.kronecker.plan import KroneckerPlan
 from hvp._operators.kronecker.statistics import Settings
 from hvp._operators.kronecker.views import View
@@ -139,6 +140,7 @@ class KFAC(_InEigenbasis):
             views = tuple(layer.view for layer in found.layers)
             _InEigenbasis.__init__(self, found.space, views, found.bases, found.eigenvalues)
             self._plan = found.plan
+            self._spectra: Sequence[Spectra | None] = found.spectra
 
         return build
 
@@ -146,6 +148,17 @@ class KFAC(_InEigenbasis):
     def plan(self) -> KroneckerPlan:
         """How each leaf is treated. Print it."""
         return self._plan
+
+    @property
+    def factors(self) -> dict[str, LayerFactors]:
+        """By the path of its leaf, each layer that has Kronecker factors.
+
+        An entry has the factors `.inputs` and `.outputs`, their eigenvectors `.input_vectors` and
+        `.output_vectors`, the layer's `.eigenvalues`, and its entries' `.indices` in the leaf.
+        """
+        parts = zip(self._views, self._bases, self._spectra, strict=True)
+        layers = sorted(parts, key=lambda layer: layer[0].segment)
+        return by_name([LayerFactors(self._space, *x, self._eigenvalues) for x in layers])
 
     def power(self, p: Scalar, *, damping: Scalar | PyTree = 0.0) -> Operator:
         """(K + damping)ᵖ. A diagonal damping, as for `shift`, must be constant on each layer."""
@@ -210,8 +223,9 @@ class KFAC(_InEigenbasis):
             "layers": [[view.segment, view.shape, view.moves] for view in self._views],
             "plan": [self._plan.summary, self._plan.leaves],
         }
-        for number, pair in enumerate(self._bases):
-            entries |= {f"basis.{number}.{side}": to_host(x) for side, x in enumerate(pair)}
+        for name, pairs in (("basis", self._bases), ("spectrum", self._spectra)):
+            for number, pair in enumerate(pairs):
+                entries |= {f"{name}.{number}.{i}": to_host(x) for i, x in enumerate(pair or ())}
         if processes.is_first() or not processes.is_global(self):
             archive.write(path, "kfac", entries)
 
@@ -227,9 +241,19 @@ def _restore(saved: dict[str, Any]) -> KFAC:
         raise ValueError(f"{saved['eigenvalues'].shape} eigenvalues, for {space.size} entries")
     _InEigenbasis.__init__(self, space, views, *jax.device_put((bases, (saved["eigenvalues"],))))
     self._plan = KroneckerPlan(*_as_tuples(saved["plan"]))
+    self._spectra = [_saved_spectra(saved, number, view) for number, view in enumerate(views)]
     # This raises if the parts do not fit.
     jax.eval_shape(lambda vector: self._apply(vector, False), self._eigenvalues)
     return self
+
+
+def _saved_spectra(saved: dict[str, Any], number: int, view: View) -> Spectra | None:
+    """The first release did not save them."""
+    if f"spectrum.{number}.0" not in saved:
+        return None
+    groups, *sizes = view.shape
+    pair = (saved[f"spectrum.{number}.{i}"].reshape(groups, size) for i, size in enumerate(sizes))
+    return jax.device_put(tuple(pair))
 
 
 register_kind("kfac", _restore)
