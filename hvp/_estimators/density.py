@@ -58,6 +58,7 @@ class DensityResult(Result):
         self,
         ax: "Axes | None" = None,
         *,
+        kind: str = "density",
         xscale: str = "linear",
         sigma: Scalar | None = None,
         label: str | None = None,
@@ -67,16 +68,30 @@ class DensityResult(Result):
 
         Smoothing can hide a small negative tail, so each node is also a dot at the height of its
         own Gaussian. `xscale="symlog"` spreads out the bulk near zero, and by default smooths each
-        node in proportion to its size. To compare densities, draw them on one `ax`, each with
-        Matplotlib's `label`.
+        node in proportion to its size. `xscale="log"` draws the density of log₁₀|λ|, and `sigma`
+        is then in decades. `kind="rank"` draws |λ| against its estimated rank instead, on two log
+        axes. In both, negative eigenvalues get a dashed line of their own, and zeros are left out.
+        The few nodes nearest zero stand for all the eigenvalues about it, of either sign, so the
+        last bumps and steps there show only that more `steps` are needed.
+
+        To compare densities, draw them on one `ax`, each with Matplotlib's `label`.
         """
-        if xscale not in ("linear", "symlog"):
-            raise ValueError(f"xscale must be 'linear' or 'symlog', but is {xscale!r}.")
+        if kind not in ("density", "rank"):
+            raise ValueError(f"kind must be 'density' or 'rank', but is {kind!r}.")
+        if xscale not in ("linear", "symlog", "log"):
+            raise ValueError(f"xscale must be 'linear', 'symlog' or 'log', but is {xscale!r}.")
+        if kind == "rank" and (xscale == "symlog" or sigma is not None):
+            raise ValueError(
+                "kind='rank' has log axes and no smoothing. Leave out xscale and sigma."
+            )
         self._require_single("plot")
         nodes, weights = jax.device_get((self.nodes, self.weights))
-        return plots.density(
-            nodes, weights, self._size, xscale, self._width(sigma), ax, label, color
-        )
+        if kind == "rank":
+            return plots.ranks(nodes, weights, self._size, ax, label, color)
+        width = self._width(sigma)
+        if xscale == "log":
+            return plots.log_density(nodes, weights, self._size, width, ax, label, color)
+        return plots.density(nodes, weights, self._size, xscale, width, ax, label, color)
 
     def _width(self, sigma: Scalar | None) -> Any:
         return None if sigma is None else arguments.positive(sigma, "sigma", self.nodes.dtype)

@@ -1,6 +1,6 @@
 """Drawing plain arrays. Matplotlib is loaded only when there are no axes to draw on."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -127,6 +127,68 @@ def density(
     if grid[0] < 0 < grid[-1]:
         ax.axvline(0, color="0.7", linewidth=0.8, zorder=0)
     ax.legend(frameon=False)
+    return ax
+
+
+def _by_sign(
+    nodes: np.ndarray, weights: np.ndarray, ax: "Axes", label: str | None, color: "ColorType | None"
+) -> Iterator[tuple[np.ndarray, np.ndarray, dict[str, Any]]]:
+    """For a log axis: each sign's magnitudes, largest first, their weights, and a line's style."""
+    if not np.isfinite(nodes).all():
+        _say_not_finite(ax)
+        return
+    # The sign and size of anything smaller are those of rounding errors.
+    smallest = 10 * np.finfo(nodes.dtype).eps * np.abs(nodes).max()
+    if smallest == 0:
+        ax.text(0.5, 0.5, "Every eigenvalue is zero.", ha="center", transform=ax.transAxes)
+        return
+    names = ("positive", "negative") if label is None else (label, f"{label}, negative")
+    for sign, line, name in zip((1, -1), ("-", "--"), names, strict=True):
+        if (chosen := sign * nodes > smallest).any():
+            sizes, shares = sign * nodes[chosen].astype(float), weights[chosen].astype(float)
+            order = np.argsort(-sizes)
+            style = {"linestyle": line, "label": name, "color": color}
+            yield sizes[order], shares[order] / len(nodes), style
+            color = ax.lines[-1].get_color()
+    ax.legend(frameon=False)
+
+
+def log_density(
+    nodes: np.ndarray,
+    weights: np.ndarray,
+    size: int,
+    sigma: float | None,
+    ax: "Axes | None",
+    label: str | None,
+    color: "ColorType | None",
+) -> "Axes":
+    ax, width = _axes(ax), float(sigma or 0.1)
+    ax.set(xlabel="|eigenvalue|", ylabel="share of eigenvalues per decade")
+    for sizes, shares, style in _by_sign(nodes, weights, ax, label, color):
+        decades = np.log10(sizes)
+        grid = np.union1d(
+            np.linspace(decades[-1] - 4 * width, decades[0] + 4 * width, 1000), decades
+        )
+        curve = smooth(decades, shares, grid, np.asarray(width))
+        # Far less than one eigenvalue stands for none, and would stretch the axis.
+        ax.loglog(10**grid, np.where(curve > 0.004 / (size * width), curve, np.nan), **style)
+    return ax
+
+
+def ranks(
+    nodes: np.ndarray,
+    weights: np.ndarray,
+    size: int,
+    ax: "Axes | None",
+    label: str | None,
+    color: "ColorType | None",
+) -> "Axes":
+    ax = _axes(ax)
+    ax.set(xlabel="rank", ylabel="|eigenvalue|")
+    for sizes, shares, style in _by_sign(nodes, weights, ax, label, color):
+        # A node stands for the ranks after those of the larger nodes.
+        last_ranks = np.maximum(size * np.cumsum(shares), 1)
+        ax.loglog(np.r_[1, last_ranks], np.r_[sizes[0], sizes], drawstyle="steps-pre", **style)
     return ax
 
 

@@ -1,6 +1,9 @@
+import warnings
+
 import jax
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 from scipy.stats import norm, wasserstein_distance
 
 import hvp
@@ -96,6 +99,39 @@ def test_non_finite_operator():
     assert np.isnan(result.evaluate([0.0, 2.0])).all()
 
 
+def test_a_log_axis_shows_each_signs_share_where_it_lies():
+    values = np.repeat([100, 1, 0, -0.1], [10, 50, 15, 25])
+    ax = density(np.diag(values)).plot(Figure().subplots(), xscale="log")
+    assert ax.get_xscale() == "log"
+    assert [line.get_linestyle() for line in ax.lines] == ["-", "--"]
+    for line, parts in zip(ax.lines, [{2: 0.1, 0: 0.5}, {-1: 0.25}], strict=True):
+        decades = np.log10(line.get_xdata())
+        expected = sum(share * norm.pdf(decades, centre, 0.1) for centre, share in parts.items())
+        np.testing.assert_allclose(np.nan_to_num(line.get_ydata()), expected, atol=5e-3)
+
+
+def test_eigenvalues_against_rank_follow_a_power_law():
+    values = np.r_[100 / np.arange(1, 71), -1 / np.arange(1, 31)]
+    result = density(np.diag(values), steps=N, keep_basis=True)
+    ax = result.plot(Figure().subplots(), kind="rank", label="mine")
+    assert [line.get_label() for line in ax.lines] == ["mine", "mine, negative"]
+    assert len({line.get_color() for line in ax.lines}) == 1
+    for line, largest, count in zip(ax.lines, (100, 1), (70, 30), strict=True):
+        ranks, sizes = line.get_data()
+        wanted = np.arange(1, count + 1)
+        drawn = sizes[np.searchsorted(ranks, wanted - 0.5)]
+        np.testing.assert_allclose(drawn, largest / wanted, rtol=1e-3)
+
+
+@pytest.mark.parametrize("options", [{"kind": "rank"}, {"xscale": "log"}])
+@pytest.mark.parametrize(("entry", "words"), [(0, "is zero"), (np.nan, "not finite")])
+def test_log_axes_say_when_there_is_nothing_to_show(entry, words, options):
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        result = density(np.diag(np.full(N, entry)))
+    ax = result.plot(Figure().subplots(), **options)
+    assert words in ax.texts[0].get_text()
+
+
 def test_wrong_calls():
     with pytest.raises(ValueError, match="probes must be at least 1"):
         density(np.eye(N), probes=0)
@@ -103,3 +139,7 @@ def test_wrong_calls():
         density(np.eye(N), steps=N + 1, keep_basis=True)
     with pytest.raises(ValueError, match="sigma must be positive"):
         density(np.eye(N)).evaluate([0.0], sigma=0)
+    with pytest.raises(ValueError, match="kind must be"):
+        density(np.eye(N)).plot(kind="ranks")
+    with pytest.raises(ValueError, match="no smoothing"):
+        density(np.eye(N)).plot(kind="rank", sigma=0.1)
