@@ -13,7 +13,15 @@ from pathlib import Path
 from typing import Any, NoReturn, TextIO
 
 from hvp import ConvergenceWarning
-from hvp._cli import compilation_cache, diagnosis, interrupt, spectrum, stages, sweep
+from hvp._cli import (
+    compilation_cache,
+    diagnosis,
+    interrupt,
+    language_model,
+    spectrum,
+    stages,
+    sweep,
+)
 from hvp._cli.errors import InputError
 from hvp._runtime import processes
 
@@ -66,7 +74,8 @@ def _add_spectrum(commands: "argparse._SubParsersAction[argparse.ArgumentParser]
         allow_abbrev=False,
     )
     parser.set_defaults(run=spectrum.run)
-    _add_common(parser, "(loss, params, *args) or an hvp.Operator")
+    _add_common(parser, "(loss, params, *args) or an hvp.Operator", nargs="?")
+    _add_language_model(parser)
     add = parser.add_argument
     add(
         "--top",
@@ -114,6 +123,44 @@ def _add_spectrum(commands: "argparse._SubParsersAction[argparse.ArgumentParser]
     )
 
 
+def _add_language_model(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group(
+        "a causal language model on text, in place of FILE.py"
+    ).add_argument
+    add(
+        "--model",
+        type=_place,
+        metavar="ID_OR_FOLDER",
+        help="a hub id, a saved model, a PEFT adapter, or a run's folder of checkpoint-N folders",
+    )
+    add(
+        "--data",
+        type=_local_file,
+        metavar="FILE",
+        help='a text file, or JSON Lines with a field "text"',
+    )
+    add(
+        "--length",
+        type=_tokens,
+        metavar="L",
+        help=f"the most tokens in a sequence (default: {language_model.DEFAULT_LENGTH})",
+    )
+    add(
+        "--tokens",
+        type=_tokens,
+        metavar="N",
+        help=f"the most tokens to use in all (default: {language_model.DEFAULT_TOKENS})",
+    )
+    add(
+        "--batch-size",
+        type=_count,
+        metavar="B",
+        help="the most sequences in a batch "
+        f"(default: as many as hold {language_model.DEFAULT_BATCH_TOKENS} tokens)",
+    )
+    add("--tokenizer", type=_place, metavar="ID_OR_FOLDER", help="if the model came without one")
+
+
 def _add_check(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     parser = commands.add_parser(
         "check",
@@ -126,12 +173,13 @@ def _add_check(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") 
     _add_common(parser, "(loss, params, *args)")
 
 
-def _add_common(parser: argparse.ArgumentParser, returned: str) -> None:
+def _add_common(parser: argparse.ArgumentParser, returned: str, **target: Any) -> None:
     add = parser.add_argument
     add(
         "target",
         metavar="FILE.py[:FUNCTION]",
         help=f"a function, problem by default, that returns {returned}",
+        **target,
     )
     add(
         "--arg",
@@ -151,18 +199,29 @@ def _add_common(parser: argparse.ArgumentParser, returned: str) -> None:
     add("--no-cache", action="store_true", help="do not use JAX's persistent compilation cache")
 
 
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number of at least 1, got {text!r}")
+def _count(text: str, least: int = 1) -> int:
+    if not text.isdecimal() or int(text) < least:
+        raise argparse.ArgumentTypeError(
+            f"expected a whole number of at least {least}, got {text!r}"
+        )
     return int(text)
+
+
+_tokens = functools.partial(_count, least=2)  # The first token of a sequence is not predicted.
+
+
+def _place(text: str) -> str:
+    if not text:
+        raise argparse.ArgumentTypeError("expected a folder or an id on the hub, got ''")
+    return os.path.expanduser(text)  # noqa: PTH111 (a Path would drop the ./ that marks a folder)
 
 
 def _local_path(kind: str, text: str) -> Path:
     # As a Path, gs://bucket would quietly become the local folder gs:/bucket.
     if re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", text):
         raise argparse.ArgumentTypeError(
-            f"expected a local {kind}, got the URL {text!r}. Mount the bucket, or write to a "
-            f"local {kind} and copy that"
+            f"expected a local {kind}, got the URL {text!r}. Mount the bucket, or use a local "
+            f"{kind} and copy it"
         )
     if not text or (kind == "file" and Path(text).name in ("", "..", "-")):
         raise argparse.ArgumentTypeError(f"expected the name of a {kind}, got {text!r}")

@@ -37,6 +37,17 @@ def blaming_input(activity: str, *, always: bool = False) -> Iterator[None]:
         raise InputError(message) from error
 
 
+@contextlib.contextmanager
+def needing_package(feature: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        raise InputError(
+            f"{feature} needs a package that is missing: {error}. Install hvp with its extra "
+            '"transformers", or run: pip install torch transformers peft'
+        ) from error
+
+
 def _innermost_user_frame(error: BaseException) -> traceback.FrameSummary | None:
     if isinstance(error, SyntaxError) and error.filename:
         line = (error.text or "").strip()

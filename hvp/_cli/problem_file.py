@@ -119,7 +119,7 @@ def load(
         # JAX starts here, before it is known whether the problem needs the GPU for PyTorch too.
         if importlib.util.find_spec("torch"):
             share_the_gpu()
-        _find_devices((), require_gpu=True)
+        find_devices((), require_gpu=True)
     return function, sweep.points(options.arg or (), function, str(source))
 
 
@@ -132,10 +132,10 @@ def call(
     problem = source.call(functools.partial(function, **point.values))
     if isinstance(problem, tuple) and is_from_pytorch(problem[1]):
         share_the_gpu()
-    return problem, _find_devices(problem, options.require_gpu)
+    return problem, find_devices(problem, options.require_gpu)
 
 
-def _find_devices(problem: PyTree, require_gpu: bool) -> list[Device]:
+def find_devices(problem: PyTree, require_gpu: bool) -> list[Device]:
     try:
         jax.devices()
     except Exception as error:

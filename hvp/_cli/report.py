@@ -42,6 +42,23 @@ class Report:
         self._findings["device"] = name
         self.say(f"device: {name}")
 
+    def data(self, used: dict[str, Any]) -> None:
+        self._findings["data"] = used
+        extent = "the whole file" if used["whole_file"] else "as far as --tokens allows"
+        self.say(f"tokenizer: {used['tokenizer']}")
+        self.say(f"texts: {used['texts']:,} ({extent})")
+        self.say(
+            "sequences: {sequences:,}, padded to {batches:,} x {batch_size:,} x {length:,} "
+            "(batches x rows x tokens)".format(**used)
+        )
+        alone = f"; {used['left_out']:,} more left out, each alone in its sequence"
+        counts = "tokens: {tokens:,}, of which {predicted:,} are predicted".format(**used)
+        self.say(counts + (alone if used["left_out"] else ""))
+
+    def loss(self, value: float) -> None:
+        self._findings["loss"] = _number(value)
+        self.say(f"loss: {value:.6g}")
+
     def operator(self, operator: Operator, duration: Duration | None) -> None:
         self._findings["parameters"] = size = int(operator.shape[0])
         self.say(f"parameters: {size:,}")

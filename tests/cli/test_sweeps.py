@@ -4,14 +4,17 @@ import csv
 import json
 from pathlib import Path
 
+import matplotlib.image
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 
 import hvp
 from hvp._cli import command, sweep
 from tests.cli.test_command import (  # noqa: F401 (fixtures)
     EXACT,
     QUADRATIC,
+    TRACE,
     assert_refused,
     contents,
     isolated,
@@ -98,6 +101,60 @@ def test_any_stages_can_be_written(run, stages):
     assert result.status == 0
     names = {f"{stage}.npz" for stage in stages.split(",")}
     assert set(contents("out")) == names | {"summary.json", "spectrum.png"}
+
+
+@pytest.fixture
+def figures(monkeypatch):
+    """The figures that have been saved, by the name of their file."""
+    saved, save = {}, Figure.savefig
+
+    def keep(figure, path, **options):
+        saved[path.name] = figure
+        if path.name == "sweep.png":  # Drawing the others too would only take time.
+            save(figure, path, **options)
+
+    monkeypatch.setattr(Figure, "savefig", keep)
+    return saved
+
+
+def labelled(ax):
+    return {
+        label.strip(): line for line, label in zip(*ax.get_legend_handles_labels(), strict=True)
+    }
+
+
+def test_a_sweep_is_plotted_in_the_order_of_its_values(run, figures):
+    options = write("mine.py", NESTED), EXACT, "--by", "layer", "--top", "2", "--out", "out"
+    assert run(*options, "--arg", "scale=100,1,10", "--stages", "top,lowest,trace").status == 0
+    assert matplotlib.image.imread("out/sweep.png").std() > 0
+    panels = {ax.get_ylabel(): ax for ax in figures["sweep.png"].axes}
+    assert {(ax.get_xlabel(), ax.get_xscale()) for ax in panels.values()} == {("scale", "symlog")}
+    for line, slope in [
+        (labelled(panels["top eigenvalue"])["λ2"], 7),
+        (panels["lowest eigenvalue"].lines[0], -1),
+        (panels["trace"].lines[0], 28),
+        (labelled(panels["top eigenvalue by layer"])["head"], 5),
+        (labelled(panels["trace by layer"])["body/head"], 15),
+    ]:
+        np.testing.assert_allclose(line.get_xydata(), np.outer([1, 10, 100], [1, slope]), 1e-4)
+
+
+def test_a_sweep_over_two_names_has_a_line_for_each_text(run, figures):
+    write("mine.py", QUADRATIC, "def problem(_name, scale): return quadratic(scale)")
+    options = "mine.py", EXACT, "--stages", "trace,density", "--out", "out"
+    assert run(*options, "--arg", r"_name=$\bad$,b", "--arg", "scale=1,2").status == 0
+    traces, densities = figures["sweep.png"].axes
+    assert list(labelled(traces)) == [r"_name=\$\bad\$", "_name=b"]
+    assert labelled(traces)["_name=b"].get_xdata().tolist() == [1, 2]
+    assert labelled(densities)["_name=b, scale=2"].get_ydata()[0] == pytest.approx(120, 1e-4)
+
+
+def test_a_sweep_over_texts_is_plotted_despite_nan(run, figures):
+    write("mine.py", QUADRATIC, "def problem(scale): return quadratic(float(scale))")
+    assert run("mine.py", "--arg", "scale=nan,1", "--stages", "trace", "--out", "out").status == 1
+    (ax,) = figures["sweep.png"].axes
+    assert [label.get_text() for label in ax.get_xticklabels()] == ["nan", "1"]
+    np.testing.assert_allclose(ax.lines[0].get_ydata(), [np.nan, TRACE], 1e-2)
 
 
 def test_text_stays_text_in_the_table(run):
