@@ -13,7 +13,7 @@ from hvp._operators import interface
 from hvp._operators.base import Operator
 from hvp._operators.fields import Fields, default
 from hvp._operators.products import BuiltIn
-from hvp._operators.traits import BatchTerm, OverBatches, Traits
+from hvp._operators.traits import Allowance, BatchTerm, Diagonal, OverBatches, Traits
 from hvp._params.space import Space, Vector, zero_vector
 from hvp._params.trees import list_paths
 from hvp._results.checkpoints import Contents
@@ -42,6 +42,10 @@ class Source(Fields, abc.ABC):
 
     @abc.abstractmethod
     def contents(self) -> Contents: ...
+
+    def diagonal(self, allowance: Allowance) -> Diagonal | None:
+        """That of a Gauss-Newton or Fisher matrix, if squared gradients can give it."""
+        return None
 
     @property
     def block_size(self) -> int:
@@ -149,6 +153,7 @@ class Planned(BuiltIn, Operator):
             gram_like=self._kind is not Curvature.HESSIAN,
             error_bound=source.error_bound,
             batch_term=BatchTerm(cast(OverBatches, source)) if source.is_over_batches else None,
+            diagonal=None if self._kind is Curvature.HESSIAN else source.diagonal,
         )
         return self._known
 

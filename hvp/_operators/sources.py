@@ -1,5 +1,6 @@
 """Sources of a curvature matrix's products: the compiler's programs, or another framework."""
 
+import abc
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,14 +13,16 @@ import numpy as np
 from hvp._compiler.frontend.call import Call
 from hvp._compiler.frontend.fresh import has_own_rules
 from hvp._compiler.frontend.written import Written
-from hvp._compiler.options import Options
+from hvp._compiler.options import Curvature, Options
 from hvp._compiler.plan.linearization import Linearization
 from hvp._compiler.plan.planner import linearize
 from hvp._compiler.plan.report import Plan
 from hvp._compiler.plan.trial import MOST_TRIAL_ERROR
 from hvp._operators import blocks, interface
+from hvp._operators.kronecker.squares import Visit, diagonal_over
 from hvp._operators.measuring import measure_asymmetry
 from hvp._operators.planned import ERROR_MARGIN, Planned, Source
+from hvp._operators.traits import Allowance, Diagonal
 from hvp._params.space import Space, Vector
 from hvp._problems.contents import of_one_call
 from hvp._problems.protocol import Evidence, Host
@@ -56,6 +59,18 @@ class Compiled(Source):
             eps = _accepted_eps(float(max(jax.device_get(found))))
             self.plan = replace(self.plan, eps=max(self.plan.eps, eps))
 
+    def diagonal(self, allowance: Allowance) -> Diagonal | None:
+        # The inputs lie outside the pytree, so a copy whose leaves may have changed has none.
+        if not (is_top_level() and self._has_inputs()):
+            return None
+        return diagonal_over(self._each_batch, self.space, self.plan, allowance)
+
+    def _has_inputs(self) -> bool:
+        return hasattr(self, "_inputs")
+
+    @abc.abstractmethod
+    def _each_batch(self, visit: Visit) -> None: ...
+
     def evidence(self) -> Evidence:
         is_rounded = self.plan.precision is None and self.plan.arithmetic == "TF32"
         both = filter(None, (own := Planned(self), interface.exact(own)))
@@ -65,6 +80,12 @@ class Compiled(Source):
     def _batch_values(self) -> Sequence[Any]:
         """The loss of each batch, in the order in which they were read."""
         return [self.value]
+
+
+def keeps_inputs(options: Options) -> bool:
+    """Whether a matrix holds on to its parameters and data, to take its diagonal from them."""
+    has_squares = options.curvature in (Curvature.GAUSS_NEWTON, Curvature.EMPIRICAL_FISHER)
+    return has_squares and is_top_level()
 
 
 def _joint_plan(plans: Sequence[Plan], note: str | None) -> Plan:
@@ -124,6 +145,8 @@ class Origin:
 class OneBatch(Compiled):
     """The residuals of a linearization, and the program on them."""
 
+    __slots__ = ("_inputs",)
+
     def __init__(self, call: Call, options: Options) -> None:
         linearization, data = linearize(call, options)
         inputs, pieces = [*data, *call.arrays], len(call.space.piece_shapes)
@@ -132,6 +155,11 @@ class OneBatch(Compiled):
         self._residuals = [inputs[position] for position in linearization.shared] + computed
         self._linear_part = linearization.each
         self._origin: Origin | None = Origin.of(linearization, inputs)
+        if keeps_inputs(options):
+            self._inputs = linearization, inputs
+
+    def _each_batch(self, visit: Visit) -> None:
+        visit(*self._inputs, 1.0)
 
     @property
     def is_compiled(self) -> bool:  # type: ignore[override]

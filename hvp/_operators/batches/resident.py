@@ -11,7 +11,8 @@ import numpy as np
 from hvp._compiler.options import Batching, Options
 from hvp._compiler.plan.linearization import Linearization, LinearPart
 from hvp._operators.blocks import Multiply, for_each, quadratics
-from hvp._operators.sources import Compiled, Origin
+from hvp._operators.kronecker.squares import Visit
+from hvp._operators.sources import Compiled, Origin, keeps_inputs
 from hvp._params.space import Vector
 from hvp._problems.batches.batch import Batch
 from hvp._problems.batches.feeding import bytes_on_a_device, send, stack
@@ -84,7 +85,8 @@ class _Origins:
 
 class Resident(Compiled):
     is_over_batches = keeps_order = True
-    __slots__ = ("_values",)  # outside the pytree: each group's losses, and the batches' numbers
+    # These lie outside the pytree: each group's inputs, and its losses with the batches' numbers.
+    __slots__ = ("_inputs", "_values")
 
     def __init__(self, problem: BatchProblem, batches: Sequence[Batch], options: Options) -> None:
         """Raises MemoryError, before it allocates, if the batches do not fit."""
@@ -92,7 +94,7 @@ class Resident(Compiled):
         space = problem.space
         given = [stack([batch.weight for batch in members]) for _, members in groups]
         weights = _normalize(given, problem.is_mean, space.dtype)
-        self._groups, summaries, errors = [], [], []
+        self._groups, summaries, errors, kept = [], [], [], []
         self._origins: list[_Origins] = []
         self._weighting = problem.weighting
         self._values: tuple[list[jax.Array], list[int]] = [], numbers
@@ -117,6 +119,9 @@ class Resident(Compiled):
             self._groups.append(_Group(residuals, shares, is_stacked, linearization.each))
             self._origins.append(_Origins.of(linearization, inputs, own, span, members[0]))
             summaries.append(summary)
+            kept.append((prepared, stacked))
+        if keeps_inputs(options):
+            self._inputs = kept
         value, gradient = _total(summaries)
         note = f"{len(batches)} batches stay on the device; loops over them: {len(groups)}"
         linearizations = [prepared.linearization for prepared, _ in groups]
@@ -125,6 +130,13 @@ class Resident(Compiled):
     def _batch_values(self) -> list[float]:
         values, numbers = self._values
         return list(np.concatenate(jax.device_get(values))[np.argsort(numbers)])
+
+    def _each_batch(self, visit: Visit) -> None:
+        for (prepared, stacked), group in zip(self._inputs, self._groups, strict=True):
+            for turn, weight in enumerate(processes.to_host(group.weights)):
+                batch = _one_batch(stacked, jax.device_put(np.int32(turn)))
+                inputs = [*prepared.before, *batch, *prepared.after]
+                visit(prepared.linearization, inputs, float(weight))
 
     def for_compiling(self) -> Self:
         return super().for_compiling()._replace(_origins=[], _weighting=None)
@@ -234,6 +246,9 @@ def _shares(weights: list[jax.Array], is_mean: bool, dtype: np.dtype) -> list[ja
     return [part / total for part in weights]
 
 
+_one_batch = jit(
+    lambda stacks, turn: [jax.lax.dynamic_index_in_dim(x, turn, keepdims=False) for x in stacks]
+)
 _linearize_all = jit(_scan_batches, static_argnums=(0, 1))
 _normalize = jit(_shares, static_argnums=(1, 2))
 _total = jit(lambda summaries: jax.tree.map(lambda *terms: sum(terms), *summaries))

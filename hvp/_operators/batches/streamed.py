@@ -16,6 +16,7 @@ import numpy as np
 from hvp._compiler.options import Batching, Options
 from hvp._compiler.plan.linearization import Linearization
 from hvp._operators.blocks import for_each, quadratics
+from hvp._operators.kronecker.squares import Visit
 from hvp._operators.sources import Compiled
 from hvp._params.space import Space, Vector, jit_on_mesh
 from hvp._problems.batches.batch import Batch
@@ -208,6 +209,17 @@ class Streamed(Compiled):
 
     def _batch_values(self) -> list[float]:
         return self._passes.first_values
+
+    def _has_inputs(self) -> bool:
+        return True
+
+    def _each_batch(self, visit: Visit) -> None:
+        def add(total: PyTree, batch: Sent) -> tuple[PyTree, Digest]:
+            weight = float(processes.to_host(batch.weight)) / self._passes.divisor
+            visit(batch.linearization, batch.inputs, weight)
+            return _add_gradient(batch, total)  # whose loss shows that the data are the same
+
+        self._passes.run(add, lambda: _zero_summary(self.space))
 
     def contents(self) -> Contents:
         return self._passes.contents()

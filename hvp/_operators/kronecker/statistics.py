@@ -29,7 +29,6 @@ Bases = tuple[jax.Array | None, jax.Array | None]  # None for the axes themselve
 Slopes = dict[int, jax.Array]  # by site
 Parted = Callable[[int, jax.Array], jax.Array]  # sorts the rows of a site by example
 
-_ENTRIES_AT_ONCE = 2**26  # of examples' gradients
 _NARROWEST_IN_FLOAT16 = 64
 _WORK_AN_OUTPUT = 512  # multiplications, for the criterion and its samples
 
@@ -38,6 +37,7 @@ class Settings(NamedTuple):
     samples: int | None
     largest_factor: int
     is_rounded: bool  # whether matmuls may take operands of ten bits, as TF32 and float16 have
+    entries_at_once: int = 2**26  # of examples' gradients
 
 
 class Sums(NamedTuple):
@@ -378,7 +378,8 @@ class BatchStatistics:
             if has_rank_one and not jax.tree.leaves(bases):
                 return self._einsum("egri,egrj->gij", *map(jnp.square, pairs[0]))
             size = pairs[0][0].shape[1] * math.prod(x.shape[-1] for x in pairs[0])
-            return _sum_of_squares(functools.partial(gradient, bases), pairs, size)
+            most = self._settings.entries_at_once // size
+            return _sum_of_squares(functools.partial(gradient, bases), pairs, most)
 
         found = {}
         for layer in layers:
@@ -402,7 +403,8 @@ class BatchStatistics:
                     flat = flat.at[index].add(values)
                 return flat.reshape(shape)
 
-            return _sum_of_squares(gradient, parts, math.prod(shape))
+            most = self._settings.entries_at_once // math.prod(shape)
+            return _sum_of_squares(gradient, parts, most)
 
         segments = self._call.space.segments
         return {i: squares(segments[i].shape, parts) for i, parts in by_segment.items()}
@@ -445,10 +447,10 @@ def _with_groups(sums: Sums, grouped: Sums, rough: Sequence[View]) -> Sums:
     return Sums({}, sums.slopes | grouped.slopes, diagonal, sums.eigenvalues | grouped.eigenvalues)
 
 
-def _sum_of_squares(gradient: Callable[[Any], Any], by_example: PyTree, size: int) -> Any:
-    """Of a gradient that has `size` entries for each example, a bounded number at a time."""
+def _sum_of_squares(gradient: Callable[[Any], Any], by_example: PyTree, most: int) -> Any:
+    """Of the examples' gradients, at most so many at a time."""
     count = len(jax.tree.leaves(by_example)[0])
-    most = max(1, min(count, _ENTRIES_AT_ONCE // size))
+    most = max(1, min(count, most))
     width = max(x for x in range(1, most + 1) if count % x == 0)
     chunks = jax.tree.map(lambda x: x.reshape(count // width, width, *x.shape[1:]), by_example)
 
