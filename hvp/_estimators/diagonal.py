@@ -91,21 +91,30 @@ def diagonal(
     checkpoint: FilePath | None = None,
     checkpoint_every: int | None = None,
 ) -> DiagonalResult:
-    """Estimate diag(A) without bias, as diag(A − R) + the mean of z ∘ Rz over random signs z.
+    """diag(A): exactly where that is cheap, and otherwise an estimate without bias.
 
-    The second term is from Bekas, Kokiopoulou and Saad, "An estimator for the diagonal of a matrix"
-    (2007). R = (I − P)A(I − P) is what remains of A outside a Krylov space that holds its large
-    eigenvalues. Up to n = 64 it reads the diagonal exactly.
+    That of a `KFAC` or its powers has a closed form. That of a `GaussNewton` or `EmpiricalFisher`
+    matrix is a sum of squared gradients, from one pass over the data. It is exact if each of an
+    example's outputs can have a backward pass, and otherwise sampled. Sums, factors, shifts,
+    scalings and blocks of these matrices are treated alike.
+
+    Any other is probed, as are those two under `jit` or where squares would not give it. The
+    estimate is diag(A − R) + the mean of z ∘ Rz over random signs z. The second term is from Bekas,
+    Kokiopoulou and Saad, "An estimator for the diagonal of a matrix" (2007). R = (I − P)A(I − P) is
+    what remains of A outside a Krylov space that holds its large eigenvalues. Up to n = 64 it reads
+    the diagonal exactly.
 
     For a Gauss-Newton or Fisher matrix an estimate below zero is raised to zero, which is nearer to
     the truth. That is not done if an entry is plainly negative, as from a concave criterion.
 
     Args:
         A: An `Operator` or a symmetric matrix.
-        max_products: How many products to spend, in whole blocks. By default 256.
+        max_products: How many products to spend, in whole blocks. By default 256. For squared
+            gradients a backward pass counts as one, and the default samples with only 64.
         key: The source of the probes. The default is fixed.
         progress: Whether to show a bar. By default, at a terminal or in a notebook.
         checkpoint: A folder to save the run's state in, and to resume from if it holds one.
+            Only probes are saved, since squared gradients read the data just once.
         checkpoint_every: The products between two saves. By default, one every five minutes.
 
     Example:
@@ -126,12 +135,12 @@ def diagonal(
     if outcome is None:
         solver, inputs = probing.prepare(A, "diagonal", "entry", budget, zero, zero, key, saved)
         outcome = run(solver, A, inputs, None, watch, derivatives.refused("diagonal"))
+        if interface.traits_of(A).is_gram_like():
+            value, stderr = _without_negatives(outcome.value, outcome.stderr, outcome.products)
+            outcome = outcome._replace(value=value, stderr=stderr)
     ok = _is_finite(outcome.status)
     arguments.warn_of_nan(A, "diagonal met NaN or infinity in a product, so it is NaN.", ok)
-    value, stderr = outcome.value, outcome.stderr
-    if interface.traits_of(A).is_gram_like():
-        value, stderr = _without_negatives(value, stderr, outcome.products)
-    return DiagonalResult(ok, outcome.products, value, stderr, space_of(A))
+    return DiagonalResult(ok, outcome.products, outcome.value, outcome.stderr, space_of(A))
 
 
 @jit

@@ -19,6 +19,7 @@ from hvp._params.forms import ArrayForm
 from hvp._params.selection import space_of
 from hvp._params.space import Space, Vector
 from hvp._params.trees import take_apart
+from hvp._params.vectors import only_row
 from hvp._results.archive import FilePath
 from hvp._results.base import Result, to_host
 from hvp._runtime.caches import jit
@@ -34,8 +35,9 @@ from hvp._solvers.core.watch import read_watch
 class InfluenceResult(Result):
     """`scores[i, j]` is the slope of test example i's loss in the weight of training example j.
 
-    With `top`, it is that of training example `indices[i, j]`. `residual`, `converged` and `status`
-    are those of the solves, one for each test example.
+    With `top`, it is that of training example `indices[i, j]`. If `losses` gives a loss for each
+    token, `scores` has a last axis for those. `residual`, `converged` and `status` are those of the
+    solves, one for each test example.
     """
 
     _kind = "influence"
@@ -110,6 +112,7 @@ def influence(
     test: PyTree,
     *,
     damping: Scalar | PyTree,
+    test_losses: Callable[[PyTree, PyTree], jax.Array] | None = None,
     top: int | None = None,
     keep_solutions: bool = False,
     tol: Scalar | None = None,
@@ -135,14 +138,18 @@ def influence(
     Args:
         A: An `Operator` at `params`, whose `wrt` applies, or a matrix over all of params.
         losses: `losses(params, batch)` gives one loss an example. No example's loss may depend on
-            the others in its batch.
+            the others in its batch. If it returns the shape (examples, tokens), the scores are
+            (test, train, tokens), and add up over the tokens to those of the summed loss. Batches
+            with fewer tokens than the longest are filled up with zeros.
         train, test: Each is one batch, a list of batches, or a loader that keeps its order. A
             batch is an array, or a tuple, list or mapping of arrays, with examples along the first
             axis. So `[x, y]` is one batch, and `[(x1,), (x2,)]` is two. With `test="self"`,
             `scores[j]` is the influence of training example j on its own loss.
         damping: Added to the diagonal: a number, or anything else that `A.shift` takes.
-        top: Keep only so many scores for each test example, the largest in magnitude first.
-            `.indices` says which training examples they are of.
+        test_losses: What is measured on the test examples, if not `losses`. It is called as that
+            is. A test example's tokens are always summed.
+        top: Keep only so many training examples for each test example, those whose scores are
+            largest in magnitude first. `.indices` says which they are. Tokens count by their sum.
         keep_solutions: Whether the result holds the solutions, for its method `score`.
         tol, max_products, key: For each solve, as for `minres`.
         preconditioner: An `Operator` or a matrix, as for `minres`.
@@ -179,9 +186,17 @@ def influence(
     watch = read_watch(A, "minres", None, progress, checkpoint, checkpoint_every)
     read_space = functools.partial(_space, A)
     scorer = Scorer(
-        losses, params, train, read_space, top=top, batch_size=batch_size, progress=progress
+        losses,
+        params,
+        train,
+        read_space,
+        top=top,
+        batch_size=batch_size,
+        progress=progress,
+        test_losses=test_losses,
+        is_self=isinstance(test, str),
     )
-    space, tests = scorer.space, None if isinstance(test, str) else scorer.dataset(test, "test")
+    space, tests = scorer.space, scorer.tests(test)
     system = System(A, space, damping, tol, limit, M)
     solved, scores = Run(system, scorer, tests, width, keeps, watch).to_the_end()
 
@@ -190,7 +205,8 @@ def influence(
     linear.report("influence", A, (ok, status, residual, tol), None, M)
     if scores is None:
         first = arguments.on_device(np.int32(0), space)
-        values, indices = _own_scores(own_overlaps, first, scorer.top)
+        scores, worst = _own_scores(own_overlaps, residual, first, scorer.top)
+        ok, (values, indices) = all_hold(converged, is_sound(scores, worst)), only_row(scores[:2])
     else:
         values, indices, ok = *scores[:2], all_hold(converged, is_sound(scores, residual))
     kept = (solutions, space) if keeps else (None, None)
@@ -200,9 +216,12 @@ def influence(
 _all = jit(lambda flags: flags.all())
 
 
-@functools.partial(jit, static_argnums=2)
-def _own_scores(overlaps: jax.Array, first: jax.Array, top: int | None) -> PyTree:
-    return jax.tree.map(lambda row: row[0], merged(None, overlaps[:, None], first, top)[:2])
+@functools.partial(jit, static_argnums=3)
+def _own_scores(
+    overlaps: jax.Array, residual: jax.Array, first: jax.Array, top: int | None
+) -> PyTree:
+    """As the one row of scores that a single solve would give, with the worst residual."""
+    return merged(None, overlaps[:, None], first, top), residual.max(keepdims=True)
 
 
 def _space(A: Operator, params: PyTree) -> Space:

@@ -2,9 +2,11 @@
 
 import array
 import collections
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from hvp._operators.contents import read_hidden
 from hvp._problems.batches.examples import Dataset, Examples
@@ -26,11 +28,17 @@ class Ordered(Dataset):
     It begins one at once, so that even a single whole pass has something to repeat.
     """
 
-    def __init__(self, given: PyTree, name: str, gradients: Gradients) -> None:
-        super().__init__(given, name, gradients.losses, gradients.space.is_global)
+    def __init__(self, given: PyTree, name: str, readers: Sequence[Gradients]) -> None:
+        """`readers` are all the losses that will be taken of these examples."""
+        traceable = [reader.losses for reader in readers if reader.losses]
+
+        def total(batch: PyTree) -> jax.Array:
+            return jnp.stack([losses(batch).sum(dtype=np.float32) for losses in traceable])
+
+        super().__init__(given, name, total if traceable else None, readers[0].space.is_global)
         if self.batches.is_loader and _has_random_sampler(given):
             raise self._refusal("draws its examples at random")
-        self._gradients, self._ledger = gradients, Ledger()
+        self._readers, self._ledger = readers, Ledger()
         self._seen = collections.defaultdict[int, array.array](lambda: array.array("I"))
         self._count: int | None = None
         batches = iter(self)
@@ -50,11 +58,11 @@ class Ordered(Dataset):
             raise self._refusal("gave another number of examples on a later pass")
         self._count = count
 
-    def contents(self) -> Contents:
+    def contents(self, gradients: Gradients) -> Contents:
         """Of the examples in their order, and of what `losses` does to them."""
         ledger = Ledger()
         for examples in self:
-            reading = self._gradients.reading(examples, ledger)
+            reading = gradients.reading(examples, ledger)
             ledger.add(reading, [leaf_of(examples.arrays[place]) for place in reading.batch])
         found = ledger.contents(is_ordered=True)
         read_hidden(found)
@@ -72,7 +80,8 @@ class Ordered(Dataset):
             if known[start : start + len(sums)].tolist() != sums:
                 moved.add(place)
         if moved and is_top_level():  # Under jit the parameters have no checksums to read.
-            moved &= set(self._gradients.reading(examples, self._ledger).batch)
+            readings = (reader.reading(examples, self._ledger) for reader in self._readers)
+            moved &= {place for reading in readings for place in reading.batch}
         if moved:
             raise self._refusal("gave other examples, or another order, on a later pass")
 

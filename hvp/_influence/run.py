@@ -22,6 +22,7 @@ from hvp._params import vectors
 from hvp._params.space import jit_on_mesh
 from hvp._problems.batches.batch import leaf_signature
 from hvp._problems.batches.examples import Dataset, Examples, Stretch
+from hvp._problems.protocol import Gradients
 from hvp._results.checkpoints import Checkpoint, Contents, Identity
 from hvp._runtime import processes
 from hvp._runtime.xla import is_top_level
@@ -76,14 +77,19 @@ class Run:
         return Tally(self._scorer.space, self._scorer.top)
 
     def _take(self, stretch: Stretch) -> None:
+        scorer = self._scorer
         with self._test.batches.explaining():
-            gradients_of = self._scorer.gradients.gradients(stretch.examples, stretch.size)
+            gradients_of = scorer.test_gradients.gradients(stretch.examples, stretch.size)
         now, checkpoint = self._now, self._checkpoint
         part = checkpoint and checkpoint.part(f"{now.solved}+{stretch.size}")
         watch = Watch(self._bar, part)
 
         def solve(arrays: list[jax.Array]) -> Solved:
-            return self._system.solve(tuple(gradients_of(*arrays)), watch)
+            solved = self._system.solve(tuple(gradients_of(*arrays)), watch)
+            if self._is_self and (scorer.has_test_losses or scorer.gradients.has_tokens):
+                own = scorer.own_overlaps(stretch.examples, arrays, solved.solutions)
+                return solved._replace(own_overlaps=own)
+            return solved
 
         now = replace(now, solved=now.solved + len(stretch))
         if self._is_self or not is_top_level():
@@ -167,7 +173,7 @@ class Run:
     def _identity(self) -> Identity:
         system, scorer = self._system, self._scorer
         first = self._test.first.first(1)
-        gradient = tuple(scorer.gradients.gradients(first, 1)(*first.arrays))
+        gradient = tuple(scorer.test_gradients.gradients(first, 1)(*first.arrays))
         plain = {
             "top": scorer.top,
             "keep_solutions": self._keeps_solutions,
@@ -175,6 +181,8 @@ class Run:
             "each solve's max_products": system.max_products,
             "each solve's tol": float(arguments.fetch(system.tol)[0]),
             "test": "self" if self._is_self else None,
+            "test_losses": "given" if scorer.has_test_losses else None,
+            "having a score for each token": scorer.gradients.has_tokens or None,
         }
         inputs = {
             "damping": system.shift,
@@ -183,16 +191,17 @@ class Run:
                 vectors.only_row(gradient), scorer.space
             ),
         }
-        contents = {"losses on train": [self._contents(scorer.train)]}
-        if not self._is_self:
-            contents["losses on test"] = [self._contents(self._test)]
+        contents = {"losses on train": [self._contents(scorer.train, scorer.gradients)]}
+        if scorer.has_test_losses or not self._is_self:
+            name = "test_losses" if scorer.has_test_losses else "losses"
+            contents[f"{name} on test"] = [self._contents(self._test, scorer.test_gradients)]
         return identity.of_run("influence", system.damped, plain, inputs, contents)
 
-    def _contents(self, examples: Ordered) -> Contents:
+    def _contents(self, examples: Ordered, gradients: Gradients) -> Contents:
         """With the losses, which show a change where the traces cannot be compared."""
-        losses = self._scorer.losses_of(examples, _block_of_zeros(self._scorer.space, 1))
+        losses = self._scorer.losses_of(examples, gradients, _block_of_zeros(self._scorer.space, 1))
         sums = np.bincount(np.arange(len(losses)) % _MOST_STORED_LOSSES, losses)
-        return examples.contents() | {"losses": sums.tolist()}
+        return examples.contents(gradients) | {"losses": sums.tolist()}
 
     def _types(self, arrays: dict[str, list[Any]]) -> dict[str, Any]:
         """Of a saved state. Solutions are sharded as a block is, and the rest like a scalar."""

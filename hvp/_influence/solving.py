@@ -1,6 +1,7 @@
 """From the gradients of test examples to their solutions."""
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -36,7 +37,7 @@ class Solved(NamedTuple):
     converged: jax.Array
     status: jax.Array
     solutions: Vector  # empty once they are no longer needed
-    own_overlaps: jax.Array  # with each one's own gradient
+    own_overlaps: jax.Array  # with the gradient of each one's own loss, or of its tokens' losses
 
 
 class System:
@@ -132,9 +133,22 @@ def joined(parts: list[PyTree]) -> PyTree:
     """Rows after rows. A leaf that is one number is a cost, and is summed."""
 
     def join(*leaves: jax.Array) -> jax.Array:
-        return jnp.concatenate(leaves) if leaves[0].ndim else _total(jnp.stack(leaves))
+        return concatenated(leaves) if leaves[0].ndim else _total(jnp.stack(leaves))
 
     return parts[0] if len(parts) == 1 else jax.tree.map(join, *parts)
+
+
+def concatenated(arrays: Sequence[jax.Array], axis: int = 0) -> jax.Array:
+    """The rows of a batch with fewer tokens than another are filled up with zeros."""
+    if arrays[0].ndim > axis + 1:
+        longest = max(array.shape[-1] for array in arrays)
+        arrays = [x if x.shape[-1] == longest else _padded(x, longest) for x in arrays]
+    return jnp.concatenate(arrays, axis)
+
+
+@functools.partial(jit, static_argnums=1)
+def _padded(array: jax.Array, length: int) -> jax.Array:
+    return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, length - array.shape[-1])])
 
 
 _total = jit(lambda counts: counts.sum(dtype=counts.dtype))

@@ -37,9 +37,11 @@ class Replay(Call):
         for graph, sources in zip(written.graphs, written.inputs, strict=True):
             used, places = graph.pruned().used(), {}
             for var, source in zip(graph.inputs, sources, strict=False):
-                if var in used and isinstance(source, int):
+                if var not in used:
+                    continue
+                if isinstance(source, int):
                     places[var] = source
-                elif var in used:
+                else:
                     places[var] = len(arrays)
                     arrays.append(source.value)
             own = [*places, *graph.inputs[len(sources) :]]

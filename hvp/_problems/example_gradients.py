@@ -22,7 +22,7 @@ from hvp._compiler.passes.context import Context
 from hvp._params import vectors
 from hvp._params.layout import gathered
 from hvp._params.space import Space, Vector
-from hvp._params.trees import show_path, take_apart
+from hvp._params.trees import is_array, show_path, take_apart
 from hvp._problems.batches.batch import with_leaves
 from hvp._problems.batches.examples import SAMPLE_SIZE, BatchStructure, Examples
 from hvp._problems.contents import Ledger
@@ -37,13 +37,14 @@ Compiled = Callable[..., list[jax.Array]]
 
 _GRADIENTS_AT_ONCE, _MOST_GRADIENT_BYTES = 8, 2**32
 _MULTIPLICATIONS_A_MOVE = 30  # about what a device does while it reads or writes one number
+FOR_EACH_TOKEN = "For a score for each token, return the shape (examples, tokens)."
 
 
 class ExampleGradients:
     """Programs for `losses(params, batch)`, differentiated in the entries of a space."""
 
-    def __init__(self, losses: Function, params: PyTree, space: Space) -> None:
-        self._losses, self.space = losses, space
+    def __init__(self, losses: Function, params: PyTree, space: Space, name: str) -> None:
+        self._losses, self.space, self._name, self.has_tokens = losses, space, name, False
         self._leaves, self._structure = take_apart(params)
         self._positions = locate(space, self._leaves, self._structure.paths)
         self._point = [to_device(self._leaves[position]) for position in self._positions]
@@ -69,7 +70,8 @@ class ExampleGradients:
             return [gathered(at(arrays)), alone]
 
         compiled = _trace(both_ways, examples.chunk_types(len(examples)))[0]
-        require_same_losses(*np.array(processes.to_host(compiled(*examples.arrays)), np.float64))
+        together, alone = processes.to_host(compiled(*examples.arrays))
+        require_same_losses(together, alone, self._name)
 
     def reading(self, examples: Examples, ledger: Ledger) -> Reading:
         key = examples.layout, examples.chunk_types(len(examples))
@@ -87,8 +89,8 @@ class ExampleGradients:
         """From the arrays of a chunk to the block of its examples' gradients."""
 
         def block(*arrays: jax.Array) -> Vector:
-            of_one = functools.partial(self._value_and_gradient, examples.layout)
-            return jax.lax.map(of_one, list(map(gathered, arrays)))[1]
+            of_one = functools.partial(self._gradient, examples.layout)
+            return jax.lax.map(of_one, list(map(gathered, arrays)))
 
         key = (examples.layout, examples.chunk_types(size))
         if key not in self._traced:
@@ -96,7 +98,7 @@ class ExampleGradients:
         return self._traced[key]
 
     def overlaps(self, examples: Examples, size: int, block: Vector) -> Compiled:
-        """From a block and a chunk's arrays to the losses, and ∇ℓⱼᵀ·blockᵢ at [j, i]."""
+        """From a block and a chunk's arrays to the losses, and ∇ℓⱼᵀ·blockᵢ at [j, i, token]."""
         types = (*jax.eval_shape(lambda pieces: pieces, block), *examples.chunk_types(size))
         key = (examples.layout, types)
         if key not in self._traced:
@@ -111,25 +113,41 @@ class ExampleGradients:
                 pairs = zip(self.space.to_leaves(vector), self._point, strict=True)
                 return push([tangent.astype(leaf.dtype) for tangent, leaf in pairs])
 
-            slopes = jax.lax.map(along, given[:pieces]).T.astype(self.space.dtype)
+            slopes = jax.lax.map(along, given[:pieces]).swapaxes(0, 1).astype(self.space.dtype)
             slopes = jnp.where(jnp.isfinite(values)[:, None], slopes, jnp.nan)
             return [gathered(values), gathered(slopes)]
 
         def reverse(*given: jax.Array) -> list[jax.Array]:
+            """For one example. Each token takes a backward pass."""
+            values, pull_back = jax.vjp(lambda p: self._at(p, layout, given[pieces:]), self._point)
+
+            def of_token(weights: jax.Array) -> jax.Array:
+                slopes = pull_back(weights.reshape(values.shape))[0]
+                gradient = as_gradient(self.space, values.sum(), slopes)
+                return vectors.overlaps(given[:pieces], gradient)
+
+            if not self.has_tokens:
+                return [values, of_token(jnp.ones_like(values))[None]]
+            return [values, jax.lax.map(of_token, jnp.eye(values.size, dtype=values.dtype)).T[None]]
+
+        def a_few_at_once(function: Compiled, *given: jax.Array) -> list[jax.Array]:
             def row(example: Arrays) -> list[jax.Array]:
-                value, gradient = self._value_and_gradient(layout, example)
-                return [value, vectors.overlaps(given[:pieces], gradient)]
+                return [x[0] for x in function(*given[:pieces], *(x[None] for x in example))]
 
             return jax.lax.map(row, list(map(gathered, given[pieces:])), batch_size=self._at_once)
 
-        if not self._is_reverse_cheaper(layout, types[pieces:], types[0].shape[0]):
+        solutions = types[0].shape[0]
+        if self.has_tokens or not self._is_reverse_cheaper(layout, types[pieces:], solutions):
+            # Forward mode gives all tokens at once, but keeps the activations of all its examples.
+            is_cut = self.has_tokens and self.space.layout.mesh is None
             try:
-                compiled, program = _trace(forward, types)
+                way = functools.partial(a_few_at_once, forward) if is_cut else forward
+                compiled, program = _trace(way, types)
                 if not has_unlowerable_tangent(program.graph):
                     return compiled
             except (TypeError, ValueError, NotImplementedError):
                 pass  # a custom_vjp has no forward mode; any other fault is raised again below
-        return _trace(reverse, types)[0]
+        return _trace(functools.partial(a_few_at_once, reverse), types)[0]
 
     def _is_reverse_cheaper(self, layout: BatchStructure, types: Types, solutions: int) -> bool:
         """Whether to form each gradient, as pays where weights are used at many tokens or places.
@@ -150,12 +168,10 @@ class ExampleGradients:
             self._costs[key] = graph.multiplications(MATMULS) / types[0].shape[0]
         return self._costs[key]
 
-    def _value_and_gradient(
-        self, layout: BatchStructure, example: Arrays
-    ) -> tuple[jax.Array, Vector]:
+    def _gradient(self, layout: BatchStructure, example: Arrays) -> Vector:
         batch = [array[None] for array in example]
-        value, slopes = jax.value_and_grad(lambda p: self._at(p, layout, batch)[0])(self._point)
-        return value, as_gradient(self.space, value, slopes)
+        value, slopes = jax.value_and_grad(lambda p: self._at(p, layout, batch).sum())(self._point)
+        return as_gradient(self.space, value, slopes)
 
     def _at(self, point: Arrays, layout: BatchStructure, arrays: Arrays) -> jax.Array:
         """The losses, with softmax and the like rewritten as they are for the operator.
@@ -165,11 +181,8 @@ class ExampleGradients:
         graph = self._graph(point, layout, list(map(jax.typeof, arrays)))
         graph = pipeline.run(pipeline.ACCURATE, graph, Context(Target.of(self._point[0])))
         values = jnp.asarray(Interpreter()(graph, [*point, *arrays])[0])
-        if len(values) != len(arrays[0]):
-            raise ValueError(
-                f"losses must return one loss an example, but returned {len(values)} for a batch "
-                f"of {len(arrays[0])}. It must read its examples from the batch alone."
-            )
+        require_one_row_each(values.shape, len(arrays[0]), self._name)
+        self.has_tokens = values.ndim == 2
         return values
 
     def _graph(self, point: Arrays, layout: BatchStructure, types: Sequence[Any]) -> Graph:
@@ -184,7 +197,13 @@ class ExampleGradients:
 
     def _losses_at(self, point: Arrays, batch: PyTree) -> jax.Array:
         params = self._structure.build(with_leaves(self._leaves, self._positions, point))
-        return returns.one_loss_an_example(self._losses(params, batch), "losses")
+        found = self._losses(params, batch)
+        if is_array(found) and found.ndim == 2 and found.size and found.dtype.kind not in "biuc":
+            return found
+        try:
+            return returns.one_loss_an_example(found, self._name)
+        except TypeError as error:
+            raise TypeError(f"{error} {FOR_EACH_TOKEN}") from None
 
 
 def as_gradient(space: Space, value: jax.Array, slopes: Arrays) -> Vector:
@@ -193,11 +212,26 @@ def as_gradient(space: Space, value: jax.Array, slopes: Arrays) -> Vector:
     return vectors.scale(poison, space.from_leaves(slopes))
 
 
-def require_same_losses(together: np.ndarray, alone: np.ndarray) -> None:
-    noise = 0.05 * np.abs(together).max() + 1e-5  # enough for 16-bit arithmetic
-    if (np.abs(together - alone) > noise).any():
+def require_one_row_each(shape: Sequence[int], examples: int, name: str) -> None:
+    if shape[0] != examples:
         raise ValueError(
-            "losses gives an example another loss alone than in a batch, so it has no one "
+            f"{name} must return one loss an example, but returned {shape[0]} for a batch of "
+            f"{examples}. It must read its examples from the batch alone. {FOR_EACH_TOKEN}"
+        )
+
+
+def require_same_losses(together: Any, alone: Sequence[Any], name: str) -> None:
+    together = np.array(together, np.float64)
+    if any(np.shape(row) != together.shape[1:] for row in alone):
+        raise ValueError(
+            f"{name} returns the shape {together.shape} for a batch, but other rows for its "
+            "examples alone. The second axis must be that of the tokens: look for a broadcast of "
+            "(examples, 1) with (examples,), and mask padding instead of cutting it off."
+        )
+    noise = 0.05 * np.abs(together).max() + 1e-5  # enough for 16-bit arithmetic
+    if (np.abs(together - np.array(alone, np.float64)) > noise).any():
+        raise ValueError(
+            f"{name} gives an example another loss alone than in a batch, so it has no one "
             "gradient. Turn dropout off and use BatchNorm's stored statistics, as with "
             "model.eval()."
         )

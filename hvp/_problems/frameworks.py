@@ -56,4 +56,5 @@ class JaxProblem:
         return InJax(function, self.params, tuple(args), self.wrt, self.options)
 
     def example_gradients(self, read_space: Callable[[PyTree], Space]) -> Gradients:
-        return ExampleGradients(self.functions["losses"], self.params, read_space(self.params))
+        ((name, losses),) = self.functions.items()
+        return ExampleGradients(losses, self.params, read_space(self.params), name)

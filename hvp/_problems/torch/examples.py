@@ -4,6 +4,8 @@ The loss of one example is translated, and mapped over the others. Every chunk a
 and where its results differ, or there is no translation, PyTorch takes one gradient at a time.
 """
 
+import contextlib
+import functools
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
@@ -21,15 +23,18 @@ from hvp._problems.batches.batch import Batch
 from hvp._problems.batches.examples import SAMPLE_SIZE, BatchStructure, Examples
 from hvp._problems.contents import Ledger
 from hvp._problems.example_gradients import (
+    FOR_EACH_TOKEN,
     ExampleGradients,
     as_gradient,
     locate,
+    require_one_row_each,
     require_same_losses,
 )
+from hvp._problems.protocol import NoSecondDerivative
 from hvp._problems.torch import rounding, vectors
 from hvp._problems.torch.binding import Binder
 from hvp._problems.torch.containers import Tensor, tensors_of
-from hvp._problems.torch.double_backward import Inputs, derivative
+from hvp._problems.torch.double_backward import Inputs, derivative, second
 from hvp._problems.torch.loss import Loss, Run, Weighted
 from hvp._problems.torch.rounding import Reference
 from hvp._problems.torch.transcript import Transcript
@@ -41,10 +46,32 @@ from hvp._runtime.tensors import to_array, to_tensor
 from hvp._runtime.types import Function, PyTree
 
 
+class _Flattened:
+    """The caller's function with its tokens in one row, as a `Loss` takes them."""
+
+    def __init__(self, name: str, function: Function) -> None:
+        self.name, self._function = name, function
+        self.shape: tuple[int, ...] = ()  # of what it returned last
+
+    def __call__(self, *args: Any) -> Tensor:
+        result = self._function(*args)
+        is_tensor = torch.is_tensor(result)
+        self.shape = tuple(result.shape) if is_tensor else ()
+        if not (len(self.shape) in (1, 2) and result.is_floating_point()):
+            kind = f"{result.dtype} tensor of shape {self.shape}" if is_tensor else None
+            raise TypeError(
+                f"{self.name} must return one loss for each example, as a tensor, but returned a "
+                f"{kind or type(result).__name__}. {FOR_EACH_TOKEN}"
+            )
+        return result if result.ndim == 1 else result.flatten()
+
+
 class TorchGradients:
     losses = None  # JAX cannot trace them for just any batch.
 
     def __init__(self, loss: Loss, read_space: Callable[[PyTree], Space]) -> None:
+        self._function = _Flattened(*next(iter(loss.functions.items())))
+        loss.functions, self.has_tokens = {"losses": self._function}, False
         self._loss, self._binder, parameters = loss, Binder(loss), loss.parameters
         self._params = self._binder.params()
         self.space = read_space(self._params)
@@ -57,9 +84,13 @@ class TorchGradients:
         layout, tensors = examples.layout, self._tensors(examples.first(SAMPLE_SIZE).arrays)
         self._loss.record([layout.build(tensors)])  # which refuses random numbers
         self._loss.require_connected()
-        together = self._run(layout, tensors).result.tolist()
-        alone = [self._run(layout, example).result.item() for example in _each(tensors)]
-        require_same_losses(np.array(together), np.array(alone))
+        self.has_tokens = len(self._function.shape) == 2
+
+        def rows(tensors: list[Tensor]) -> np.ndarray:
+            return np.reshape(self._run(layout, tensors).result.tolist(), self._function.shape)
+
+        alone = [rows(example)[0] for example in _each(tensors)]
+        require_same_losses(rows(tensors), alone, self._function.name)
 
     def reading(self, examples: Examples, ledger: Ledger) -> Reading:
         tensors = self._tensors(list(map(to_device, examples.arrays)))
@@ -94,11 +125,16 @@ class TorchGradients:
 
             if translated is not None:
                 values, slopes = found = translated(*given)
-                total = [to_tensor(slopes, self._point[0]).sum(0)]
+                total = [to_tensor(slopes, self._point[0]).sum((0, 2) if self.has_tokens else 0)]
                 if self._agrees(examples.layout, tensors, values, total, along):
                     return found
-            pairs = (self._of_one(examples.layout, example) for example in _each(tensors))
-            each = [(value, _overlaps(solutions, gradient)) for value, gradient in pairs]
+            if self.has_tokens:
+                to_leaves = functools.partial(vectors.to_leaves, self.space, like=self._point)
+                directions = list(map(to_leaves, zip(*solutions, strict=True)))
+                each = [self._of_tokens(examples.layout, x, directions) for x in _each(tensors)]
+            else:
+                pairs = (self._of_one(examples.layout, example) for example in _each(tensors))
+                each = [(value, _overlaps(solutions, gradient)) for value, gradient in pairs]
             return [jnp.stack(column) for column in zip(*each, strict=True)]
 
         return rows
@@ -118,18 +154,20 @@ class TorchGradients:
             bound, given = self._binder.bind(recorded), tensors_of(batch)
             positions = {id(x): position for position, x in enumerate(tensors)}
             read = tuple(positions[id(given[place])] for place in recorded.data_places)
-            fixed = list(self._binder.fixed.values())
+            fixed, has_tokens = list(self._binder.fixed.values()), self.has_tokens
 
             def losses(params: PyTree, arrays: list[jax.Array]) -> jax.Array:
                 def of_one(example: list[jax.Array]) -> jax.Array:
                     own = replace(bound, data=[example[position][None] for position in read])
-                    return own.call(0, params, fixed)[0][0]
+                    values = own.call(0, params, fixed)[0]
+                    return values if has_tokens else values[0]
 
                 return jax.vmap(of_one)(arrays)
 
             key = recorded.program, read, tuple(repr(x.tolist()) for x in recorded.others)
             if key not in self._mapped:
-                self._mapped[key] = ExampleGradients(losses, self._params, self.space)
+                own = ExampleGradients(losses, self._params, self.space, self._function.name)
+                self._mapped[key], own.has_tokens = own, has_tokens
             return program(self._mapped[key], Examples.of(Batch.of(list(examples.arrays))))
         except Untranslatable as reason:
             self._warn(str(reason))
@@ -178,7 +216,7 @@ class TorchGradients:
         sums, each = rounding.Comparison(total, reference.sums.totals(), rtol), None
         if values is not None:
             own = np.array(reference.values[0].tolist())
-            each = rounding.Comparison.of_losses(jax.device_get(values), own, rtol)
+            each = rounding.Comparison.of_losses(jax.device_get(values).ravel(), own, rtol)
         if reference.fault_in(sums, each, is_rounded=False) is None:
             return True
         self._warn("its translation gives other results on some examples")
@@ -197,11 +235,7 @@ class TorchGradients:
 
     def _run(self, layout: BatchStructure, tensors: Sequence[Tensor]) -> Run:
         run = self._loss.run([layout.build(tensors)])
-        if len(run.result) != len(tensors[0]):
-            raise ValueError(
-                f"losses must return one loss an example, but returned {len(run.result)} for a "
-                f"batch of {len(tensors[0])}."
-            )
+        require_one_row_each(self._function.shape, len(tensors[0]), self._function.name)
         return run
 
     def _gradient(self, run: Run) -> list[Tensor]:
@@ -210,8 +244,36 @@ class TorchGradients:
 
     def _of_one(self, layout: BatchStructure, example: list[Tensor]) -> tuple[jax.Array, Vector]:
         run = self._run(layout, example)
-        value = to_array(run.result[0])
+        value = to_array(run.result.sum())
         return value, _as_vector(self.space, value, list(map(to_array, self._gradient(run))))
+
+    def _of_tokens(
+        self, layout: BatchStructure, example: list[Tensor], directions: list[list[Tensor]]
+    ) -> tuple[jax.Array, jax.Array]:
+        """The losses of one example's tokens, and their slopes along each direction."""
+        run = self._run(layout, example)
+        with run.entered():
+            slopes = _slopes_of_tokens(run, Inputs(run, self._point), directions)
+        slopes = slopes.where(run.result.isfinite(), torch.nan).to(directions[0][0].dtype)
+        return to_array(run.result), to_array(slopes)
+
+
+def _slopes_of_tokens(run: Run, params: Inputs, directions: list[list[Tensor]]) -> Tensor:
+    """A pass for each direction where a second derivative can be trusted, or one for each token."""
+    values = run.result
+    if not (run.own_rules or run.has_hooks):
+        # The gradient is linear in the tokens' weights, so its derivative in them is the Jacobian.
+        weights = torch.ones_like(values, requires_grad=True)
+        gradient = derivative([values], params, [weights], makes_graph=True)
+        with contextlib.suppress(NoSecondDerivative):
+            return torch.stack([second(gradient, Inputs(run, [weights]), v)[0] for v in directions])
+
+    def of_token(weights: Tensor) -> Tensor:
+        gradient = derivative([values], params, [weights], keeps_graph=True)
+        terms = (zip(v, gradient, strict=True) for v in directions)
+        return torch.stack([sum((a * b).sum().cpu() for a, b in pairs) for pairs in terms])
+
+    return torch.stack(list(map(of_token, torch.eye(len(values)))), 1).to(values.device)
 
 
 def _each(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
