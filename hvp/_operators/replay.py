@@ -45,7 +45,8 @@ class Replay(Call):
                     places[var] = len(arrays)
                     arrays.append(source.value)
             own = [*places, *graph.inputs[len(sources) :]]
-            traces.append(_Trace(graph.between(own, graph.outputs), list(places.values())))
+            needed = graph.between(own, graph.outputs, effects=True)
+            traces.append(_Trace(needed, list(places.values())))
         counted = list(written.counted)
         read = {place for trace in traces for place in trace.places}.difference(counted)
         # The arguments come before frozen weights, since the first sizes suggest the examples.

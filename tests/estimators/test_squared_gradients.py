@@ -193,6 +193,16 @@ def test_it_is_of_the_matrix_as_it_was_built():
     assert_exact(hvp.diagonal(F), of_fisher(losses, PARAMS, (X, LABELS)), 1)
 
 
+def test_what_a_loss_writes_to_a_reference_counts():
+    def written(params, batch):
+        reference = jax.new_ref(jnp.zeros(len(X)))
+        reference[...] = losses(params, batch)
+        return reference[...]
+
+    found = hvp.diagonal(hvp.EmpiricalFisher(written, PARAMS, (X, LABELS)))
+    assert error(found.value, of_fisher(losses, PARAMS, (X, LABELS))) < 1e-5
+
+
 def test_a_derivative_rule_counts_as_it_did_in_the_products():
     factor, steeper = [2.0], jax.custom_vjp(lambda x: x)
     steeper.defvjp(lambda x: (x, None), lambda _, slope: (factor[0] * slope,))

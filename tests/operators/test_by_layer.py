@@ -133,7 +133,8 @@ def test_the_diagonal_of_gauss_newton_is_not_negative():
 
     def estimate(sign):
         G = hvp.GaussNewton(lambda w: x @ w, lambda out: sign * jnp.sum(out**2) / 2, jnp.ones(200))
-        return np.asarray(hvp.diagonal(G, max_products=32).value)
+        # Under jit it is probed, and only probes can give a negative estimate.
+        return np.asarray(jax.jit(lambda G: hvp.diagonal(G, max_products=32).value)(G))
 
     assert estimate(1).min() == 0
     assert estimate(-1).sum() == pytest.approx(-np.sum(x**2), rel=0.2)
