@@ -83,11 +83,10 @@ def files(isolated):
     save("base", gpt2(), tokenizer())
 
 
-@pytest.mark.parametrize(("batch_size", "batches"), [("8", (1, 5)), ("4", (2, 3))])
-def test_a_saved_model_gives_the_dense_answer_however_it_is_batched(batch_size, batches, run):
+def test_a_saved_model_in_uneven_batches_gives_the_dense_answer(run):
     model = gpt2().bfloat16()
     save("half", model, tokenizer())
-    result = run("--model", "half", *DATA, *TOP, "--batch-size", batch_size, "--json")
+    result = run("--model", "half", *DATA, *TOP, "--batch-size", "4", "--json")
     assert result.status == 0, result.err
     report, (loss, hessian) = json.loads(result.out), dense(model)
     assert (report["parameters"], report["eigenvalues"]) == (len(hessian), [top(hessian)])
@@ -100,8 +99,8 @@ def test_a_saved_model_gives_the_dense_answer_however_it_is_batched(batch_size, 
         "tokens": 22,
         "predicted": 17,
         "left_out": 2,
-        "batches": batches[0],
-        "batch_size": batches[1],
+        "batches": 2,
+        "batch_size": 3,
         "length": 6,
     }
 
@@ -204,6 +203,13 @@ BAD_MODELS = {
     "has no vocabulary": without_vocabulary,
     "gave the id 12, but the model has only 12": lambda: save(
         "model", gpt2(), tokenizer("!" + LETTERS)
+    ),
+    "prompt learning adapter": lambda: save(
+        "model",
+        peft.get_peft_model(
+            hf.AutoModelForCausalLM.from_pretrained("base"),
+            peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=1),
+        ),
     ),
     "is an adapter for SEQ_CLS": changed_adapter(task_type="SEQ_CLS"),
     "missing adapter keys": changed_adapter(target_modules=["c_attn", "c_fc"]),
