@@ -73,34 +73,37 @@ def _image_model(options: argparse.Namespace) -> Problem:
     return lambda model, x, y: torch.nn.functional.cross_entropy(model(x), y), model, images, labels
 
 
-def _finished(result: Any) -> Any:
+def finished(result: Any) -> Any:
     if DEVICE == "cuda":
         torch.cuda.synchronize()
     return jax.block_until_ready(result)
 
 
+def double_backward(loss: Callable[..., Any], model: Any, *args: Any) -> Callable[[Any], Any]:
+    """PyTorch's own product with a flat vector, which keeps the gradient's graph."""
+    params = list(model.parameters())
+    with sdpa_kernel(SDPBackend.MATH):  # The others have no double backward.
+        slopes = torch.autograd.grad(loss(model, *args), params, create_graph=True)
+    gradient = torch.cat([x.flatten() for x in slopes])
+
+    def multiply(v: Any) -> Any:
+        product = torch.autograd.grad(gradient, params, v, retain_graph=True)
+        return torch.cat([x.flatten() for x in product])
+
+    return multiply
+
+
 def measure(method: Any, loss: Callable[..., Any], model: Any, *args: Any) -> Iterator[Any]:
     """All seconds are counted from the built module."""
-    params = list(model.parameters())
-    v = _finished(torch.randn(sum(x.numel() for x in params), device=DEVICE))
+    v = finished(torch.randn(sum(x.numel() for x in model.parameters()), device=DEVICE))
     start = time.perf_counter()
     if method == "pytorch":
-        with sdpa_kernel(SDPBackend.MATH):  # The others have no double backward.
-            slopes = torch.autograd.grad(loss(model, *args), params, create_graph=True)
-        gradient = torch.cat([x.flatten() for x in slopes])
-
-        def multiply(v: Any) -> Any:
-            product = torch.autograd.grad(gradient, params, v, retain_graph=True)
-            return torch.cat([x.flatten() for x in product])
-
+        multiply = double_backward(loss, model, *args)
     else:
         H = hvp.Hessian(loss, model, *args, precision=method)
-        v = H.flatten(v)
+        v, multiply = H.flatten(v), H.__matmul__
 
-        def multiply(v: Any) -> Any:
-            return H @ v
-
-    _finished(multiply(v))
+    finished(multiply(v))
     yield {"stage": "first product", "seconds": time.perf_counter() - start}
     if method == "pytorch":
         top: dict[str, Any] = {"largest": largest_by_lanczos(multiply, v)}
@@ -109,20 +112,28 @@ def measure(method: Any, loss: Callable[..., Any], model: Any, *args: Any) -> It
         top = {"largest": float(found.values[0]), "products": int(found.products)}
         top["plan"] = [H.plan.memory, *H.plan.rewrites, *H.plan.notes]
     yield {"stage": "top five", "seconds": time.perf_counter() - start} | top
-    yield {"stage": "product", "ms": milliseconds(lambda: _finished(multiply(v)))}
+    yield {"stage": "product", "ms": milliseconds(lambda: finished(multiply(v)))}
 
 
-def main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def parser_with(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("model", choices=[*_TRANSFORMERS, *_IMAGE_MODELS])
     parser.add_argument("method", choices=["mixed", "fast", "pytorch"])
     for size in ("--layers", "--batch", "--length"):
         parser.add_argument(size, type=int)
-    options = parser.parse_args(arguments)
+    return parser
+
+
+def problem_of(options: argparse.Namespace) -> Problem:
+    """The loss, the module and the batch."""
     torch.manual_seed(0)
     loss, model, *args = (_image_model if options.model in _IMAGE_MODELS else _transformer)(options)
-    problem = loss, model.eval().to(DEVICE), *(x.to(DEVICE) for x in args)
-    for row in measure(options.method, *problem):
+    return loss, model.eval().to(DEVICE), *(x.to(DEVICE) for x in args)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    options = parser_with(__doc__).parse_args(arguments)
+    for row in measure(options.method, *problem_of(options)):
         print(json.dumps({"model": options.model, "method": options.method} | row), flush=True)
 
 

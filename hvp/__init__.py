@@ -14,8 +14,6 @@ from hvp._operators.jacobian import Jacobian
 from hvp._operators.kronecker.kfac import KFAC
 from hvp._operators.product import hvp
 from hvp._operators.wrapped import as_operator
-from hvp._optax.newton_cg import NewtonCGState, newton_cg
-from hvp._optax.sharpness import SharpnessState, track_sharpness
 from hvp._results.base import load
 from hvp._results.status import ConvergenceWarning, Status
 from hvp._runtime.caches import clear_caches
@@ -26,6 +24,10 @@ from hvp._solvers.lanczos import LanczosResult, lanczos
 from hvp._solvers.linear import SolveResult
 from hvp._solvers.minres import minres
 from hvp._solvers.nystrom import nystrom
+from hvp._training.newton_cg import NewtonCGState, newton_cg
+from hvp._training.sharpness import SharpnessState, track_sharpness
+from hvp._training.tracker import SharpnessTracker
+from hvp._training.trainer import sharpness_callback
 
 __all__ = [
     "KFAC",
@@ -46,6 +48,7 @@ __all__ = [
     "NewtonCGState",
     "Operator",
     "SharpnessState",
+    "SharpnessTracker",
     "SolveResult",
     "Status",
     "TraceResult",
@@ -66,6 +69,7 @@ __all__ = [
     "minres",
     "newton_cg",
     "nystrom",
+    "sharpness_callback",
     "trace",
     "track_sharpness",
 ]

@@ -69,7 +69,8 @@ class NotCompiled(Exception):
 class RandomLoss(ValueError):
     remedy = "Call model.eval() to turn dropout off, or draw them first and pass them as arguments."
 
-    def __init__(self, function: object) -> None:
+    def __init__(self, function: object, modules: Iterable[Any]) -> None:
+        self.modules = set(modules)  # those in whose own code numbers were drawn
         self.problem = f"The loss draws random numbers ({function}), so it has no one Hessian."
         super().__init__(f"{self.problem} {self.remedy}")
 
@@ -95,9 +96,13 @@ class InJax(NamedTuple):
 
 
 class Gradients(Protocol):
-    """The gradients of single examples, and their inner products with vectors."""
+    """The gradients of single examples, and their inner products with vectors.
+
+    If the losses have a second axis, for tokens, an example's gradient is that of their sum.
+    """
 
     space: Space
+    has_tokens: bool  # which is known after `check`
 
     @property
     def losses(self) -> Callable[[PyTree], jax.Array] | None:
@@ -113,7 +118,7 @@ class Gradients(Protocol):
         """From the arrays of a chunk to the block of its examples' gradients."""
 
     def overlaps(self, examples: Examples, size: int, block: Vector) -> Function:
-        """From a block and a chunk's arrays to the losses, and ∇ℓⱼᵀ·blockᵢ at [j, i]."""
+        """From a block and a chunk's arrays to the losses, and ∇ℓⱼᵀ·blockᵢ at [j, i, token]."""
 
 
 class Problem(Protocol):

@@ -1,4 +1,4 @@
-"""Telling the user's code from that of libraries, so that messages point at the user's line."""
+"""Reading the call stack: whose code a frame runs, and which object has called."""
 
 import functools
 import site
@@ -6,6 +6,7 @@ import sys
 import sysconfig
 import traceback
 from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -40,3 +41,11 @@ def caller_level() -> int:
     return 1 + next(
         (i for i, (f, _) in enumerate(frames) if not is_in_hvp(f.f_code.co_filename)), 0
     )
+
+
+def nearest_caller(kind: type) -> Any:
+    """The innermost object of a kind that has a method running in this thread, or None."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    # Reading a frame's locals keeps them alive, so only those of methods are read.
+    methods = (x for x in frames if x.f_code.co_varnames[:1] == ("self",))
+    return next((x for frame in methods if isinstance(x := frame.f_locals.get("self"), kind)), None)

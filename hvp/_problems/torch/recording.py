@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from hvp._problems.protocol import RandomLoss
 from hvp._problems.torch.containers import Tensor, is_plain, tensors_of
 from hvp._problems.torch.operations import loops
+from hvp._runtime.frames import nearest_caller
 
 _ATEN = torch.ops.aten
 _LIFT, _DETACH = _ATEN.lift_fresh.default, _ATEN.detach.default
@@ -132,6 +133,7 @@ class Recording(Watcher):
         self.closed_over: list[Input] = []
         self._written: set[int] = set()  # storages
         self._draw: object = None
+        self._drawing_modules: set[Any] = set()
         self._is_paused, self._stack = False, contextlib.ExitStack()
 
     def __enter__(self) -> "Recording":
@@ -176,6 +178,7 @@ class Recording(Watcher):
         result = function(*args, **kwargs)
         if generator is not None and not generator.equal(_generator_state(kwargs, operands)):
             origin, self._draw = origin | _RANDOM, self._draw or function
+            self._drawing_modules.add(nearest_caller(torch.nn.Module))
 
         if function is _BATCH_NORM and args[5]:  # Its schema hides that it updates its statistics.
             self._written.update(self._slot_of(x).storage for x in args[3:5] if x is not None)
@@ -315,7 +318,7 @@ class Recording(Watcher):
     def _let_out(self, origin: int) -> None:
         """Notes that a value reaches Python, or sets a shape."""
         if origin & _RANDOM:
-            raise RandomLoss(self._draw)
+            raise RandomLoss(self._draw, self._drawing_modules - {None})
         self.reads_data |= bool(origin & _DATA)
 
     def _define(self, results: list[Tensor], origin: int, operands: list[Slot]) -> list[Slot]:

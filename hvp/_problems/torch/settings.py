@@ -46,6 +46,21 @@ def exactly(devices: Iterable[Any]) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def without_autocast() -> Iterator[None]:
+    """Autocast is off in this thread, also where the code inside turns it on."""
+    own, thread = torch.set_autocast_enabled, threading.current_thread()
+
+    def set_enabled(*args: Any) -> None:
+        own(*args[:-1], args[-1] and threading.current_thread() is not thread)
+
+    with lock, contextlib.ExitStack() as stack:
+        for device in ("cpu", "cuda"):
+            stack.enter_context(torch.autocast(device, enabled=False))
+        _assign(stack, torch, "set_autocast_enabled", set_enabled)
+        yield
+
+
 def _assign(stack: contextlib.ExitStack, owner: Any, name: str, value: object) -> None:
     stack.callback(setattr, owner, name, getattr(owner, name))
     setattr(owner, name, value)

@@ -18,6 +18,7 @@ from hvp._params.trees import take_apart
 from hvp._problems.options import read_options
 from hvp._runtime import processes
 from hvp._runtime.caches import jit
+from hvp._runtime.tensors import is_from_pytorch
 from hvp._runtime.types import Function, Key, PyTree, Wrt
 from hvp._runtime.xla import is_top_level
 from hvp._solvers.core import arguments
@@ -47,6 +48,11 @@ class Setup:
         return space_of(*take_apart(params), self.wrt)
 
     def dtype(self, params: PyTree) -> np.dtype:
+        if is_from_pytorch(params):
+            raise TypeError(
+                f"{self.name} is an optax transformation, so it cannot take PyTorch's params. To "
+                "follow the sharpness in a PyTorch loop, use SharpnessTracker."
+            )
         # optax.tree_map_params calls `init` with a tree that has no leaves.
         return self.space(params).dtype if jax.tree.leaves(params) else np.dtype(np.float32)
 
@@ -72,7 +78,7 @@ class Setup:
         return Loss(functools.partial(_call, value_fn), _keywords_of(value_fn, extra), self)
 
     def key_at(self, step: jax.Array) -> jax.Array:
-        return _key_at(arguments.on_device(arguments.seed(self.key)), step)
+        return key_at(self.key, step)
 
 
 @dataclass(frozen=True)
@@ -146,6 +152,10 @@ def _keywords_of(function: Function, extra: dict[str, Any]) -> dict[str, Any]:
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
         return extra
     return {p.name: extra[p.name] for p in parameters[1:] if p.name in extra}
+
+
+def key_at(key: Key | None, step: jax.Array) -> jax.Array:
+    return _key_at(arguments.on_device(arguments.seed(key)), step)
 
 
 @jit

@@ -8,8 +8,6 @@ import jax.numpy as jnp
 
 from hvp._compiler.options import Precision
 from hvp._operators.interface import space_of
-from hvp._optax.transformation import Setup, fixed, refill, require_match, transformation
-from hvp._optax.trust_region import SHRINK, Leaves, Proposal, Search, backtrack, noise, propose
 from hvp._params import vectors
 from hvp._params.space import Space
 from hvp._params.trees import take_apart
@@ -18,6 +16,8 @@ from hvp._runtime.caches import jit
 from hvp._runtime.devices import to_device
 from hvp._runtime.types import Array, Function, Key, PyTree, Scalar, Wrt
 from hvp._solvers.core import arguments
+from hvp._training.transformation import Setup, fixed, refill, require_match, transformation
+from hvp._training.trust_region import SHRINK, Leaves, Proposal, Search, backtrack, noise, propose
 
 if TYPE_CHECKING:
     import optax

@@ -8,26 +8,25 @@ import jax
 import jax.numpy as jnp
 
 from hvp._compiler.options import Precision
-from hvp._operators.base import Operator, diagonally_scaled
+from hvp._operators.base import Operator
 from hvp._operators.interface import space_of
-from hvp._optax.transformation import (
+from hvp._params.space import Space, Vector
+from hvp._params.trees import take_apart
+from hvp._runtime.caches import jit
+from hvp._runtime.types import Function, Key, PyTree, Scalar, Wrt
+from hvp._solvers.core import arguments
+from hvp._solvers.core.derivatives import as_constants
+from hvp._solvers.eigsh import EigshResult
+from hvp._training.measurement import Last, Measuring, preconditioned, read_count
+from hvp._training.transformation import (
     Loss,
     Setup,
     branch,
     fixed,
-    is_integer_array,
     refill,
     require_match,
     transformation,
 )
-from hvp._params import draws, vectors
-from hvp._params.space import Space, Vector
-from hvp._params.trees import take_apart
-from hvp._runtime.caches import jit
-from hvp._runtime.types import Array, Function, Key, PyTree, Scalar, Wrt
-from hvp._solvers.core import arguments
-from hvp._solvers.core.derivatives import as_constants
-from hvp._solvers.eigsh import EigshResult, eigsh
 
 if TYPE_CHECKING:
     import optax
@@ -72,7 +71,8 @@ def track_sharpness(
 
     This is an optax transformation that leaves the updates alone. Call it like optax's line
     searches, `update(grads, state, params, value_fn=loss, **keywords)`, where the loss is
-    `value_fn(params, **keywords)`. Each measurement starts from the last one's eigenvectors.
+    `value_fn(params, **keywords)`. Each measurement starts from the last one's eigenvectors. For
+    PyTorch, use `SharpnessTracker`.
 
     Args:
         every: Measure at updates 0, `every`, 2·`every` and so on.
@@ -98,26 +98,12 @@ def track_sharpness(
     """
     tracker = _Tracker(
         Setup("track_sharpness", wrt, precision, fixed(memory_limit, "memory_limit"), has_aux, key),
-        every=_read_count(every, "every"),
-        k=_read_count(k, "k"),
+        every=read_count(every, "every"),
+        k=(count := read_count(k, "k")),
         adam=_read_adam(diagonal, b2, eps),
-        tol=None
-        if tol is None
-        else arguments.real(tol, "tol", jax.dtypes.canonicalize_dtype(float), least=0),
-        verify_every=_read_count(verify_every, "verify_every"),
-        max_products=fixed(max_products, "max_products"),
+        measuring=Measuring.read(count, tol, verify_every, max_products),
     )
-    if tracker.max_products is not None:
-        least = 1 if arguments.is_traced(k) else int(tracker.k)
-        arguments.count(tracker.max_products, "max_products", least)
     return transformation(tracker.init, tracker.update)
-
-
-def _read_count(value: int | jax.Array, name: str) -> int | jax.Array:
-    """Under jit, `optax.inject_hyperparams` passes every integer traced."""
-    if arguments.is_traced(value) and is_integer_array(value):
-        return jnp.asarray(value, jnp.int32)
-    return arguments.count(fixed(value, name), name)
 
 
 class _Adam(NamedTuple):
@@ -157,9 +143,7 @@ class _Tracker:
     every: int | jax.Array
     k: int | jax.Array  # only `init` needs its value, since the state then has k vectors
     adam: _Adam | None
-    tol: Array | None
-    verify_every: int | jax.Array
-    max_products: int | None
+    measuring: Measuring
 
     def init(self, params: PyTree) -> SharpnessState:
         dtype, k = self.setup.dtype(params), fixed(self.k, "k")
@@ -233,32 +217,18 @@ class _Tracker:
 
     def _measure(self, A: Operator, state: SharpnessState) -> SharpnessState:
         A, space = as_constants(A), space_of(A)
-        tol = min(max(1e-3, 3 * arguments.least_noise(A)), 6e-3) if self.tol is None else self.tol
-        start, key = _warm_start(space, state.vectors, self.setup.key_at(state.step))
-        verifies = _needs_check(state, self.every, self.verify_every, tol)
-        options: dict[str, Any] = {"tol": tol, "max_products": self.max_products, "key": key}
-        found = eigsh(A, len(state.vectors), init=start, verify=verifies, progress=False, **options)
+        last = Last(state.values, state.converged, _summed(space, state.vectors))
+        number, key = state.step // self.every, self.setup.key_at(state.step)
+        found, searched = self.measuring.run(A, last, number, key)
         return state._replace(
             values=found.values,
             residuals=found.residuals,
             converged=found.converged,
-            verified=verifies & found.ok,
+            verified=searched & found.ok,
             products=found.products,
             measured_at=state.step,
             vectors=refill(state.vectors, _counted_leaves(space, found)),
         )
-
-
-@jit
-def _needs_check(
-    state: SharpnessState, every: int | jax.Array, verify_every: int | jax.Array, tol: Scalar
-) -> jax.Array:
-    # One Lanczos run would see a repeated eigenvalue only once.
-    has_tie = jnp.any(
-        -jnp.diff(state.values)
-        <= 2 * jnp.asarray(tol, state.values.dtype) * jnp.abs(state.values[1:])
-    )
-    return (state.step // every % verify_every == 0) | has_tie | ~state.converged.all()
 
 
 @functools.partial(jit, static_argnums=0)
@@ -268,21 +238,7 @@ def _counted_leaves(space: Space, found: EigshResult) -> list[jax.Array]:
     return [leaf for tree in trees for leaf in space.to_leaves(space.to_vector(tree, "vector")[0])]
 
 
-def _mix(space: Space, known: tuple[PyTree, ...], key: jax.Array) -> tuple[PyTree, jax.Array]:
-    """The known eigenvectors plus a random unit vector, as a tree, and an unused key.
-
-    Lanczos must filter the random part out again, and that amplifies any eigenvector that has
-    overtaken the known ones. It costs about one product, since it lies mostly in the bulk.
-    """
-    key, other = jax.random.split(key)
-    start = vectors.unit(draws.normal(space, jax.random.key_data(other), 0))
-    for tree in known:
-        start = vectors.add(start, 1, space.from_leaves(jax.tree.leaves(tree)))
-    return space.from_vector(start, space.template), key
-
-
-_warm_start = jit(_mix, static_argnums=0)
-
-
-def preconditioned(A: Operator, diagonal: Vector) -> Operator:
-    return diagonally_scaled(A, space_of(A).masked(tuple(map(jax.lax.rsqrt, diagonal))))
+@functools.partial(jit, static_argnums=0)
+def _summed(space: Space, trees: tuple[PyTree, ...]) -> Vector:
+    pieces = zip(*(space.from_leaves(jax.tree.leaves(tree)) for tree in trees), strict=True)
+    return tuple(functools.reduce(jnp.add, same) for same in pieces)

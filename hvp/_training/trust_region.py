@@ -12,7 +12,6 @@ from hvp._operators import interface
 from hvp._operators.curvature import Hessian
 from hvp._operators.interface import space_of
 from hvp._operators.structured import CheapOnly
-from hvp._optax.transformation import repeat
 from hvp._params import vectors
 from hvp._params.space import Space, Vector
 from hvp._results.status import Status
@@ -20,6 +19,7 @@ from hvp._runtime.caches import jit
 from hvp._runtime.types import Scalar
 from hvp._solvers.cg import cg
 from hvp._solvers.eigsh import eigsh
+from hvp._training.transformation import repeat
 
 _SHORT_STEP = 1e-2  # of the radius; a Newton step below it means that a stationary point is near
 

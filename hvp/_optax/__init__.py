@@ -1,1 +1,0 @@
-"""The optax transformations: sharpness during training, and Newton-CG."""

@@ -1,0 +1,1 @@
+"""Curvature during training: sharpness with optax and with PyTorch, and Newton-CG."""
