@@ -49,12 +49,20 @@ def assert_covers(result, expected):
 
 
 @pytest.mark.parametrize(
-    ("name", "passes"), [("convolutions", 3), ("language model", 12), ("linen", 3), ("flat", 3)]
+    ("name", "passes"),
+    [
+        ("convolutions", 3),
+        ("language model", 12),
+        *(
+            pytest.param(name, 3, marks=[pytest.mark.system, pytest.mark.slow])
+            for name in ("linen", "flat", "dense", "equinox")
+        ),
+    ],
 )
 def test_few_outputs_are_exact_in_any_layer(name, passes):
     forward, params, x = NETWORKS[name]()
     G = hvp.GaussNewton(forward, cross_entropy, params, x, precision="highest")
-    found = hvp.diagonal(G, max_products=40)
+    found = hvp.diagonal(G, max_products=20)
     assert_exact(found, of_gauss_newton(forward, cross_entropy, params, x), passes)
 
 
@@ -250,6 +258,8 @@ def test_nan_is_reported():
         assert not hvp.diagonal(F).ok
 
 
+@pytest.mark.system
+@pytest.mark.slow
 @pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
 def test_sharded_parameters_and_batches():
     mesh = jax.make_mesh((2, 2), ("data", "model"), (jax.sharding.AxisType.Auto,) * 2)

@@ -125,6 +125,8 @@ def test_kept_solutions_score_tokens_after_saving(influence, formula, params, tm
     assert error(kept.score(of_tokens, params, TRAIN[1]).scores, expected[:, 7:12]) < 1e-4
 
 
+@pytest.mark.system
+@pytest.mark.slow
 def test_under_jit(influence, formula, params):
     def scores(params):
         return influence(params=params, train=TRAIN[1:], test_losses=last_logit).scores
