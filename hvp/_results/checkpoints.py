@@ -181,7 +181,9 @@ class Checkpoint:
             max_to_keep=1,
             step_prefix=_PREFIX,
             create=False,
-            cleanup_tmp_directories=True,
+            # Orbax cleans in a thread that only a save waits for. That of a read could still be
+            # running during the next save, and delete what it writes.
+            cleanup_tmp_directories=verb == "write",
             enable_async_checkpointing=False,  # or a kill could lose two intervals
         )
         # Orbax merges its OCDBT files with a glob, to which a folder's brackets are a pattern.

@@ -6,6 +6,7 @@ import json
 import multiprocessing
 import random
 import shutil
+import threading
 import time
 from pathlib import Path
 
@@ -527,3 +528,18 @@ def test_other_probes_are_not_taken_for_other_blocks(tmp_path):
     hvp.density(MATRIX, steps=3, probes=4, checkpoint=tmp_path)
     with pytest.raises(ValueError, match="another run"):
         hvp.density(MATRIX, steps=3, probes=5, checkpoint=tmp_path)
+
+
+def test_only_a_save_clears_unfinished_saves_away(tmp_path):
+    """A read would do it in a thread that can outlive it, and take the next save's files."""
+    checkpoint = checkpoints.Checkpoint(tmp_path, None, False)
+    checkpoint.identity = {"name": "a run"}
+    checkpoint.save(1, {"x": np.ones(2)})
+    (left := tmp_path / "products_2.orbax-checkpoint-tmp").mkdir()
+    earlier = set(threading.enumerate())
+    assert checkpoint.read_identity() == checkpoint.identity
+    for thread in set(threading.enumerate()) - earlier:
+        thread.join(1)
+    assert left.exists()
+    checkpoint.save(3, {"x": np.ones(2)})
+    assert not left.exists()
