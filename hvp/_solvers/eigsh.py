@@ -11,7 +11,8 @@ import numpy as np
 from hvp._operators import interface
 from hvp._operators.base import Operator
 from hvp._operators.interface import space_of
-from hvp._params import packing, vectors
+from hvp._params import packing
+from hvp._params import vectors as algebra
 from hvp._params.forms import ArrayForm
 from hvp._params.space import Space, Vector, jit_on_mesh
 from hvp._results import plots
@@ -21,9 +22,10 @@ from hvp._results.status import Status, warn
 from hvp._runtime.caches import jit
 from hvp._runtime.types import Array, Key, PyTree, Scalar
 from hvp._solvers.certification import CertifiedRestart
-from hvp._solvers.core import arguments, derivatives
+from hvp._solvers.core import arguments, derivatives, recurrence
 from hvp._solvers.core.driver import run
 from hvp._solvers.core.watch import read_watch, sized_as_before
+from hvp._solvers.distinct_values import MOST_STEPS, DistinctValues
 from hvp._solvers.ritz import WHICH
 from hvp._solvers.thick_restart import Eigenpairs, Inputs, ThickRestart, rows_kept
 
@@ -49,7 +51,7 @@ class EigshResult(Result):
     residuals: jax.Array
     converged: jax.Array
     status: jax.Array
-    _block: Vector
+    _block: Vector | None
     _space: Space = field(metadata={"static": True})
 
     @property
@@ -59,12 +61,16 @@ class EigshResult(Result):
         return (_resolved_compiled if is_on_device else _resolved)(self.values, self.residuals)
 
     @property
-    def vectors(self) -> jax.Array:
-        """The orthonormal eigenvectors, as the columns of an `(n, k)` array."""
+    def vectors(self) -> jax.Array | None:
+        """The orthonormal eigenvectors as the columns of an `(n, k)` array, if they were kept."""
+        if self._block is None:
+            return None
         return self._space.from_vector(arguments.on_device(self._block), ArrayForm.BLOCK)
 
     def vector(self, i: int) -> PyTree:
         """The eigenvector of `values[i]`, as a tree like the parameters."""
+        if self._block is None:
+            raise ValueError("This result has no eigenvectors, since eigsh had vectors=False.")
         count, index = len(self.values), i
         if not isinstance(i, jax.core.Tracer):
             if not -count <= operator.index(i) < count:
@@ -80,6 +86,8 @@ class EigshResult(Result):
 
     def _block_in(self, space: Space) -> Vector:
         """The eigenvectors, as a warm start for an operator on that space."""
+        if self._block is None:
+            raise ValueError("init has no eigenvectors, since its eigsh had vectors=False.")
         if self._space.size != space.size:
             raise ValueError(
                 f"init is the result for an operator of size {self._space.size}, but A has size "
@@ -124,7 +132,7 @@ def _resolved(values: Any, residuals: Any) -> Any:
 
 
 _resolved_compiled = jit(_resolved)
-_row = jit(vectors.row)
+_row = jit(algebra.row)
 
 
 def eigsh(
@@ -137,6 +145,7 @@ def eigsh(
     max_products: int | None = None,
     basis_size: int | None = None,
     verify: bool | jax.Array = True,
+    vectors: bool = True,
     key: Key | None = None,
     progress: bool | None = None,
     checkpoint: FilePath | None = None,
@@ -164,6 +173,8 @@ def eigsh(
         verify: Whether to search from a second, random start for eigenvalues that the first one
             missed. Without it, a repeated eigenvalue may come only once, and a warm start may stay
             at the wrong one.
+        vectors: False finds only values and residuals, in the memory of three vectors. A repeated
+            eigenvalue then comes once, and two that are closer than twice the tolerance may too.
         key: The source of the random starts. The default is fixed.
         progress: Whether to show a bar. By default, at a terminal or in a notebook.
         checkpoint: A folder to save the run's state in, and to resume from if it holds one.
@@ -199,14 +210,29 @@ def eigsh(
         verify=arguments.switch(verify, "verify"),
         seed=arguments.seed(key),
     )
-    solver = _fitted(A, wanted, which, basis_size)
     watch = read_watch(A, "eigsh", None, progress, checkpoint, checkpoint_every)
-    set_by_memory = ("capacity", "keeps_tail") if basis_size is None else ("keeps_tail",)
-    solver = sized_as_before(solver, watch.saved_options(), *set_by_memory)
-    outcome = run(solver, A, inputs, _warm_start(space, init), watch, _tangent)
+    if arguments.flag(vectors, "vectors"):
+        solver = _fitted(A, wanted, which, basis_size)
+        set_by_memory = ("capacity", "keeps_tail") if basis_size is None else ("keeps_tail",)
+        solver = sized_as_before(solver, watch.saved_options(), *set_by_memory)
+        outcome = run(solver, A, inputs, _warm_start(space, init), watch, _tangent)
+    else:
+        if init is not None or basis_size is not None:
+            raise ValueError(
+                "With vectors=False there is no basis, and the start must be random. Leave out "
+                "init and basis_size."
+            )
+        A = arguments.symmetric_operator(A)
+        interface.reserve(A, recurrence.work_vectors(A), "eigsh", "choose fewer parameters by wrt")
+        steps = max(wanted, min(max(usual, max_products or 0), MOST_STEPS))
+        chain = DistinctValues(space, wanted, which, steps, has_exact)
+        chain = sized_as_before(chain, watch.saved_options(), "capacity")
+        outcome = run(
+            chain, A, inputs, None, watch, derivatives.refused("eigsh with vectors=False")
+        )
     _report(A, inputs.tol, outcome)
     values, residuals, converged, block, status, ok, products = outcome
-    return EigshResult(ok, products, values, residuals, converged, status, block, space)
+    return EigshResult(ok, products, values, residuals, converged, status, block or None, space)
 
 
 def _default_tol(which: str) -> float:
@@ -235,7 +261,10 @@ def _fitted(A: Operator, wanted: int, which: str, basis_size: int | None) -> Thi
     else:
         capacity = min(arguments.count(basis_size, "basis_size", least), size)
     interface.reserve(
-        A, held(capacity), "eigsh", "lower k" + (" or basis_size" if basis_size else "")
+        A,
+        held(capacity),
+        "eigsh",
+        f"lower k{' or basis_size' if basis_size else ''}, or pass vectors=False",
     )
     method = ThickRestart if interface.exact(A) is None else CertifiedRestart
     return method(space_of(A), wanted, which, capacity, keeps_tail=held(capacity + 1) < spare)
@@ -248,7 +277,7 @@ def _warm_start(space: Space, init: PyTree) -> Vector | None:
         return init._block_in(space)  # noqa: SLF001
     start, form = space.to_vector(init, "init", block=True)
     if form is not ArrayForm.BLOCK:
-        return vectors.as_block(start)
+        return algebra.as_block(start)
     if len(start[0]) == 0:
         raise ValueError("init has no column. For a cold start, pass init=None.")
     return start
@@ -261,7 +290,7 @@ def _tangent(
     primals: tuple[PyTree, ...], tangents: tuple[PyTree, ...], outcome: Eigenpairs
 ) -> Eigenpairs:
     def rayleigh_quotients(A: Operator) -> jax.Array:
-        return jax.vmap(vectors.dot)(outcome.block, interface.apply(A, outcome.block, True))
+        return jax.vmap(algebra.dot)(outcome.block, interface.apply(A, outcome.block, True))
 
     values = derivatives.directional(rayleigh_quotients, primals[0], tangents[0])
     values = jnp.zeros_like(outcome.values) if values is None else values
@@ -280,6 +309,11 @@ def _report(A: Operator, tol: Scalar | None, outcome: Eigenpairs) -> None:
     elif status == Status.MAX_PRODUCTS:
         doubt = ", but a better pair may have been missed" if converged.all() else ""
         warn(f"eigsh reached max_products: {tally}{doubt}. Raise max_products or tol.")
+    elif status == Status.STAGNATED and not outcome.block:
+        warn(
+            f"The operator has only {converged.sum()} distinct eigenvalues, so the other values "
+            "are NaN. With vectors=False, a repeated eigenvalue comes once."
+        )
     elif status == Status.STAGNATED:
         warn(
             f"eigsh can get no further: {tally}. The products are less symmetric than "

@@ -31,7 +31,7 @@ from hvp._solvers.core.recurrence import Chain
 from hvp._solvers.core.solver import Solver, first_status, when
 from hvp._solvers.ritz import Pairs, edges, presentation, rank, retained, ritz_pairs
 
-_MISS_PROBABILITY = 1e-3  # δ
+MISS_PROBABILITY = 1e-3  # δ
 _RANDOM_SHARE = 1e-2  # of a warm start that no check follows
 
 
@@ -174,7 +174,7 @@ class ThickRestart(Solver[Inputs, State]):
         check = state.check
         pivots = check.edges - alpha - check.carried
         growth = check.growth + jnp.log(jnp.abs(pivots)) - jnp.log(beta)
-        goal = math.log(math.sqrt(self.space.size) / _MISS_PROBABILITY)
+        goal = math.log(math.sqrt(self.space.size) / MISS_PROBABILITY)
         cleared = check.cleared | (growth >= goal) | (beta == 0)
         has_news = (cleared.all() & ~check.cleared.all()) | chain.needs_repair | ~jnp.isfinite(beta)
         return state._replace(

@@ -180,6 +180,7 @@ def _unmeasured(space: Space, k: int) -> EigshResult:
 
 @jit
 def _kept(found: EigshResult) -> dict[str, jax.Array]:
+    assert found.vectors is not None
     # Otherwise one measurement that met NaN would spoil all later ones.
     direction = jnp.nan_to_num(found.vectors.sum(axis=1), nan=0, posinf=0, neginf=0)
     return dict(zip(_ARRAYS, (found.values, found.converged, direction), strict=True))

@@ -62,6 +62,13 @@ def test_five_eigenpairs_in_the_room_of_eight_vectors():
         hvp.eigsh(H, 7)
 
 
+@pytest.mark.system
+@pytest.mark.usefixtures("large")
+def test_any_number_of_eigenvalues_in_the_room_of_three_vectors():
+    expected = np.linalg.eigvalsh(dense_hessian(loss, PARAMS, X))[::-1][:7]
+    assert error(hvp.eigsh(leaving(3.5), 7, vectors=False).values, expected) < 1e-5
+
+
 @pytest.mark.parametrize("how", quick_and_system(["plain"], ["watched", "resumed"]))
 def test_a_tight_solve_compiles_its_loop_once_and_before_its_basis_exists(
     how, tmp_path, monkeypatch, compilations

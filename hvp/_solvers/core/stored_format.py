@@ -65,6 +65,12 @@ FORMATS = {
         _same("wanted which capacity keeps_tail"),
         _same("tol eps max_products verify seed"),
     ),
+    "eigsh without vectors": Format(
+        _within("chain-", "chain.", _CHAIN)
+        | _same("alpha beta steps values links norm is_exact next_review products status"),
+        _same("wanted which capacity"),
+        _same("tol eps max_products verify seed"),
+    ),
     "cg": _linear(_same("search rho")),
     "minres": _linear(
         _same("search lanczos tail")
