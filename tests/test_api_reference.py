@@ -16,7 +16,8 @@ ROOT = Path(__file__).parents[1]
 TEXT = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
 ENTRIES = dict(re.findall(r"^### `(\w+)`\n(.*?)(?=^#|\Z)", TEXT, re.MULTILINE | re.DOTALL))
 
-BUILT_BY_USERS = (hvp.Hessian, hvp.GaussNewton, hvp.EmpiricalFisher, hvp.Jacobian, hvp.KFAC)
+MAPS = hvp.Hessian, hvp.GaussNewton, hvp.EmpiricalFisher, hvp.Jacobian, hvp.KFAC
+BUILT_BY_USERS = (*MAPS, hvp.SharpnessTracker)
 OF_EVERY_RESULT = {"ok", "products", "save"}
 
 each_export = pytest.mark.parametrize("name", hvp.__all__)

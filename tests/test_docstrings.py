@@ -15,7 +15,9 @@ LONG = {"check", "influence", "newton_cg", "track_sharpness"}
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.system] * (name in LONG)) for name in EXAMPLES]
 )
-def test_example(name):
+def test_example(name, request):
+    if name == "SharpnessTracker":
+        request.getfixturevalue("torch")
     names = {export: getattr(hvp, export) for export in hvp.__all__}
     test = doctest.DocTestParser().get_doctest(inspect.getdoc(names[name]), names, name, None, 0)
     with standard_promotion():
@@ -25,4 +27,4 @@ def test_example(name):
 
 def test_whatever_computes_has_an_example():
     functions = {name for name in hvp.__all__ if inspect.isfunction(getattr(hvp, name))}
-    assert functions - set(EXAMPLES) <= {"clear_caches", "gpu_only", "load"}
+    assert functions - set(EXAMPLES) <= {"clear_caches", "gpu_only", "load", "sharpness_callback"}

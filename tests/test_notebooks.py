@@ -121,6 +121,12 @@ CLAIMS = {
         assert max(prior.values()) > 2 * min(prior.values())
         assert abs(estimated.value - dense) < 3 * estimated.stderr < factored - dense
     """,
+    "8-adam-in-pytorch": """
+        for rate, log in logs.items():
+            assert log[2] * rate < 30
+            assert 35 < np.mean(log[-20:]) * rate < 40
+        assert max(plain[-20:]) < 0.01 * min(logs[1e-3][-20:])
+    """,
 }
 
 each_notebook = pytest.mark.parametrize("path", refresh.NOTEBOOKS, ids=lambda path: path.stem)

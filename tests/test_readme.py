@@ -13,6 +13,7 @@ from tests.oracles import standard_promotion
 
 ROOT = Path(__file__).parents[1]
 PYTHON_BLOCK = re.compile(r"^( *)```python *\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
+OPTIONAL_IMPORT = re.compile(r"^(?:import|from) (torch|transformers|peft)\b", re.MULTILINE)
 
 
 def python_blocks(page):
@@ -44,8 +45,8 @@ def case(page):
 @pytest.mark.filterwarnings("error::hvp.ConvergenceWarning")
 @pytest.mark.parametrize("page", [case(page) for page in sorted(PAGES)])
 def test_page_runs(page, tmp_path, monkeypatch):
-    if page.name == "pytorch.md":
-        pytest.importorskip("torch")
+    for library in OPTIONAL_IMPORT.findall("\n".join(python_blocks(page))):
+        pytest.importorskip(library)
     monkeypatch.chdir(tmp_path)
     plt.switch_backend("agg")
     try:
