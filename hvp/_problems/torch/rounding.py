@@ -103,17 +103,21 @@ class _Shaking(Watcher):
         return self._sign * size * noise.normal_(generator=self._generator(x.device))
 
     def shake(self, x: Tensor, is_sum: bool = True, least: float = 0) -> Tensor:
-        """Zeros and infinities stay, and nothing grows past 1, which may be a bound.
+        """Zeros and huge values stay, and nothing grows past 1, which may be a bound.
 
         A parameter is shaken as a sum is, in place of the sums that it enters.
         """
         size = torch.finfo(x.dtype).eps * (_ROUNDINGS if is_sum and x.element_size() >= 4 else 0.5)
         size = TF32_NOISE if self._is_rounded and is_sum and x.dtype == torch.float32 else size
         wide = x.to(widened(x.dtype))
-        noise = torch.empty_like(wide).normal_(generator=self._generator(x.device))
-        moved = wide + self._sign * size * noise * (wide.abs() + least)
-        moved = torch.where(wide.abs() <= 1, moved.clamp(-1, 1), moved).to(x.dtype)
-        return torch.where(moved.isfinite(), moved, x)
+        # The work is done in place, since new memory for a large tensor takes longer than the sums.
+        sizes = wide.abs()
+        is_small, has_room = sizes <= 1, sizes < torch.finfo(x.dtype).max / 2
+        sizes.add_(least).masked_fill_(has_room.logical_not_(), 0)
+        moved = torch.empty_like(wide).normal_(generator=self._generator(x.device))
+        moved.mul_(self._sign * size).mul_(sizes).add_(wide)
+        bounds = sizes.copy_(is_small).reciprocal_()  # 1 or infinity
+        return moved.clamp_max_(bounds).clamp_min_(bounds.neg_()).to(x.dtype)
 
 
 class Reference:
