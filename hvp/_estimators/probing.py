@@ -50,6 +50,7 @@ class Inputs(NamedTuple):
     noise: Array  # of the operator's own
     max_products: Array
     seed: Array
+    part_rtol: Array | None = None
 
 
 class Deflation(NamedTuple):
@@ -127,8 +128,8 @@ class _Estimator(Solver):
         state = self._advance(inputs, state, product)
         if not self.has_exact:
             return state
-        (trace, *_), (stderr, *_), status, products = self.finish(inputs, state)
-        is_short = stderr > jnp.maximum(inputs.atol, inputs.rtol * jnp.abs(trace))
+        value, stderr, status, products = self.finish(inputs, state)
+        is_short = ~_are_within(stderr, _goals(inputs, value, inputs.atol))
         repeats = (status == Status.CONVERGED) & is_short & (2 * products <= inputs.max_products)
         return when(
             state.done & repeats,
@@ -160,6 +161,16 @@ def _sums(space: Space, detail: Detail, groups: Groups | None, entries: Vector) 
     if groups is not None:
         each = jnp.stack([jnp.sum(each[np.array(group)]) for group in groups])
     return (total, each) if detail == "leaf" else (total,)
+
+
+def _goals(inputs: Inputs, value: Vector, atol: Array) -> Vector:
+    """The standard errors that are asked for: the total's, and with `part_rtol` the parts'."""
+    pairs = zip((inputs.rtol, inputs.part_rtol), value, strict=False)
+    return tuple(jnp.maximum(atol, rtol * jnp.abs(x)) for rtol, x in pairs if rtol is not None)
+
+
+def _are_within(stderr: Vector, bounds: Vector) -> jax.Array:
+    return jnp.stack([(x <= bound).all() for x, bound in zip(stderr, bounds, strict=False)]).all()
 
 
 def _summed(samples: Vector) -> Vector:
@@ -226,9 +237,11 @@ class Sampling(_Estimator):
         # is the one asked for, or the one that the budget allows if that is larger.
         left = (inputs.max_products - state.products - width).astype(gain.dtype)
         attainable = jnp.where(captured < energy / 2, 2 * (energy - captured) / left, 0)
-        error = jnp.maximum(
-            self._goal(inputs, state, trace), self._noise(inputs, state) * jnp.sqrt(captured)
-        )
+        rtol = inputs.rtol
+        if inputs.part_rtol is not None:  # Equal parts would share the trace and its variance.
+            rtol = jnp.minimum(rtol, inputs.part_rtol / len(state.known[1]) ** 0.5)
+        goal = jnp.maximum(self._atol(inputs, state), rtol * jnp.abs(trace))
+        error = jnp.maximum(goal, self._noise(inputs, state) * jnp.sqrt(captured))
         has_paid = 2 * gain > width * jnp.maximum(error**2, attainable)
         budget = inputs.max_products - (state.products - old.size)  # less an earlier, cheap run
         has_room = (size < self.capacity) & (2 * (size + width) <= budget)
@@ -267,9 +280,8 @@ class Sampling(_Estimator):
             probes=probes,
         )
 
-    def _goal(self, inputs: Inputs, state: State, trace: jax.Array) -> jax.Array:
-        atol = inputs.atol / jnp.where(state.scale > 0, state.scale, 1)
-        return jnp.maximum(atol, inputs.rtol * jnp.abs(trace))
+    def _atol(self, inputs: Inputs, state: State) -> jax.Array:
+        return jnp.divide(inputs.atol, jnp.where(state.scale > 0, state.scale, 1))
 
     def _estimate(self, inputs: Inputs, state: State) -> tuple[Vector, Vector, Vector]:
         """The values, their standard errors from sampling, and the noise of the products."""
@@ -285,8 +297,9 @@ class Sampling(_Estimator):
     def _is_accurate(self, inputs: Inputs, state: State) -> jax.Array:
         if self.detail == "entry":
             return jnp.bool_(False)
-        (trace, *_), (stderr, *_), (noise, *_) = self._estimate(inputs, state)
-        return stderr <= jnp.maximum(self._goal(inputs, state, trace), noise)
+        value, stderr, noise = self._estimate(inputs, state)
+        asked = _goals(inputs, value, self._atol(inputs, state))
+        return _are_within(stderr, tuple(map(jnp.maximum, asked, noise)))
 
     def finish(self, inputs: Inputs, state: State) -> Estimate:
         value, stderr, noise = self._estimate(inputs, state)

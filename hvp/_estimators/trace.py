@@ -87,6 +87,7 @@ def trace(
     atol: Scalar = 0.0,
     max_products: int | None = None,
     by: str | Mapping[str, str | Sequence[str]] | None = None,
+    part_rtol: Scalar | None = None,
     key: Key | None = None,
     progress: bool | None = None,
     checkpoint: FilePath | None = None,
@@ -107,6 +108,8 @@ def trace(
         max_products: By default 1,000.
         by: "leaf" also gives each leaf's share of the trace, from the same products. A mapping from
             names to globs, or lists of them, gives that of each group. Groups may overlap.
+        part_rtol: With `by`, go on until each part's standard error is also at most this share of
+            it, or `atol`. Otherwise a small part can be far less accurate than the total.
         key: The source of the probes. The default is fixed.
         progress: Whether to show a bar. By default, at a terminal or in a notebook.
         checkpoint: A folder to save the run's state in, and to resume from if it holds one.
@@ -122,6 +125,10 @@ def trace(
     names, groups = ([], None) if by is None else _read_parts(by, space_of(A))
     rtol = arguments.real(rtol, "rtol", A.dtype, least=0)
     atol = arguments.real(atol, "atol", A.dtype, least=0)
+    if part_rtol is not None:
+        if by is None:
+            raise ValueError("part_rtol needs by, which says what the parts are. Pass by='leaf'.")
+        part_rtol = arguments.real(part_rtol, "part_rtol", A.dtype, least=0)
     has_batches = interface.traits_of(A).batch_term is not None
     budget = arguments.budget(max_products, 1000, least=4 if has_batches else 2)
     detail: probing.Detail = "leaf" if by else "total"
@@ -143,12 +150,13 @@ def trace(
 
     if outcome is None:
         solver, inputs = probing.prepare(A, "trace", detail, budget, rtol, atol, key, saved, groups)
-        refusal = derivatives.refused("trace")
+        inputs, refusal = inputs._replace(part_rtol=part_rtol), derivatives.refused("trace")
         outcome, data_stderr = derivatives.with_derivative(estimate, refusal, A, inputs)
     ok, products, pairs = _summarize(outcome, blocks * width)
     value, stderr = outcome.value[0], outcome.stderr[0]
     if fetched := arguments.fetch(outcome.status, value, stderr, products, rtol, atol):
-        _report(A, *fetched)
+        worst_part = "" if part_rtol is None else _worst_part(names, outcome, part_rtol, atol)
+        _report(A, worst_part, *fetched)
     # Unlike a dict, an OrderedDict keeps the leaves' order on its way out of jit.
     parts = OrderedDict(zip(names, pairs, strict=True)) if by else None
     return TraceResult(ok, products, value, stderr, ok, data_stderr, parts)
@@ -196,8 +204,24 @@ def _summary(outcome: probing.Estimate, extra: int) -> tuple[PyTree, ...]:
 _summarize = jit(_summary, static_argnums=1)
 
 
+def _worst_part(names: list[str], outcome: probing.Estimate, rtol: Array, atol: Array) -> str:
+    """A sentence on the part whose error is furthest above `part_rtol`, if any is above it."""
+    values, stderrs, rtol, atol = arguments.fetch(outcome.value[1], outcome.stderr[1], rtol, atol)
+    excess = stderrs - np.maximum(atol, rtol * np.abs(values))
+    if not excess[i := int(np.argmax(excess))] > 0:
+        return ""
+    return f"The part {names[i]!r} is {values[i]:.6g} ± {stderrs[i]:.2g}, short of part_rtol."
+
+
 def _report(
-    A: Operator, status: int, value: float, stderr: float, products: int, rtol: float, atol: float
+    A: Operator,
+    worst_part: str,
+    status: int,
+    value: float,
+    stderr: float,
+    products: int,
+    rtol: float,
+    atol: float,
 ) -> None:
     if status == Status.NON_FINITE:
         arguments.warn_of_nan(A, "trace met NaN or infinity in a product, so it is NaN.")
@@ -205,9 +229,10 @@ def _report(
         is_near_zero = abs(value) < 3 * stderr
         warn(
             f"trace reached max_products at {value:.6g} ± {stderr:.2g}, after {products} products.",
+            worst_part,
             "The trace may be zero, where rtol cannot be met: set atol."
             if is_near_zero
-            else "Raise max_products, rtol or atol.",
+            else f"Raise max_products, {'part_rtol' if worst_part else 'rtol'} or atol.",
         )
     elif rtol < np.array(A.eps, A.dtype) and stderr > max(atol, rtol * abs(value)):
         warn(f"trace stopped at {value:.6g} ± {stderr:.2g}.", arguments.noise_advice(A, "rtol"))

@@ -212,3 +212,36 @@ def test_the_error_from_the_data_with_a_shuffling_loader_and_little_memory():
     assert data_error.probes_for(H, 1000, None, {})[0] > 2
     expected = 2000 * scales.std(ddof=1) / np.sqrt(6)
     np.testing.assert_allclose(hvp.trace(H).data_stderr, expected, rtol=1e-4)
+
+
+def uneven_parts():
+    """One leaf has nearly all of the trace, one has little, and one has none."""
+    sizes = {"large": 100, "small": 100, "zero": 20}
+    factor = np.random.default_rng(0).standard_normal((220, 300)) / 17
+    factor *= np.repeat([1, 0.02, 0], list(sizes.values()))[:, None]
+    dense, like = np.float32(factor @ factor.T), {k: np.zeros(n, "f4") for k, n in sizes.items()}
+    return hvp.as_operator(dense, like=like), np.diag(dense)[100:200].sum()
+
+
+def test_part_rtol_holds_each_part_to_an_honest_error():
+    A, truth = uneven_parts()
+
+    def small_part(key, **options):
+        found = hvp.trace(A, by="leaf", key=key, **options)
+        return found.ok, *found.parts["small"]
+
+    assert small_part(None)[2] > 0.2 * truth
+    keys = jax.random.split(jax.random.key(0), 200)
+    options = {"part_rtol": 0.15, "atol": 2e-3}
+    ok, values, stderrs = np.array(jax.vmap(lambda key: small_part(key, **options))(keys))
+    assert ok.all()
+    assert (stderrs <= 0.15 * values).all()
+    assert 0.9 < np.mean(abs(values - truth) < 2 * stderrs) < 0.99
+
+
+def test_a_part_that_falls_short_is_named():
+    A, _ = uneven_parts()
+    with pytest.warns(hvp.ConvergenceWarning, match="'small' is .* short of part_rtol"):
+        assert not hvp.trace(A, by="leaf", part_rtol=0.01).ok
+    with pytest.raises(ValueError, match="part_rtol needs by"):
+        hvp.trace(A, part_rtol=0.1)

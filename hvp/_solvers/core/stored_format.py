@@ -111,12 +111,12 @@ FORMATS = {
         | _within("deflation-", "deflation.", _same("rough_trace rough_energy"))
         | _same("block scale known magnitude mean scatter probes products status is_exact"),
         _DETAIL | _same("width capacity"),
-        _ESTIMATOR_INPUTS,
+        _ESTIMATOR_INPUTS | _same("part_rtol"),
     ),
     "reading the diagonal": Format(
         _same("block known magnitude products done is_exact"),
         _DETAIL | _same("width"),
-        _ESTIMATOR_INPUTS,
+        _ESTIMATOR_INPUTS | _same("part_rtol"),
     ),
 }
 
