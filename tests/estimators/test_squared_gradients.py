@@ -268,3 +268,16 @@ def test_sharded_parameters_and_batches():
     sharding = jax.NamedSharding(mesh, jax.P("data"))
     F = hvp.EmpiricalFisher.from_batches(losses, params, BATCHES[:2], sharding=sharding)
     assert_exact(hvp.diagonal(F), of_fisher(losses, PARAMS, (X[:32], LABELS[:32])), 1)
+
+
+def test_the_entries_of_improbable_classes_have_their_own_digits():
+    params = {"b": np.float32([0, -20, 0, -14, 0, -25, 1, -30, 0, 0]), "w": normal(3, 6, 10) / 3}
+    G = hvp.GaussNewton(
+        lambda params, x: x @ params["w"] + params["b"],
+        lambda logits, x: -jax.nn.log_softmax(logits)[:, 0].mean(),
+        params,
+        X,
+    )
+    odds = np.exp(X.astype(float) @ params["w"] + params["b"])
+    p = odds / odds.sum(axis=1, keepdims=True)
+    np.testing.assert_allclose(hvp.diagonal(G).value[:10], (p * (1 - p)).mean(axis=0), rtol=1e-4)

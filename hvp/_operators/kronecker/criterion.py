@@ -63,10 +63,11 @@ def root(
     outputs: Vector,
     samples: int,
     key: jax.Array,
+    is_entrywise: bool,
 ) -> Root:
     multiply, probe, product = probed
     if method == "blocks":
-        return _of_blocks(probed, examples, key)
+        return _of_blocks(probed, examples, key, is_entrywise)
     zero = jnp.zeros((), outputs[0].dtype)
     if method == "lanczos":
         misfit, concavity = zero, _by_lanczos(multiply, probe)[1]
@@ -105,7 +106,7 @@ def _concavity(eigenvalues: jax.Array) -> jax.Array:
     return -eigenvalues.min() / jnp.where(largest == 0, 1, largest)
 
 
-def _of_blocks(probed: Probed, examples: Examples, key: jax.Array) -> Root:
+def _of_blocks(probed: Probed, examples: Examples, key: jax.Array, is_entrywise: bool) -> Root:
     """Exact, if C has one block for each example."""
     multiply, probe, product = probed
     joined, apart = examples.joined, functools.partial(examples.apart, like=probe)
@@ -115,8 +116,12 @@ def _of_blocks(probed: Probed, examples: Examples, key: jax.Array) -> Root:
         jnp.eye(z.shape[1], dtype=z.dtype),
     ).transpose(1, 2, 0)
     misfit = _distance(apart(jnp.einsum("eij,ej->ei", blocks, z)), product)
-    values, axes = jnp.linalg.eigh(blocks)
-    columns = axes * jnp.sqrt(jnp.maximum(values, 0))[:, None]
+    sizes = jnp.ones_like(z)
+    if is_entrywise:  # `eigh` would drown an improbable class in the rounding of the others.
+        diagonal = jnp.abs(jnp.diagonal(blocks, axis1=1, axis2=2))
+        sizes = jnp.where(diagonal > 0, jnp.sqrt(diagonal), 1)
+    values, axes = jnp.linalg.eigh(blocks / sizes[:, :, None] / sizes[:, None])
+    columns = sizes[:, :, None] * axes * jnp.sqrt(jnp.maximum(values, 0))[:, None]
 
     def column(number: jax.Array) -> Vector:
         # Wherever gradients of several examples are summed, the signs cancel their cross terms.

@@ -79,7 +79,7 @@ class _Squares(CheckedSums):
         self._room = plan.memory_limit - plan.residual_bytes - _HELD_VECTORS * space.vector_bytes
         # A power of two changes seldom with the free memory, and each change compiles.
         entries = 1 << (max(self._room // (32 * space.dtype.itemsize), 1).bit_length() - 1)
-        settings = Settings(None, 1, is_rounded=plan.precision is None)
+        settings = Settings(None, 1, is_rounded=plan.precision is None, is_entrywise=True)
         settings = settings._replace(entries_at_once=min(entries, settings.entries_at_once))
         options = Options(Curvature.GAUSS_NEWTON, "highest", None, has_aux=False)
         super().__init__(options, settings, allowance.seed)

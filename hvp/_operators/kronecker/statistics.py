@@ -38,6 +38,7 @@ class Settings(NamedTuple):
     largest_factor: int
     is_rounded: bool  # whether matmuls may take operands of ten bits, as TF32 and float16 have
     entries_at_once: int = 2**26  # of examples' gradients
+    is_entrywise: bool = False  # whether small entries must be as accurate as large ones
 
 
 class Sums(NamedTuple):
@@ -224,7 +225,9 @@ class BatchStatistics:
             arrays, [*self._factor_of, *entrywise], {view.segment for view in rough}
         )
         probed = criterion.Probed.of(self._curvature(arrays, outputs), outputs, key)
-        root = criterion.root(task.method, probed, held, outputs, task.passes, key)
+        root = criterion.root(
+            task.method, probed, held, outputs, task.passes, key, self._settings.is_entrywise
+        )
         dtype = self._call.space.dtype
 
         def parted(site: int, rows: jax.Array) -> jax.Array:
