@@ -13,9 +13,10 @@ from torch.utils._pytree import tree_map
 from torch.utils.data import IterableDataset
 from transformers import Trainer, TrainerCallback
 
+from hvp._problems.torch.containers import tensors_of
 from hvp._runtime.frames import nearest_caller
 from hvp._runtime.types import Function, PyTree
-from hvp._training.dropout import python_generators_kept
+from hvp._training.generators import generators_kept
 from hvp._training.tracker import SharpnessTracker
 
 
@@ -36,8 +37,7 @@ class SharpnessCallback(TrainerCallback):
                 "sharpness_callback needs whole weights, which FSDP and DeepSpeed spread over the "
                 "processes. Measure the saved checkpoints instead, with hvp spectrum --model."
             )
-        has_own_loss = type(trainer).compute_loss is not Trainer.compute_loss
-        if args.world_size > 1 and has_own_loss and self.loss is None:
+        if args.world_size > 1 and _has_own_loss(trainer) and self.loss is None:
             raise TypeError(
                 f"Only the main process measures, and {type(trainer).__name__}.compute_loss may "
                 "wait for the others. Pass sharpness_callback a loss=, such as "
@@ -76,6 +76,10 @@ def _running_trainer() -> Any:
     return trainer
 
 
+def _has_own_loss(trainer: Any) -> bool:
+    return type(trainer).compute_loss is not Trainer.compute_loss
+
+
 def _loss_of(trainer: Any) -> Function:
     def loss(model: Any, batch: PyTree) -> Any:
         # A subclass may count tokens or collect metrics here, and a measurement must not add any.
@@ -83,24 +87,35 @@ def _loss_of(trainer: Any) -> Function:
         for name, value in vars(trainer).items():
             if isinstance(value, dict | list) and not name.endswith("dataset"):
                 vars(stand_in)[name] = tree_map(lambda leaf: leaf, value)
-        return stand_in.compute_loss(model, copy.copy(batch))
+        # This process runs the whole batch, on one device.
+        args = stand_in.args = copy.copy(trainer.args)
+        args.average_tokens_across_devices, args._n_gpu = False, min(args.n_gpu, 1)  # noqa: SLF001
+        count = None  # The model then takes its own mean.
+        if trainer.compute_loss_func is not None or _has_own_loss(trainer):
+            count = stand_in.get_batch_samples(iter([batch]), 1, args.device)[1]
+        return stand_in.compute_loss(model, copy.copy(batch), num_items_in_batch=count)
 
     return loss
 
 
 def _first_batch(loader: Any, model: Any, args: Any) -> PyTree:
     """It is the same in a resumed run, and reading it moves no sampler and no generator."""
-    data, size = loader.dataset, args.per_device_train_batch_size
-    # A collator may have a generator of its own, and may hold the model.
-    collate = copy.deepcopy(loader.collate_fn, {id(x): x for x in model.modules()})
-    with python_generators_kept(), torch.random.fork_rng([]):
-        for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
-            seed(args.seed)
-        if not isinstance(data, IterableDataset):
-            return collate([data[i] for i in range(min(size, len(data)))])
-        if (examples := iter(data)) is iter(data):
-            raise ValueError(
-                "The training data can be read only once, so sharpness_callback would take its "
-                "first batch away. Pass it a batch."
-            )
-        return collate(list(itertools.islice(examples, size)))
+    size, is_stream = args.per_device_train_batch_size, isinstance(loader.dataset, IterableDataset)
+
+    def read() -> PyTree:
+        # A collator may make a generator on its first call, and may hold the model.
+        collate = copy.deepcopy(loader.collate_fn, {id(x): x for x in model.modules()})
+        data = copy.copy(loader.dataset)
+        with generators_kept([data]), torch.random.fork_rng([]):
+            for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
+                seed(args.seed)
+            examples = data if is_stream else map(data.__getitem__, range(len(data)))
+            return collate(list(itertools.islice(examples, size)))
+
+    batch = read()
+    if is_stream and not all(map(torch.equal, tensors_of(batch), tensors_of(read()))):
+        raise ValueError(
+            "The training data give other examples each time they are read, so sharpness_callback "
+            "cannot take their first batch without changing the training. Pass it a batch."
+        )
+    return batch

@@ -5,46 +5,79 @@ model adds only in training. The Hessian would then not be that of the loss whic
 """
 
 import contextlib
-import pickle
-import random
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
-import numpy as np
+import torch
 from torch import nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from hvp._problems.protocol import RandomLoss
 from hvp._problems.torch.containers import leaves_of
-from hvp._runtime.types import PyTree
+from hvp._problems.torch.state import modules_behind
+from hvp._runtime.types import Function, PyTree
+from hvp._training.generators import generators_kept
 
 Built = TypeVar("Built")
 
+_DROPOUTS = "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout rrelu"
+# Each function has the place and the name of the argument that turns it off, and the value for it.
+_SWITCHES: dict[Any, tuple[int, str, object]] = {
+    **{getattr(functional, name): (3, "training", False) for name in _DROPOUTS.split()},
+    torch.dropout: (2, "train", False),
+    functional.scaled_dot_product_attention: (4, "dropout_p", 0.0),
+}
+_MODULES_OWN = frozenset(vars(nn.Module()))
+
 
 class Dropout:
-    """It learns which modules draw random numbers from the runs that fail because of them."""
+    """It learns which modules still draw random numbers from the runs that fail because of them."""
 
-    def __init__(self, params: PyTree) -> None:
+    def __init__(self, loss: Function, params: PyTree) -> None:
+        self._loss = loss
         self._roots = [leaf for leaf in leaves_of(params) if isinstance(leaf, nn.Module)]
         self._drawing: set[Any] = set()
 
-    def without(self, build: Callable[[], Built]) -> Built:
-        off = self._drawing
+    def without(self, build: Callable[[], Built], stack: contextlib.ExitStack) -> Built:
+        """What is built may run the loss again until `stack` is closed."""
+        stack.enter_context(_SwitchedOff())
+        roots, off = [*self._roots, *modules_behind([self._loss])], self._drawing
+        attributes = (vars(x).items() for root in roots for x in root.modules())
+        held = [
+            self._loss,
+            *(x for own in attributes for name, x in own if name not in _MODULES_OWN),
+        ]
         while True:
-            with _in_eval_mode(off), python_generators_kept() as have_drawn:
+            with _in_eval_mode(off), generators_kept(held) as have_moved:
                 try:
                     built = build()
                 except RandomLoss as error:
                     # A scripted module hides its parts, and a loss may read its model's mode.
-                    suspects = error.modules, _parts(error.modules), _parts(self._roots)
+                    suspects = error.modules, _parts(error.modules), _parts(roots)
                     if not (more := next(filter(None, map(_training, suspects)), set())):
                         raise
                 else:
                     # Nothing shows which module drew from NumPy, as SpecAugment does.
-                    if not (more := _training(_parts(self._roots)) if have_drawn() else set()):
+                    if not (more := _training(_parts(roots)) if have_moved() else set()):
                         self._drawing = off
                         return built
                     del built
             off = off | more
+
+
+class _SwitchedOff(TorchFunctionMode):
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function in _SWITCHES:
+            place, name, value = _SWITCHES[function]
+            if len(args) > place:
+                args = *args[:place], value, *args[place + 1 :]
+            else:
+                kwargs = kwargs | {name: value}
+        return function(*args, **kwargs)
 
 
 def _training(modules: Iterable[Any]) -> set[Any]:
@@ -64,18 +97,3 @@ def _in_eval_mode(modules: Iterable[Any]) -> Iterator[None]:
             stack.callback(setattr, module, "training", module.training)
             module.training = False
         yield
-
-
-@contextlib.contextmanager
-def python_generators_kept() -> Iterator[Callable[[], bool]]:
-    """Puts Python's and NumPy's global generators back. What it gives says if they have moved."""
-
-    def states() -> tuple[Any, Any]:
-        return random.getstate(), np.random.get_state()  # noqa: NPY002
-
-    before = states()
-    try:
-        yield lambda: pickle.dumps(states()) != pickle.dumps(before)
-    finally:
-        random.setstate(before[0])
-        np.random.set_state(before[1])  # noqa: NPY002

@@ -96,7 +96,7 @@ class SharpnessTracker:
             has_aux=has_aux,
             method=method,
         )
-        self._dropout = Dropout(model)
+        self._dropout = Dropout(loss, model)
         self._preconditioner = None if optimizer is None else Preconditioner(optimizer)
         self._count, self._last = 0, dict[str, jax.Array]()
 
@@ -121,10 +121,10 @@ class SharpnessTracker:
         with contextlib.ExitStack() as stack:
             stack.enter_context(without_autocast())
             try:
-                A: Operator = self._dropout.without(build)
+                A: Operator = self._dropout.without(build, stack)
             except RuntimeError:
                 stack.close()  # A model that mixes dtypes may run only under autocast.
-                A = self._dropout.without(build)
+                A = self._dropout.without(build, stack)
             if diagonal:
                 A = preconditioned(A, to_vector(space, diagonal))
             del diagonal

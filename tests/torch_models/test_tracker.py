@@ -79,19 +79,21 @@ def test_the_matrix_is_that_of_the_optimizer_s_last_step(name):
 
 
 class Noisy(nn.Module):
-    """It has dropout in four spellings, BatchNorm, and a term that only training adds."""
+    """It has dropout in six spellings, BatchNorm, and a term that only training adds."""
 
     def __init__(self):
         super().__init__()
         torch.manual_seed(0)
         self.first, self.norm, self.drop = nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Dropout(0.5)
         self.attention, self.skip = nn.MultiheadAttention(4, 2, dropout=0.5), Skipping()
-        self.last = nn.Linear(4, 2)
+        self.last, self.rate = nn.Linear(4, 2), 0.2
 
     def forward(self, x):
         h = self.drop(self.norm(self.first(x)).tanh())
         h = self.skip(self.attention(h, h, h)[0] + h)
-        return self.last(h) * (2 if self.training else 1)
+        rows = h[None]
+        h = F.scaled_dot_product_attention(rows, rows, rows, None, self.rate)[0]
+        return self.last(F.dropout(h, self.rate, self.training)) * (2 if self.training else 1)
 
 
 class Skipping(nn.Module):
@@ -107,6 +109,7 @@ def test_only_what_is_random_is_turned_off():
     assert all(module.training for module in model.modules())
     for module in (model.drop, model.attention, model.skip):
         module.eval()
+    model.rate = 0.0
     assert error(found.values, top(dense(loss, model), 2)) < 1e-3
 
 
@@ -115,11 +118,30 @@ class FromNumPy(nn.Module):
         return h.tanh() * (np.random.rand() + random.random() if self.training else 1)  # noqa: NPY002
 
 
+class WithGenerators(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.sources = {
+            "numpy": np.random.default_rng(0),
+            "torch": torch.Generator().manual_seed(0),
+        }
+
+    def forward(self, h):
+        if not self.training:
+            return h.tanh()
+        return h.tanh() * self.sources["numpy"].random()
+
+
+class WithTorchGenerator(WithGenerators):
+    def forward(self, h):
+        return h * torch.rand((), generator=self.sources["torch"]) if self.training else h
+
+
 @pytest.mark.filterwarnings("ignore:`torch.jit.script`")
 @pytest.mark.parametrize(
     "middle",
-    [FromNumPy, lambda: torch.jit.script(nn.Sequential(nn.Dropout(), nn.Tanh()))],
-    ids=["NumPy", "scripted"],
+    [FromNumPy, WithGenerators, lambda: torch.jit.script(nn.Sequential(nn.Dropout(), nn.Tanh()))],
+    ids=["NumPy", "its own generator", "scripted"],
 )
 def test_draws_that_name_no_module(middle):
     model = network(middle())
@@ -139,7 +161,9 @@ def test_noise_that_no_mode_turns_off_is_refused():
 @pytest.mark.parametrize("method", ["autodiff", "pytorch"])
 def test_training_gives_the_same_bits(method):
     def train(measures):
-        model = nn.Sequential(Noisy(), FromNumPy()) if method == "pytorch" else Noisy()
+        model = nn.Sequential(Noisy(), WithTorchGenerator())
+        if method == "pytorch":
+            model.extend([FromNumPy(), WithGenerators()])
         for seed in (random.seed, np.random.seed):
             seed(0)
         optimizer = optim.AdamW(model.parameters(), 0.01)

@@ -1,6 +1,7 @@
 """`sharpness_callback` under Hugging Face's real `Trainer`."""
 
 import copy
+import itertools
 import json
 import os
 
@@ -127,6 +128,39 @@ def test_the_trainer_s_own_loss_and_optimizer_in_bfloat16_on_a_stream(tmp_path):
     assert logged(trainer) == pytest.approx({3: expected[0]}, rel=1e-3)
 
 
+class Augmented(torch.utils.data.Dataset):
+    def __init__(self):
+        self.generator = np.random.default_rng(0)
+
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        return {"input_ids": self.generator.integers(1, 20, 5)}
+
+
+def test_a_loss_function_gets_its_count_and_a_data_set_keeps_its_generator(tmp_path):
+    def summed(outputs, labels, num_items_in_batch):
+        return outputs.logits.square().sum() / num_items_in_batch
+
+    def train(*callbacks):
+        trainer = trainer_with(tmp_path, *callbacks, data=Augmented(), max_steps=2)
+        trainer.compute_loss_func = summed
+        trainer.train()
+        return trainer
+
+    trainer, batch = (
+        train(hvp.sharpness_callback(every=2)),
+        padded(itertools.islice(Augmented(), 3)),
+    )
+    count = trainer.get_batch_samples(iter([batch]), 1, "cpu")[1]
+    matrix = hessian_of(trainer, batch, lambda model, x: summed(model(**x), None, count))
+    assert logged(trainer) == pytest.approx({2: top(matrix)[0]}, rel=1e-3)
+    torch.testing.assert_close(
+        trainer.model.state_dict(), train().model.state_dict(), rtol=0, atol=0
+    )
+
+
 def test_a_given_batch_and_loss(tmp_path):
     def loss(model, batch):
         return model(**batch).logits.square().mean()
@@ -146,7 +180,7 @@ def test_bad_calls_fail_before_the_first_step(tmp_path):
     with pytest.raises(TypeError, match="Adafactor, whose preconditioner is not known"):
         trainer.train()
     once = trainer_with(tmp_path, hvp.sharpness_callback(), data=Stream(iter(DATA)))
-    with pytest.raises(ValueError, match="can be read only once"):
+    with pytest.raises(ValueError, match="give other examples each time"):
         once.train()
     assert trainer.state.global_step == once.state.global_step == 0
 

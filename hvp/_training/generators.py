@@ -1,0 +1,53 @@
+"""Putting random generators back, so that a measurement takes no numbers from the training."""
+
+import contextlib
+import itertools
+import pickle
+import random
+from collections.abc import Callable, Iterable, Iterator
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from hvp._runtime.reach import Walk
+
+_MOST_WALKED = 10_000  # objects; generators lie near the start of the walk
+_KINDS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+
+
+@contextlib.contextmanager
+def generators_kept(holders: Iterable[Any]) -> Iterator[Callable[[], bool]]:
+    """Python's and NumPy's global ones, and any that these objects hold.
+
+    What it gives says whether one has moved, other than PyTorch's, whose draws a recording sees.
+    """
+    walk = Walk(holders, skipped=(nn.Module, torch.Tensor, np.ndarray, type, ModuleType, *_KINDS))
+    held = (x for x, _ in itertools.islice(walk, _MOST_WALKED) if isinstance(x, _KINDS))
+    stateful = [x for x in held if not isinstance(x, random.SystemRandom)]
+    before = {x: _state_of(x) for x in (random, np.random, *stateful)}
+
+    def have_moved() -> bool:
+        pairs = ((x, was) for x, was in before.items() if not isinstance(x, torch.Generator))
+        return any(pickle.dumps(_state_of(x)) != pickle.dumps(was) for x, was in pairs)
+
+    try:
+        yield have_moved
+    finally:
+        for generator, state in before.items():
+            _restore(generator, state)
+
+
+def _state_of(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return (getattr(generator, "getstate", None) or generator.get_state)()
+
+
+def _restore(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    else:
+        (getattr(generator, "setstate", None) or generator.set_state)(state)
