@@ -27,11 +27,12 @@ from hvp._solvers.core import recurrence
 from hvp._solvers.core.recurrence import Chain
 from hvp._solvers.core.solver import Solver, first_status, when
 from hvp._solvers.ritz import edges, presentation, rank, ritz_pairs
-from hvp._solvers.thick_restart import MISS_PROBABILITY, Eigenpairs, Inputs, targets_of
+from hvp._solvers.thick_restart import MISS_PROBABILITY, Eigenpairs, Inputs
 
 MOST_STEPS = 2**13  # Each review decomposes a dense matrix of up to this size.
-_SIZES = (64, 256, 1024)  # which a review pads that matrix to
+_SIZES = (64, 192, 512, 1024, 2048)  # which a review pads that matrix to
 _PAIGE = 2.5
+_SPREAD = 1 / 3  # of eps·|λ| a step, which is twice the most that was seen on steep spectra
 
 
 class State(NamedTuple):
@@ -117,13 +118,14 @@ class DistinctValues(Solver[Inputs, State]):
         state = state._replace(norm=jnp.maximum(state.norm, jnp.abs(values).max()))
         # While a ghost closes in on a value, it spoils that value's residual for a few steps.
         values, links = jnp.append(state.values, values), jnp.append(state.links, links)
-        noise = self._noise(inputs, state)
+        noise = self._noise(inputs, state, values)
         is_distinct = _distinct(values, links, noise, self.wanted + state.steps)
         best = jnp.argsort(rank(self.which, values, is_distinct, self.wanted))[: self.wanted]
         is_found = is_distinct[best]
         state = state._replace(values=values[best], links=jnp.where(is_found, links[best], jnp.inf))
 
         residuals, targets = self._residuals_and_targets(inputs, state)
+        noise = self._noise(inputs, state, state.values)
         is_settled = (~is_found | (residuals <= targets)).all()
         is_sure = self._is_clear(inputs, state, 2 * targets + noise)
         is_finite = jnp.isfinite(state.alpha).all() & jnp.isfinite(state.beta).all()
@@ -146,19 +148,22 @@ class DistinctValues(Solver[Inputs, State]):
             return state
         return when(switches & is_finite, lambda s: self._begin(inputs, s.products, True), state)
 
-    def _rounding(self, inputs: Inputs, state: State) -> jax.Array:
-        """Relative to ‖A‖. Without a basis, the errors of the steps add up like a random walk."""
-        return jnp.maximum(1, jnp.sqrt(state.steps.astype(self.space.dtype)) / 4) * inputs.eps
+    def _rounding(self, inputs: Inputs, state: State, values: jax.Array) -> jax.Array:
+        """The products' errors add up like a random walk, and a value's ghosts spread steadily."""
+        steps = state.steps.astype(self.space.dtype)
+        walk = jnp.maximum(1, jnp.sqrt(steps) / 4)
+        return (walk * state.norm + _SPREAD * steps * jnp.abs(values)) * inputs.eps
 
-    def _noise(self, inputs: Inputs, state: State) -> jax.Array:
-        error = jnp.where(state.is_exact, 0, inputs.error)
-        return jnp.maximum(error, self._rounding(inputs, state)) * state.norm
+    def _error(self, inputs: Inputs, state: State) -> jax.Array:
+        return jnp.where(state.is_exact, 0, inputs.error) * state.norm
+
+    def _noise(self, inputs: Inputs, state: State, values: jax.Array) -> jax.Array:
+        return jnp.maximum(self._error(inputs, state), self._rounding(inputs, state, values))
 
     def _residuals_and_targets(self, inputs: Inputs, state: State) -> tuple[jax.Array, jax.Array]:
-        rounding = self._rounding(inputs, state)
-        error = jnp.where(state.is_exact, 0, inputs.error) * state.norm
-        residuals = jnp.maximum(jnp.hypot(state.links, error), rounding * state.norm)
-        return residuals, targets_of(inputs._replace(eps=rounding), state.values, state.norm)
+        rounding = self._rounding(inputs, state, state.values)
+        residuals = jnp.maximum(jnp.hypot(state.links, self._error(inputs, state)), rounding)
+        return residuals, jnp.maximum(jnp.abs(state.values) * inputs.tol, rounding)
 
     def _ritz_values(self, state: State) -> tuple[jax.Array, jax.Array]:
         """And their links. Both are padded to the capacity, with zeros and infinities."""

@@ -23,7 +23,9 @@ pytestmark = pytest.mark.filterwarnings("error::hvp.ConvergenceWarning")
 def assert_the_distinct_ends(result, eigenvalues, which, tol):
     found, residuals, norm = host(result.values), host(result.residuals), abs(eigenvalues).max()
     assert result.ok
-    assert (residuals <= np.maximum(tol * abs(found), 2e-5 * norm)).all()
+    steps = int(result.products)
+    rounding = 1.001e-6 * (max(1, steps**0.5 / 4) * norm + steps * abs(found) / 3)
+    assert (residuals <= np.maximum(tol * abs(found), rounding)).all()
     # Each value has an eigenvalue of its own, so none is a ghost.
     nearest = abs(found[:, None] - eigenvalues).argmin(axis=1)
     assert (abs(found - eigenvalues[nearest]) <= residuals).all()
@@ -69,8 +71,9 @@ def test_drawn_spectra(which, has_cheap):
 def test_plain_lanczos_has_ghosts_where_this_has_none():
     values = np.r_[1e4, 1e2, 10, 5, 3, np.linspace(0, 1, 3000)]
     A = diagonal_operator(values)
-    found = hvp.eigsh(A, 5, vectors=False)
-    assert_the_distinct_ends(found, values, "largest", 1e-4)
+    for seed in range(30):  # The ghosts of the first value drift apart, by chance more or less.
+        found = hvp.eigsh(A, 5, vectors=False, key=jax.random.key(seed))
+        assert_the_distinct_ends(found, values, "largest", 1e-4)
     plain = hvp.lanczos(A, int(found.products), keep_basis=False)
     ritz = np.linalg.eigvalsh(np.diag(plain.alpha) + np.diag(plain.beta, -1))
     assert (ritz > 9e3).sum() > 3

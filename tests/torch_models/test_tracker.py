@@ -137,10 +137,16 @@ class WithTorchGenerator(WithGenerators):
         return h * torch.rand((), generator=self.sources["torch"]) if self.training else h
 
 
+def scripted():
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this release of PyTorch has no TorchScript")
+    return torch.jit.script(nn.Sequential(nn.Dropout(), nn.Tanh()))
+
+
 @pytest.mark.filterwarnings("ignore:`torch.jit.script`")
 @pytest.mark.parametrize(
     "middle",
-    [FromNumPy, WithGenerators, lambda: torch.jit.script(nn.Sequential(nn.Dropout(), nn.Tanh()))],
+    [FromNumPy, WithGenerators, scripted],
     ids=["NumPy", "its own generator", "scripted"],
 )
 def test_draws_that_name_no_module(middle):
