@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from hvp._operators import exports, expressions, interface
-from hvp._operators.expressions import (
+from hvp._operators.expressions import fold
+from hvp._operators.operations import (
     Composition,
     Congruence,
     DiagonalShift,
@@ -15,7 +16,6 @@ from hvp._operators.expressions import (
     Scaling,
     Shift,
     Sum,
-    fold,
     read_scalar,
 )
 from hvp._operators.products import BuiltIn, Products, by_vector, call_on_flat

@@ -1,213 +1,32 @@
-"""Matrices that are made of others: sums, products, factors, shifts, scalings and blocks.
+"""Matrices that are made of others: expressions of `operations`, and blocks.
 
 A loop can build an expression that is deeper than Python's stack. So an expression is a flat list
 in postfix order, and neither the code here nor the pytree that holds the list is recursive.
 """
 
-import abc
 import functools
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
 from hvp._operators import blocks, interface
-from hvp._operators.fields import Fields
+from hvp._operators.operations import (
+    Composition,
+    Congruence,
+    Node,
+    Operation,
+    Scaling,
+    WithScalar,
+    Work,
+)
 from hvp._operators.products import BuiltIn, Products
-from hvp._operators.traits import Allowance, BatchTerm, Diagonal, OverBatches, Traits
-from hvp._params import vectors
-from hvp._params.diagonals import is_finite
+from hvp._operators.traits import Allowance, Diagonal, Traits
 from hvp._params.space import Space, Vector, jit_on_mesh
-from hvp._runtime import scalars
 from hvp._runtime.caches import jit
-from hvp._runtime.types import Scalar
 
 Answer = TypeVar("Answer")
-
-Work = Generator[tuple["Node", Vector], Vector, Vector]
-"""Yields an operand and a vector, is sent their product, and at last returns its own."""
-
-
-class Node(NamedTuple):
-    """A matrix, or an operation with its operands, while a product is being computed."""
-
-    part: "Products | Operation"
-    operands: tuple["Node", ...]
-    space: Space
-    image: Space
-
-
-class Operation(Fields, abc.ABC):
-    """Checkpoints hold the names of its subclasses, so those must stay."""
-
-    arity = 1
-    keeps_semidefinite = True  # unless its scalar is negative
-
-    @abc.abstractmethod
-    def multiply(self, node: Node, given: Vector, is_block: bool) -> Work: ...
-
-    def diagonal_of(self, space: Space, *operands: Diagonal) -> Diagonal:
-        """From those of the operands, which a `Composition` cannot do."""
-        raise NotImplementedError
-
-    def spaces(self, *operands: Node) -> tuple[Space, Space]:
-        return operands[0].space, operands[0].image
-
-    def batch_term(self, *terms: BatchTerm | None) -> BatchTerm | None:
-        # Two such terms may or may not be over the same data, so their errors cannot be joined.
-        found = [term for term in terms if term]
-        return found[0] if len(found) == 1 else None
-
-
-class Sum(Operation):
-    arity = 2
-
-    def multiply(self, node: Node, given: Vector, is_block: bool) -> Work:
-        left = yield from _between(node.operands[0], node.space, node.image, given, is_block)
-        right = yield from _between(node.operands[1], node.space, node.image, given, is_block)
-        return tuple(map(jnp.add, left, right))
-
-    def diagonal_of(self, space: Space, *operands: Diagonal) -> Diagonal:
-        # The errors add, and not their squares, since both sides may have had the same samples.
-        left, right = operands
-        value, stderr = jax.tree.map(jnp.add, left[:2], right[:2])
-        return Diagonal(value, stderr, jnp.maximum(left.passes, right.passes))
-
-    def spaces(self, *operands: Node) -> tuple[Space, Space]:
-        left, right = operands
-        if _shape(left) != _shape(right):
-            raise ValueError(f"Cannot add operators of shapes {_shape(left)} and {_shape(right)}.")
-        space = _common_space(left.space, right.space, "add")
-        is_square = left.space.size == left.image.size
-        return space, space if is_square else _common_space(left.image, right.image, "add")
-
-
-class Composition(Operation):
-    arity = 2
-    keeps_semidefinite = False
-
-    def multiply(self, node: Node, given: Vector, is_block: bool) -> Work:
-        left, right = node.operands
-        given = yield from _between(right, node.space, left.space, given, is_block)
-        return (yield from _between(left, left.space, node.image, given, is_block))
-
-    def spaces(self, *operands: Node) -> tuple[Space, Space]:
-        left, right = operands
-        if left.space.size != right.image.size:
-            raise ValueError(f"Cannot multiply maps of shapes {_shape(left)} and {_shape(right)}.")
-        inner = _common_space(left.space, right.image, "multiply")
-        space, image = (
-            inner if outer.size == inner.size and outer.is_plain else _in_dtype(outer, inner.dtype)
-            for outer in (right.space, left.image)
-        )
-        return space, image
-
-    def batch_term(self, *terms: BatchTerm | None) -> None:
-        return None
-
-
-class _WithScalar(Operation):
-    def __init__(self, scalar: Any) -> None:
-        self.scalar = scalar
-
-
-class Scaling(_WithScalar):
-    def multiply(self, node: Node, given: Vector, is_block: bool) -> Work:
-        return vectors.scale(self.scalar, (yield node.operands[0], given))
-
-    def diagonal_of(self, space: Space, *operands: Diagonal) -> Diagonal:
-        ((value, stderr, passes),) = operands
-        size = jnp.abs(self.scalar)
-        return Diagonal(vectors.scale(self.scalar, value), vectors.scale(size, stderr), passes)
-
-    def batch_term(self, *terms: BatchTerm | None) -> BatchTerm | None:
-        (term,) = terms
-        return term and BatchTerm(term.batches, (*term.factors, self.scalar))
-
-
-class Shift(_WithScalar):
-    def multiply(self, node: Node, given: Vector, is_block: bool) -> Work:
-        return vectors.add((yield node.operands[0], given), self.scalar, given)
-
-    def diagonal_of(self, space: Space, *operands: Diagonal) -> Diagonal:
-        ones = space.masked(tuple(map(jnp.ones_like, space.zeros())))
-        return operands[0]._replace(value=vectors.add(operands[0].value, self.scalar, ones))
-
-
-class DiagonalShift(_WithScalar):
-    """Its scalar is a vector."""
-
-    keeps_semidefinite = False
-
-    def multiply(self, node: Node, given: Vector, is_block: bool) -> Work:
-        product = yield node.operands[0], given
-        return (_add_to_each if is_block else _add_diagonal)(product, self.scalar, given)
-
-    def diagonal_of(self, space: Space, *operands: Diagonal) -> Diagonal:
-        return operands[0]._replace(value=vectors.add(operands[0].value, 1, self.scalar))
-
-
-class Congruence(Operation):
-    """diag(d)·A·diag(d), which is semidefinite with A, whatever the signs of d."""
-
-    def __init__(self, diagonal: Vector, space: Space) -> None:
-        self.diagonal, self.space = diagonal, space
-
-    def multiply(self, node: Node, given: Vector, is_block: bool) -> Work:
-        scale = _scale_each if is_block else _scale_entries
-        return scale(self.diagonal, (yield node.operands[0], scale(self.diagonal, given)))
-
-    def diagonal_of(self, space: Space, *operands: Diagonal) -> Diagonal:
-        squares = vectors.multiply(self.diagonal, self.diagonal)
-        return _changed(operands[0], functools.partial(vectors.multiply, squares))
-
-    def batch_term(self, *terms: BatchTerm | None) -> BatchTerm | None:
-        (term,) = terms
-        return term and BatchTerm(_ScaledBatches(term.batches, self), term.factors)
-
-    def non_finite_hint(self) -> str:
-        hint = "The diagonal must be positive wherever it counts."
-        return "" if is_finite(self.space, self.diagonal) else hint
-
-
-class _ScaledBatches(Fields):
-    """Each batch's matrix is scaled like their sum."""
-
-    def __init__(self, inner: OverBatches, scaling: Congruence) -> None:
-        self._inner, self._scaling = inner, scaling
-        self.space, self.traceable = inner.space, inner.traceable
-
-    @property
-    def batch_count(self) -> int:
-        return self._inner.batch_count
-
-    @property
-    def keeps_order(self) -> bool:
-        return self._inner.keeps_order
-
-    def batch_quadratics(self, block: Vector) -> tuple[jax.Array, jax.Array]:
-        diagonal = self.space.convert(self._scaling.diagonal, self._scaling.space)
-        return self._inner.batch_quadratics(_scale_each(diagonal, block))
-
-    def for_compiling(self) -> Self:
-        return self._replace(_inner=self._inner.for_compiling())
-
-
-def read_scalar(value: Scalar, dtype: np.dtype, what: str, least: float = 0.0) -> jax.Array:
-    """A finite number of at least this size. One that is traced is taken on trust."""
-    scalars.require_real(value, what, " For a product, write A @ v.")
-    if not isinstance(value, jax.core.Tracer):
-        known = float(jax.device_get(value))
-        if not abs(known) <= float(np.finfo(dtype).max):
-            raise ValueError(f"{what} must be finite in {dtype}, but is {known}.")
-        if abs(known) < least:
-            raise ValueError(f"{what} must not be zero in {dtype}, but is {known}.")
-    if isinstance(value, jax.Array):
-        return value.astype(dtype)
-    return jax.device_put(np.array(value, dtype))
 
 
 class Expression(BuiltIn):
@@ -268,7 +87,7 @@ class Expression(BuiltIn):
         # Checkpoints hold the scalars in this order.
         numbers: list[jax.Array | Vector] = []
         for part in parts:
-            if isinstance(part, Traits | _WithScalar):
+            if isinstance(part, Traits | WithScalar):
                 numbers += part.scalars if isinstance(part, Traits) else [part.scalar]
         hints = [x.non_finite_hint for x in operations if isinstance(x, Congruence)]
         self._known: Traits = traits._replace(scalars=tuple(numbers), hints=(*traits.hints, *hints))
@@ -326,7 +145,7 @@ class Block(Wrapper):
 
     def _diagonal(self, allowance: Allowance) -> Diagonal | None:
         whole, space = interface.diagonal_of(self._inner, allowance), self._inner._space
-        return whole and _changed(whole, lambda x: _moved(self._space, space, x, False))
+        return whole and whole.changed(lambda x: _moved(self._space, space, x, False))
 
 
 @functools.partial(jit, static_argnums=(0, 1, 3))
@@ -375,15 +194,11 @@ def _combine(
     space: Space, sources: Sequence[Space], operation: Operation, diagonals: Sequence[Diagonal]
 ) -> Diagonal:
     pairs = zip(diagonals, sources, strict=True)
-    alike = (_changed(x, functools.partial(space.convert, source=own)) for x, own in pairs)
+    alike = (x.changed(functools.partial(space.convert, source=own)) for x, own in pairs)
     return operation.diagonal_of(space, *alike)
 
 
 _combined = jit_on_mesh(_combine, (0, 1))
-
-
-def _changed(diagonal: Diagonal, change: Callable[[Vector], Vector]) -> Diagonal:
-    return Diagonal(change(diagonal.value), change(diagonal.stderr), diagonal.passes)
 
 
 def _node_of(matrix: Products) -> Node:
@@ -392,40 +207,3 @@ def _node_of(matrix: Products) -> Node:
 
 def _root_of(parts: Sequence[Any]) -> Node:
     return fold(parts, _node_of, lambda part, *below: Node(part, below, *part.spaces(*below)))
-
-
-def _between(node: Node, source: Space, goal: Space, given: Vector, is_block: bool) -> Work:
-    """An operand's product, for vectors that are stored as in other spaces of the same sizes."""
-    product = yield node, interface.converted(node.space, given, source, is_block)
-    return interface.converted(goal, product, node.image, is_block)
-
-
-def _shape(node: Node) -> tuple[int, int]:
-    return node.image.size, node.space.size
-
-
-def _in_dtype(space: Space, dtype: np.dtype) -> Space:
-    return space if space.dtype == dtype else replace(space, dtype=dtype)
-
-
-def _common_space(left: Space, right: Space, verb: str) -> Space:
-    """The space that knows the most about the parameters, in the widest dtype."""
-    trees = [space for space in (left, right) if not space.is_plain]
-    if any(space.segments != trees[0].segments for space in trees):
-        raise ValueError(
-            f"Cannot {verb} operators over different entries of the parameters. Build both from "
-            "the same params and wrt."
-        )
-    spaces = trees or [left, right]
-    chosen = min(spaces, key=lambda x: (x.layout.mesh is None, -len(x.layout.shardings)))
-    return _in_dtype(chosen, np.result_type(left.dtype, right.dtype))
-
-
-@jit
-def _add_diagonal(product: Vector, diagonal: Vector, vector: Vector) -> Vector:
-    return vectors.add(product, 1, vectors.multiply(diagonal, vector))
-
-
-_add_to_each = jax.vmap(_add_diagonal, in_axes=(0, None, 0))
-_scale_entries = jit(vectors.multiply)
-_scale_each = jax.vmap(_scale_entries, in_axes=(None, 0))

@@ -49,6 +49,10 @@ class Diagonal(NamedTuple):
     stderr: Vector  # zero where it is exact
     passes: jax.Array
 
+    def changed(self, change: Callable[[Vector], Vector]) -> "Diagonal":
+        """With the same change to its entries and their errors."""
+        return Diagonal(change(self.value), change(self.stderr), self.passes)
+
 
 def student_factor(draws: Any) -> Any:
     """Widens the standard error of a mean, so that two of them cover 95% with few draws too."""

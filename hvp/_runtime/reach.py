@@ -24,6 +24,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+_MOST_NEAR = 10_000  # objects; what a function uses lies near the start of its walk
+
 # Packages whose functions depend on their arguments alone, so that their globals need no walk.
 # The rest of the standard library (os, time, io, ...) reads the outside world, and is opaque.
 _PURE_LIBRARIES = frozenset(
@@ -86,6 +88,14 @@ IDENTITY = Members(Access.INNER, None, (), ())
 
 class Unchanging:
     """A base for large objects of this library that never change, and so need no walk."""
+
+
+def instances_behind(
+    roots: Iterable[Any], kinds: tuple[type, ...], skipped: tuple[type, ...]
+) -> list[Any]:
+    """The objects of some kinds that lie near the roots. Neither they nor `skipped` are entered."""
+    walk = Walk(roots, skipped=(*kinds, *skipped, type, types.ModuleType))
+    return [x for x, _ in itertools.islice(walk, _MOST_NEAR) if isinstance(x, kinds)]
 
 
 class Walk:

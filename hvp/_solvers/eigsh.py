@@ -11,8 +11,7 @@ import numpy as np
 from hvp._operators import interface
 from hvp._operators.base import Operator
 from hvp._operators.interface import space_of
-from hvp._params import packing
-from hvp._params import vectors as algebra
+from hvp._params import packing, vectors
 from hvp._params.forms import ArrayForm
 from hvp._params.space import Space, Vector, jit_on_mesh
 from hvp._results import plots
@@ -132,7 +131,7 @@ def _resolved(values: Any, residuals: Any) -> Any:
 
 
 _resolved_compiled = jit(_resolved)
-_row = jit(algebra.row)
+_row = jit(vectors.row)
 
 
 def eigsh(
@@ -277,7 +276,7 @@ def _warm_start(space: Space, init: PyTree) -> Vector | None:
         return init._block_in(space)  # noqa: SLF001
     start, form = space.to_vector(init, "init", block=True)
     if form is not ArrayForm.BLOCK:
-        return algebra.as_block(start)
+        return vectors.as_block(start)
     if len(start[0]) == 0:
         raise ValueError("init has no column. For a cold start, pass init=None.")
     return start
@@ -290,7 +289,7 @@ def _tangent(
     primals: tuple[PyTree, ...], tangents: tuple[PyTree, ...], outcome: Eigenpairs
 ) -> Eigenpairs:
     def rayleigh_quotients(A: Operator) -> jax.Array:
-        return jax.vmap(algebra.dot)(outcome.block, interface.apply(A, outcome.block, True))
+        return jax.vmap(vectors.dot)(outcome.block, interface.apply(A, outcome.block, True))
 
     values = derivatives.directional(rayleigh_quotients, primals[0], tangents[0])
     values = jnp.zeros_like(outcome.values) if values is None else values

@@ -21,10 +21,11 @@ from hvp._training.generators import generators_kept
 
 Built = TypeVar("Built")
 
-_DROPOUTS = "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout rrelu"
+_DROPOUTS = "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout"
 # Each function has the place and the name of the argument that turns it off, and the value for it.
 _SWITCHES: dict[Any, tuple[int, str, object]] = {
-    **{getattr(functional, name): (3, "training", False) for name in _DROPOUTS.split()},
+    **{getattr(functional, name): (2, "training", False) for name in _DROPOUTS.split()},
+    functional.rrelu: (3, "training", False),
     torch.dropout: (2, "train", False),
     functional.scaled_dot_product_attention: (4, "dropout_p", 0.0),
 }

@@ -1,20 +1,17 @@
 """Putting random generators back, so that a measurement takes no numbers from the training."""
 
 import contextlib
-import itertools
 import pickle
 import random
 from collections.abc import Callable, Iterable, Iterator
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from hvp._runtime.reach import Walk
+from hvp._runtime.reach import instances_behind
 
-_MOST_WALKED = 10_000  # objects; generators lie near the start of the walk
 _KINDS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 
 
@@ -24,8 +21,7 @@ def generators_kept(holders: Iterable[Any]) -> Iterator[Callable[[], bool]]:
 
     What it gives says whether one has moved, other than PyTorch's, whose draws a recording sees.
     """
-    walk = Walk(holders, skipped=(nn.Module, torch.Tensor, np.ndarray, type, ModuleType, *_KINDS))
-    held = (x for x, _ in itertools.islice(walk, _MOST_WALKED) if isinstance(x, _KINDS))
+    held = instances_behind(holders, _KINDS, (nn.Module, torch.Tensor, np.ndarray))
     stateful = [x for x in held if not isinstance(x, random.SystemRandom)]
     before = {x: _state_of(x) for x in (random, np.random, *stateful)}
 

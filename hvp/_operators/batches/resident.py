@@ -13,6 +13,7 @@ from hvp._compiler.plan.linearization import Linearization, LinearPart
 from hvp._operators.blocks import Multiply, for_each, quadratics
 from hvp._operators.kronecker.squares import Visit
 from hvp._operators.sources import Compiled, Origin, keeps_inputs
+from hvp._params import vectors
 from hvp._params.space import Vector
 from hvp._problems.batches.batch import Batch
 from hvp._problems.batches.feeding import bytes_on_a_device, send, stack
@@ -134,7 +135,7 @@ class Resident(Compiled):
     def _each_batch(self, visit: Visit) -> None:
         for (prepared, stacked), group in zip(self._inputs, self._groups, strict=True):
             for turn, weight in enumerate(processes.to_host(group.weights)):
-                batch = _one_batch(stacked, jax.device_put(np.int32(turn)))
+                batch = _one_batch(tuple(stacked), jax.device_put(np.int32(turn)))
                 inputs = [*prepared.before, *batch, *prepared.after]
                 visit(prepared.linearization, inputs, float(weight))
 
@@ -246,9 +247,7 @@ def _shares(weights: list[jax.Array], is_mean: bool, dtype: np.dtype) -> list[ja
     return [part / total for part in weights]
 
 
-_one_batch = jit(
-    lambda stacks, turn: [jax.lax.dynamic_index_in_dim(x, turn, keepdims=False) for x in stacks]
-)
+_one_batch = jit(vectors.row)
 _linearize_all = jit(_scan_batches, static_argnums=(0, 1))
 _normalize = jit(_shares, static_argnums=(1, 2))
 _total = jit(lambda summaries: jax.tree.map(lambda *terms: sum(terms), *summaries))

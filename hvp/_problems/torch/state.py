@@ -5,11 +5,9 @@ closures over the parameters all see the copies.
 """
 
 import contextlib
-import itertools
 import operator
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -18,11 +16,10 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
 from hvp._problems.torch.containers import Tensor, is_plain, leaves_and_containers, leaves_of
-from hvp._runtime.reach import Walk
+from hvp._runtime.reach import instances_behind
 from hvp._runtime.types import PyTree
 
 _MUTABLE = (dict, list, deque)
-_MOST_WALKED = 10_000  # objects; modules lie near the start of the walk
 
 
 class _Held(NamedTuple):
@@ -177,8 +174,4 @@ def _overlap(a: Tensor, b: Tensor) -> bool:
 
 def modules_behind(functions: Iterable[Any]) -> list[Any]:
     """The modules that functions close over, or name as globals."""
-    walk = Walk(
-        functions,
-        skipped=(nn.Module, torch.Tensor, type, ModuleType, Optimizer, Dataset, DataLoader),
-    )
-    return [x for x, _ in itertools.islice(walk, _MOST_WALKED) if isinstance(x, nn.Module)]
+    return instances_behind(functions, (nn.Module,), (torch.Tensor, Optimizer, Dataset, DataLoader))
