@@ -31,6 +31,7 @@ class Plan:
     notes: tuple[str, ...]
     callbacks: tuple[str, ...] = ()  # the kinds of host callback in the loss
     has_long_products: bool = False  # solvers then share one compiled product
+    adds_in_place: bool = False  # `spare_bytes` then counts neither the vector nor its product
 
     @cached_property
     def of_program(self) -> "Plan":
