@@ -13,10 +13,11 @@ from hvp._compiler.options import Batching, Options
 from hvp._compiler.plan.linearization import Linearization
 from hvp._compiler.plan.planner import linearize
 from hvp._params.space import Vector
-from hvp._params.trees import take_apart
+from hvp._params.trees import is_array, take_apart
 from hvp._problems.batches import feeding
 from hvp._problems.batches.batch import Batch
 from hvp._problems.batches.graph_terms import counter_of
+from hvp._problems.batches.mappings import is_tensor, open_mappings
 from hvp._problems.batches.reading import Batches
 from hvp._problems.batches.unread import UnreadLeaves
 from hvp._problems.batches.weighing import Reading, Weigher, no_size_error
@@ -73,6 +74,7 @@ class BatchProblem:
         self._sharding, self._weigher = data.sharding, data.weigher
         self.weighting = data.weighting
         self._counters: dict[Hashable, _Counter] = {}  # by signature
+        self._shapes: set[Hashable] = set()  # of the caller's batches
         # Copies on the device, which later changes to the caller's containers cannot reach.
         call = Call(functions, params, data.args, wrt, self._sharding)
         # Large arrays are shared instead, and fail loudly if the caller donates them.
@@ -90,12 +92,17 @@ class BatchProblem:
 
     def read(self) -> Iterator[Batch]:
         """One pass, over the batches of all processes."""
+        if not (self._shapes or self.batches.is_loader):
+            self._shapes = set(map(_shapes_of, self.batches.given()))
         own = self.batches.weighted(self._weight) if self.is_mean else iter(self.batches)
         if self.space.is_global and is_top_level():
             batches = feeding.join(own, self._sharding, self.is_mean)
         else:
             batches = feeding.spread(own, self._sharding)
         for number, batch in enumerate(map(self.drop_unread, batches)):
+            if self.batches.is_loader and len(self._shapes) < MOST_SIGNATURES:
+                self._shapes.add(_shapes_of(batch.leaves))
+            self.batches.warn_of_programs(len(self._shapes))
             if self._weigher is None:
                 yield batch
                 continue
@@ -177,6 +184,11 @@ class BatchProblem:
 
 
 _copy = jit(lambda arrays: [array.copy() for array in arrays])
+
+
+def _shapes_of(batch: PyTree) -> Hashable:
+    leaves = jax.tree.leaves(open_mappings(batch))
+    return tuple(tuple(x.shape) for x in leaves if is_array(x) or is_tensor(x))
 
 
 def _check_options(args: object, reduction: str, weight: object) -> None:

@@ -9,8 +9,10 @@ is what a PyTorch `DataLoader` yields, is one batch there and two elsewhere.
 """
 
 import contextlib
+import itertools
 import math
 import operator
+import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,9 +23,15 @@ import numpy as np
 from hvp._params.trees import is_array
 from hvp._problems.batches.batch import Batch, from_torch
 from hvp._problems.batches.mappings import is_tensor
+from hvp._runtime.frames import caller_level
 from hvp._runtime.types import Array, PyTree, Scalar
 
 _MOST_PARTS = 3  # of a batch that could be mistaken for batches: inputs, labels and a mask
+_FEW_PROGRAMS = 4
+_SPENT = (
+    "batches gave nothing on a later pass, so it is spent after one. Pass list(batches), or an "
+    "object whose __iter__ starts anew."
+)
 
 
 class Batches:
@@ -35,6 +43,8 @@ class Batches:
             )
         self.name, self._given = name, given
         self.left_out: set[int] = set()  # the numbers of those that had no weight in some pass
+        self._begun: Iterator[PyTree] | None = None  # a pass whose first batch was looked at
+        self._has_warned = False
         self._is_one = may_be_one and not (_is_loader(given) or _lists_containers(given))
         if not (self._is_one or _can_iterate(given)):
             raise TypeError(
@@ -53,7 +63,36 @@ class Batches:
 
     def given(self) -> Iterator[PyTree]:
         """The batches as they were given."""
-        return iter([self._given] if self._is_one else self._given)
+        begun, self._begun = self._begun, None
+        return begun or iter([self._given] if self._is_one else self._given)
+
+    def survey(self, is_worth_it: Callable[[PyTree], bool]) -> Iterator[PyTree]:
+        """One more pass. A loader makes it only if its first batch `is_worth_it`."""
+        if not self.is_loader:
+            yield from self.given()
+        elif any(map(is_worth_it, self._peek())):
+            yield from self.given()
+            if not self._peek():
+                raise ValueError(_SPENT)
+
+    def _peek(self) -> list[PyTree]:
+        """The first batch of the next pass, if it has one."""
+        first = list(itertools.islice(rest := self.given(), 1))
+        self._begun = itertools.chain(first, rest)
+        return first
+
+    def warn_of_programs(self, count: int, other_way: str = "") -> None:
+        """`count` is that of the whole list, or of as much as a loader has given."""
+        if count > _FEW_PROGRAMS and not self._has_warned:
+            self._has_warned, least = True, "at least " * self.is_loader
+            warnings.warn(
+                f"{self.name} make {least}{count} programs, as each shape has its own. Each takes "
+                "about as long to compile as an operator on one batch. To avoid that, pad them to "
+                "one or two lengths and mask the padding in the loss. A tokenizer pads so with "
+                f"padding='max_length'.{other_way}",
+                RuntimeWarning,
+                stacklevel=caller_level(),
+            )
 
     def name_of(self, number: int) -> str:
         return self.name if self._is_one else f"batch {number} of {self.name}"
@@ -207,10 +246,7 @@ class Tally:
             "Or pass list(batches)."
         )
         if not now.weight:
-            raise ValueError(
-                "batches gave nothing on a later pass, so it is spent after one. Pass "
-                "list(batches), or an object whose __iter__ starts anew."
-            )
+            raise ValueError(_SPENT)
         if not math.isclose(now.weight, self.weight, rel_tol=1e-6):
             raise ValueError(
                 f"The data of batches changed between passes: their total weight was "

@@ -22,6 +22,7 @@ from hvp._problems.torch.binding import Binder, Bound, Recorded, signature_of
 from hvp._problems.torch.containers import Tensor, tensors_of
 from hvp._problems.torch.double_backward import Derivatives
 from hvp._problems.torch.loss import Loss, Passes, Run, Weighted, Weights
+from hvp._problems.torch.padding import Padded, Padding
 from hvp._problems.torch.rounding import Comparison, Reference
 from hvp._problems.torch.translation import Untranslatable
 from hvp._runtime.caches import Recent
@@ -51,8 +52,15 @@ class Guard(Generic[Result]):
     """It raises `Untranslatable` if the translation is missing, or gives other results."""
 
     def __init__(
-        self, loss: Loss, passes: Passes, build: Build[Result], options: Options, data: Data | None
+        self,
+        loss: Loss,
+        passes: Passes,
+        build: Build[Result],
+        options: Options,
+        data: Data | None,
+        padding: Padding,
     ) -> None:
+        self._data, self._padding = data, padding
         self._loss, self._passes, self._build, self._binder = loss, passes, build, Binder(loss)
         is_mean = data is not None and data.is_mean
         self._is_streamed = data is not None and data.batches.is_loader
@@ -70,12 +78,15 @@ class Guard(Generic[Result]):
             return self._checked(_Loader(self._one_pass))
         read, untried = [], []
         for place, weighted in enumerate(self._passes()):
-            recorded, is_due = self._read(weighted)
-            read.append((recorded, weighted.weight))
-            untried += [_Untried(place, weighted.batch, recorded.program)] * is_due
+            padded = self._padded(weighted)
+            recorded, is_due = self._read(padded.batch, weighted)
+            read.append((padded, recorded, weighted.weight))
+            untried += [_Untried(place, padded.batch, recorded.program)] * is_due
         if not read:
             raise no_batches_error()
-        bounds = [self._binder.bind(*pair) for pair in read]
+        self._padding.end_pass()
+        bounds = [padded.finish(self._binder.bind(x, weight), x) for padded, x, weight in read]
+        self._warn_of_programs()
         # This comes first, so that two linearizations never need memory at once.
         try:
             self._try(untried, bounds)
@@ -97,37 +108,61 @@ class Guard(Generic[Result]):
                 f"batches changed between passes: one now has no translation, because {reason}. "
                 "Pass list(batches), or method='pytorch'."
             ) from None
+        finally:
+            self._padding.end_pass()
         self._is_first_pass = False
 
     def _bind_streamed(self, weighted: Weighted) -> Bound:
         """After the first pass, PyTorch runs only the batches whose values may change the path."""
-        batch, signature = weighted.batch, signature_of(weighted.batch)
+        padded = self._padded(weighted)
+        batch, signature = padded.batch, signature_of(padded.batch)
         if not self._is_first_pass and (known := self._general.get(signature)):
             tensors = tensors_of(batch)
-            return known[0].with_data([tensors[i] for i in known[1].data_places], weighted.weight)
-        recorded, is_due = self._read(weighted)
+            bound = known[0].with_data([tensors[i] for i in known[1].data_places], weighted.weight)
+            return padded.finish(bound, known[1])
+        recorded, is_due = self._read(batch, weighted)
         bound = self._binder.bind(recorded, weighted.weight)
-        self._try([_Untried(0, batch, recorded.program)] * is_due, [bound])
+        finished = padded.finish(bound, recorded)
+        self._warn_of_programs()
+        self._try([_Untried(0, batch, recorded.program)] * is_due, [finished])
         if signature is not None:
             bare = replace(bound, data=[]), replace(recorded, data=[])
             known = self._general.setdefault(signature, bare)
             if not (known and recorded.serves_any_values and _is_same(known[1], recorded)):
                 self._general[signature] = None
-        return bound
+        return finished
 
-    def _read(self, weighted: Weighted) -> tuple[Recorded, bool]:
+    def _padded(self, weighted: Weighted) -> Padded:
+        """What is built is compared with PyTorch on the caller's batch, never on a padded one."""
+        if not self._padding.is_short(weighted.batch):
+            return self._padding.pad(weighted.batch)
+        if self._is_first_pass:
+            # The first run must be recorded, to put back what the loss overwrites.
+            run = self._loss.run if self._programs else self._loss.record
+            self._reference.add(run(weighted.batch), weighted.weight)
+        padded = self._padding.pad(weighted.batch)
+        return padded._replace(batch=[*padded.batch])  # a new list, even if it is not padded
+
+    def _read(self, batch: Sequence[Any], given: Weighted) -> tuple[Recorded, bool]:
         """Runs a batch in PyTorch, and says whether its products are still to be tried."""
-        run = self._loss.record(weighted.batch)
-        recorded = self._binder.read(run, weighted.batch)
+        run = self._loss.record(batch)
+        recorded = self._binder.read(run, batch)
         if self._is_first_pass:
             self._programs.add(recorded.program)
             if len(self._programs) > self._most_programs:
                 raise Untranslatable(
                     f"its batches make over {self._most_programs} programs to compile, by their "
-                    "shapes or by the values that it reads from them"
+                    "shapes or by the values that it reads from them. To avoid that, pad them to a "
+                    "few lengths that the loss masks, and keep counts as tensors"
                 )
-            self._reference.add(run, weighted.weight)
+            if batch is given.batch:  # or else `_padded` has added it
+                self._reference.add(run, given.weight)
         return recorded, self._tries_products and self._trials.is_due(recorded, run.has_hooks)
+
+    def _warn_of_programs(self) -> None:
+        if self._data is not None:
+            other_way = "" if self._data.must_compile else " Or pass method='pytorch'."
+            self._data.batches.warn_of_programs(len(self._programs), other_way)
 
     def _try(self, untried: list[_Untried], bounds: list[Bound]) -> None:
         def evidence_of(params: PyTree, chosen: list[Bound]) -> Evidence:
@@ -243,7 +278,8 @@ class _Trials:
         for trial in self._trials(untried, v):
             chosen = [replace(bound, weight=0.0) for bound in bounds]
             for place, recorded in trial.recorded.items():
-                chosen[place] = self._binder.bind(recorded)
+                others = self._binder.bind(recorded).others
+                chosen[place] = replace(bounds[place], others=others, weight=1.0)
             try:
                 self._compare(evidence_of(self._binder.params(trial.weights), chosen), trial, v)
             except FloatingPointError:  # float16's range may not suffice at made-up weights

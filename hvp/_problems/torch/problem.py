@@ -20,6 +20,7 @@ from hvp._problems.torch.examples import TorchGradients
 from hvp._problems.torch.guard import Build, Guard
 from hvp._problems.torch.host import TorchHost
 from hvp._problems.torch.loss import Loss, Passes, Weighted
+from hvp._problems.torch.padding import Padding, may_be_padded
 from hvp._problems.torch.parameters import Parameters
 from hvp._problems.torch.translation import Untranslatable
 from hvp._problems.torch.weighing import WeightedBatches
@@ -95,7 +96,7 @@ class TorchProblem:
         options, reason = self._given_options, None
         if options.method != "pytorch":
             try:
-                return Guard(self._loss, passes, build, options, data).result()
+                return self._translated(passes, build, data)
             except Untranslatable as error:
                 reason = str(error)  # Raised outside the handler, the next error holds no memory.
 
@@ -108,6 +109,24 @@ class TorchProblem:
             return TorchHost(self._loss, passes, options, note, data)
 
         raise NotCompiled(reason or "method is 'pytorch'", host)
+
+    def _translated(self, passes: Passes, build: Build[Result], data: Data | None) -> Result:
+        # KFAC must compile, and its factors are means over all positions, padded or not.
+        batches = data.batches.survey(may_be_padded) if data and not data.must_compile else ()
+        loss, options, padding = self._loss, self._given_options, Padding(self._loss, batches)
+        try:
+            built = Guard(loss, passes, build, options, data, padding).result()
+        except Untranslatable:
+            if not padding.count:
+                raise
+        else:
+            if padding.count:
+                source: Any = built
+                note = "batches are padded to fewer shapes, where PyTorch shows that it is harmless"
+                source.plan = replace(source.plan, notes=(*source.plan.notes, note))
+            return built
+        padding.end_pass()  # The padding may be at fault, so the batches get a try without it.
+        return Guard(loss, passes, build, options, data, Padding(loss)).result()
 
     def _options_for(self, params: PyTree) -> Options:
         """With a limit of the memory that PyTorch and other programs have left, found once."""

@@ -1,5 +1,6 @@
 """PyTorch's batches with their weights, for which a recording shows what the loss divides by."""
 
+import hashlib
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from hvp._problems.batches.reading import checked_weight
 from hvp._problems.batches.terms import Kind, Step, mean_of, nodes_of, terms_of
 from hvp._problems.batches.weighing import Reading, Weigher
 from hvp._problems.torch.binding import input_value, signature_of
-from hvp._problems.torch.containers import Tensor, leaves_and_containers, tensors_of
+from hvp._problems.torch.containers import Tensor, is_plain, leaves_and_containers, tensors_of
 from hvp._problems.torch.loss import Loss, Run, Weighted
 from hvp._problems.torch.recording import Operation, Recording, Slot, replaced, replayed
 from hvp._runtime.types import PyTree
@@ -29,6 +30,9 @@ _NAMES: dict[Kind, str] = {
 }
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
 _MEAN = 1  # as ATen's `reduction`
+_CROSS_ENTROPIES = "nll_loss_forward", "nll_loss2d_forward"
+_MOST_HASHED_BYTES = 2**24
+MOST_FINGERPRINTS = 2**16  # A loader that shuffles gives new batches without end.
 
 
 class WeightedBatches:
@@ -38,6 +42,7 @@ class WeightedBatches:
         self._data, self._loss = data, loss
         self._counters: dict[Hashable, _Counter] = {}  # by signature, if they serve any values
         self._listed: dict[int, float] = {}
+        self._streamed: dict[bytes, float] = {}  # by fingerprint, if it took a run
 
     def __call__(self) -> Iterator[Weighted]:
         data = self._data
@@ -51,8 +56,11 @@ class WeightedBatches:
 
     def _weighed(self, weigher: Weigher, batch: tuple[PyTree], number: int) -> Iterator[Weighted]:
         weight, run = self._listed.get(number), None
+        counter = self._counters.get(signature := signature_of(batch))
+        if key := self._data.batches.is_loader and counter is None and fingerprint(batch):
+            weight = self._streamed.get(key)
         if weight is None and (sizes := _sizes(*batch)) != {0}:
-            if (counter := self._counters.get(signature := signature_of(batch))) is None:
+            if counter is None:
                 run = self._loss.record(batch)
                 counter = _Counter(run, batch, sizes)
                 if signature and counter.is_general and len(self._counters) < MOST_SIGNATURES:
@@ -60,12 +68,48 @@ class WeightedBatches:
             weight = weigher.weight(counter.reading, counter.counts(batch), number)
             if not self._data.batches.is_loader:
                 self._listed[number] = weight
+            elif key and len(self._streamed) < MOST_FINGERPRINTS:
+                self._streamed[key] = weight
         if weight:
             with self._loss.offering(batch, run):
                 del run
                 yield Weighted(batch, weight)
         elif weight is not None:
             self._data.batches.left_out.add(number)
+
+
+def fingerprint(batch: Sequence[Any]) -> bytes | None:
+    """Equal only for equal batches. None if that cannot be told, or not quickly."""
+    tensors, signature = tensors_of(batch), signature_of(batch)
+    if signature is None or not all(map(is_plain, tensors)):
+        return None
+    if sum(x.nbytes for x in tensors) > _MOST_HASHED_BYTES:
+        return None
+    found = hashlib.sha256(repr(signature).encode())
+    for x in tensors:
+        flat = torch.empty(x.numel(), dtype=x.dtype).copy_(x.detach().flatten())
+        found.update(flat.view(torch.uint8).numpy().tobytes())
+    return found.digest()
+
+
+def ignored_labels(run: Run, batch: Sequence[Any]) -> dict[int, int]:
+    """A cross-entropy's `ignore_index`, by the place of its labels, unless those index more."""
+    places = {x: i for i, x in reversed(list(enumerate(tensors_of(batch))))}
+    found, indices = dict[int, int](), set[int]()
+    for recording in run.watchers:
+        behind = {x.slot: {places[x.tensor]} for x in recording.inputs if x.tensor in places}
+
+        def sources(operands: object, behind: dict[Slot, set[int]] = behind) -> set[int]:
+            return {place for slot in _slots_in(operands) for place in behind.get(slot, ())}
+
+        for operation in recording.operations:
+            name, named = _call_of(operation)
+            if name in _CROSS_ENTROPIES:
+                found |= dict.fromkeys(sources(named["target"]), named["ignore_index"])
+            else:
+                indices |= sources([named.get(x) for x in ("index", "indices", "target")])
+                behind |= dict.fromkeys(operation.results, sources(named))
+    return {place: label for place, label in found.items() if place not in indices}
 
 
 def _sizes(batch: PyTree) -> frozenset[int]:
@@ -145,11 +189,8 @@ class _RecordedTail:
     def step(self, node: Any) -> Step:
         if node in self._steps or node not in self._producers:
             return self._steps.get(node, Step("given" if node in self._given else "other"))
-        function, args, kwargs, _ = self._producers[node]
-        name = function.overloadpacket.__name__.rstrip("_")
-        named = {x.name: x.default_value for x in function._schema.arguments}
-        named |= dict(zip(named, args, strict=False)) | kwargs
-        if name in ("nll_loss_forward", "nll_loss2d_forward") and named["reduction"] == _MEAN:
+        args, (name, named) = self._producers[node].args, _call_of(self._producers[node])
+        if name in _CROSS_ENTROPIES and named["reduction"] == _MEAN:
             return self._of_classes(node, named)
         if named.get("reduction") in (_MEAN, _MEAN + 1) and not node.shape:
             reduction: Kind = "mean" if named["reduction"] == _MEAN else "sum"
@@ -192,22 +233,31 @@ class _RecordedTail:
             return [], set()
         # A write through any view of a tensor reaches all the others.
         bases: dict[Slot, Slot] = {}
-        for operation in self._operations:
-            for result in (x for x in operation.results if x.storage):
-                viewed = (x for x in _slots_in(operation) if x.storage == result.storage)
+        for _, *operands, results in self._operations:
+            for result in (x for x in results if x.storage):
+                viewed = (x for x in _slots_in(operands) if x.storage == result.storage)
                 if (base := next(viewed, None)) is not None:
                     bases[result] = bases.get(base, base)
         kept, needed = [], {bases.get(x, x) for x in nodes}
         for operation in reversed(self._operations):
-            if any(bases.get(x, x) in needed for x in operation.results):
+            _, *operands, results = operation
+            if any(bases.get(x, x) in needed for x in results):
                 kept.append(operation)
-                needed.update(bases.get(x, x) for x in _slots_in(operation))
+                needed.update(bases.get(x, x) for x in _slots_in(operands))
         return kept[::-1], needed
 
 
-def _slots_in(operation: Operation) -> list[Slot]:
+def _call_of(operation: Operation) -> tuple[str, dict[str, Any]]:
+    """Its name, and all of its arguments by their names."""
+    function, args, kwargs, _ = operation
+    named = {x.name: x.default_value for x in function._schema.arguments}
+    named |= dict(zip(named, args, strict=False)) | kwargs
+    return function.overloadpacket.__name__.rstrip("_"), named
+
+
+def _slots_in(operands: object) -> list[Slot]:
     found: list[Slot] = []
-    replaced((operation.args, operation.kwargs), Slot, found.append)
+    replaced(operands, Slot, found.append)
     return found
 
 
