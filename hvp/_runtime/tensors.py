@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from typing import Any
 
 import jax
@@ -55,22 +55,32 @@ def require_fit(tensor: Any) -> None:
 
 
 def to_array(tensor: Any, is_own: bool = False) -> jax.Array:
-    """On JAX's default device. It may share memory if `is_own` says that nothing will write."""
-    torch, tensor = sys.modules["torch"], tensor.detach().resolve_conj().resolve_neg()
-    require_fit(tensor)
-    dtype = getattr(torch, dtype_in_jax(tensor).name)
-    copy = tensor.to_dense().to(dtype, copy=not is_own).contiguous()
+    return handed_over([tensor], is_own)[0]
+
+
+def handed_over(tensors: Iterable[Any], is_own: bool) -> list[jax.Array]:
+    """On JAX's default device. They may share memory if `is_own` says that nothing will write."""
+    torch, arrays, borrowed = sys.modules["torch"], list[jax.Array](), dict[int, jax.Array]()
     with jax.ensure_compile_time_eval():
-        if not (copy.is_cuda and jax.default_backend() == "gpu"):
-            return _from_host(copy.cpu())
+        for place, given in enumerate(tensors):
+            tensor = given.detach().resolve_conj().resolve_neg()
+            require_fit(tensor)
+            dtype = getattr(torch, dtype_in_jax(tensor).name)
+            copy = tensor.to_dense().to(dtype, copy=not is_own).contiguous()
+            if copy.is_cuda and jax.default_backend() == "gpu":
+                arrays.append(borrowed.setdefault(place, jax.dlpack.from_dlpack(copy)))
+            else:
+                arrays.append(_from_host(copy.cpu()))
         # XLA's CUDA graphs fail if an operand is now in PyTorch's memory, and now in their own.
-        return jax.device_put(jax.dlpack.from_dlpack(copy), may_alias=False)
+        copies = jax.device_put(borrowed, may_alias=False) if borrowed else {}
+    return [copies.get(place, array) for place, array in enumerate(arrays)]
 
 
 def _from_host(tensor: Any) -> jax.Array:
     """Not tied to a device, unlike what DLPack gives."""
-    if tensor.dtype == sys.modules["torch"].bfloat16:
-        return jax.device_put(tensor.float().numpy().astype(jax.dtypes.bfloat16))
+    torch = sys.modules["torch"]
+    if tensor.dtype == torch.bfloat16:
+        return jax.device_put(tensor.view(torch.int16).numpy().view(jax.dtypes.bfloat16))
     return jax.device_put(tensor.numpy())
 
 

@@ -195,3 +195,18 @@ def test_embedding_renorm_shortens_only_the_rows_that_are_used():
 def test_strides_over_a_part_of_a_tensor_are_refused():
     with pytest.raises(Untranslatable, match="as_strided"):
         translate(lambda x: [x[1:].as_strided((2, 2), (1, 2), 0)], [noise(6)])
+
+
+def test_a_shape_that_depends_on_values_does_no_harm_where_no_output_needs_it():
+    def function(x):
+        (x[x > 0] * 2).t().mean(), x.nonzero().sum()
+        return [x.sin()]
+
+    assert [step.name for step in translate(function, [noise(6)]).steps] == ["sin"]
+    with pytest.raises(Untranslatable, match="nonzero"):
+        translate(lambda x: [x.nonzero().sum()], [noise(6)])
+
+
+def test_equal_numbers_of_different_types_give_different_results():
+    translation = translate(lambda x: [x * True, x * 1, x * 1.0], [torch.ones(2, dtype=torch.bool)])
+    assert [step.dtype for step in translation.steps] == ["bool", "int64", "float32"]

@@ -10,14 +10,13 @@ import jax
 import numpy as np
 import torch
 
-from hvp._problems.torch import vectors
 from hvp._problems.torch.containers import Tensor, leaves_and_containers, tensors_of
 from hvp._problems.torch.loss import Loss, Run, Weights
 from hvp._problems.torch.recording import Recording
 from hvp._problems.torch.settings import lock
 from hvp._problems.torch.translation import Translation, Untranslatable, translate
 from hvp._runtime.caches import Recent
-from hvp._runtime.tensors import TooLarge, dtype_in_jax, require_fit, to_array
+from hvp._runtime.tensors import TooLarge, dtype_in_jax, handed_over, require_fit, to_array
 from hvp._runtime.types import Function, PyTree
 
 Source = tuple[str, int]
@@ -91,7 +90,7 @@ class Binder:
     def params(self, weights: Weights | None = None) -> PyTree:
         weights, counted = weights or {}, self._loss.parameters.counted
         values = [weights[x] if x in weights else self._loss.weight_of(x) for x in counted]
-        return self._loss.parameters.tree_of(vectors.to_arrays(values))
+        return self._loss.parameters.tree_of(handed_over(values, is_own=True))
 
     @functools.cached_property
     def fixed(self) -> dict[Tensor, jax.Array]:
@@ -101,7 +100,8 @@ class Binder:
         """
         counted, known = set(self._loss.parameters.counted), self._loss.snapshot.tensors
         shared = [x for x in known if x not in counted and x.is_leaf and not _misfit(known[x].data)]
-        return dict(zip(shared, vectors.to_arrays([known[x].data for x in shared]), strict=True))
+        arrays = handed_over((known[x].data for x in shared), is_own=True)
+        return dict(zip(shared, arrays, strict=True))
 
     def read(self, run: Run, batch: Sequence[Any]) -> Recorded:
         """For a run of `Loss.record`. It raises if that plainly has no translation."""

@@ -76,7 +76,7 @@ class Input(NamedTuple):
 _GRADIENT, _DATA, _RANDOM = 1, 2, 4
 
 
-def replaced(tree: Any, kind: type, replace: Any) -> Any:
+def replaced(tree: Any, kind: Any, replace: Any) -> Any:
     """An operation's arguments, with each value of one kind replaced."""
     if isinstance(tree, dict):
         return {name: replaced(x, kind, replace) for name, x in tree.items()}

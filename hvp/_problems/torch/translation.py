@@ -1,9 +1,5 @@
-"""A recording as a JAX function.
+"""A recording as a JAX function."""
 
-PyTorch removes the updates in place, and breaks up the operations that `ATEN` does not have.
-"""
-
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,11 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
-from torch.fx import Node
-from torch.fx.experimental.proxy_tensor import make_fx
 
-from hvp._problems.torch.operations import ATEN, backward, decompositions, general
+from hvp._problems.torch.operations import ATEN, backward, general
 from hvp._problems.torch.recording import Slot, replaced
+from hvp._problems.torch.tracing import Kind, Node, trace
 from hvp._runtime.reach import Unchanging
 
 _PLACEMENT = ("device", "layout", "pin_memory", "memory_format", "non_blocking", "implicit")
@@ -57,48 +52,45 @@ class Translation(Unchanging):
 
 def translate(function: Callable[..., list[Any]], tensors: Sequence[Any]) -> Translation:
     """For a function that takes tensors of these types, and calls only ATen's operations."""
-    pure, inputs = torch.func.functionalize(function), [x.detach() for x in tensors]
     try:
-        with torch.no_grad(), torch.autocast(inputs[0].device.type, enabled=False):
-            module = make_fx(lambda xs: pure(*xs), decompositions(), "fake")(inputs)
+        nodes, outputs = trace(function, tensors)
     except Exception as error:
         raise Untranslatable(f"PyTorch cannot trace it ({_summary(error)})") from error
-    module.graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
-    *nodes, last = module.graph.nodes
     slots = {node: Slot(number) for number, node in enumerate(nodes)}
-    steps = [_step(node, module, slots) for node in nodes if node.op != "placeholder"]
-    return Translation(tuple(steps), tuple(slots[node] for node in last.args[0]))
+    steps = [_step(node, slots) for node in nodes[len(tensors) :]]
+    return Translation(tuple(steps), tuple(slots[node] for node in outputs))
 
 
-def _step(node: Any, module: Any, slots: dict[Any, Slot]) -> _Step:
-    dtype = getattr(node.meta.get("val"), "dtype", None)
-    dtype = dtype and _name_of(dtype)
-    if node.op == "get_attr":
-        return _Step("alias", (np.array(getattr(module, node.target).tolist()),), {}, dtype)
-    name = "getitem" if node.target is operator.getitem else node.target.overloadpacket.__name__
-    if name == "as_strided" and _layout(node) == _layout(node.args[0]):
-        return _Step("alias", (slots[node.args[0]],), {}, dtype)
+def _step(node: Node, slots: dict[Node, Slot]) -> _Step:
+    kind, args = node.kind, node.args
+    dtype = _name_of(kind.dtype) if isinstance(kind, Kind) else None
+    if node.function is None:
+        return _Step("alias", (np.array(args[0].tolist()),), {}, dtype)
+    name = getattr(node.function, "overloadpacket", node.function).__name__
+    if name == "as_strided" and _layout(kind) == _layout(args[0].kind):
+        return _Step("alias", (slots[args[0]],), {}, dtype)
     if name in backward.PULLED_BACK:
-        (forward, x), like = backward.forward_of(node), node.meta["val"]
-        inner = translate(forward, [torch.empty(like.shape, dtype=like.dtype, device="cpu")])
-        return _Step("pullback", (inner, slots[node.args[0]], slots.get(x), like.shape), {}, dtype)
+        forward, x = backward.forward_of(node)
+        inner = translate(forward, [torch.empty(kind.shape, dtype=kind.dtype, device="cpu")])
+        return _Step("pullback", (inner, slots[args[0]], slots.get(x), kind.shape), {}, dtype)
     if name not in ATEN:
-        raise Untranslatable(f"{node.target} has no translation")
+        raise Untranslatable(f"{node.function} has no translation")
     kwargs = {key: value for key, value in node.kwargs.items() if key not in _PLACEMENT}
-    if name == "_safe_softmax" and node.args[0].target is torch.ops.aten.add.Tensor:
-        kwargs["bias"] = node.args[0].args[1]
+    if name == "_safe_softmax" and args[0].function is torch.ops.aten.add.Tensor:
+        kwargs["bias"] = args[0].args[1]
     if name in ("as_strided", "as_strided_scatter"):
-        kwargs["order"] = _memory_order(node.args[0].meta["val"])
+        kwargs["order"] = _memory_order(args[0].kind.fake)
     if name in general.TYPED:
         kwargs["dtype"] = dtype
-    args, kwargs = replaced(replaced((node.args, kwargs), Node, slots.get), torch.dtype, _name_of)
+    args, kwargs = replaced(
+        (args, kwargs), Node | torch.dtype, lambda x: slots[x] if x in slots else _name_of(x)
+    )
     return _Step(name, args, kwargs, dtype)
 
 
-def _layout(node: Any) -> object:
+def _layout(x: Kind) -> object:
     """Equal for two views of one tensor if they have the same entries."""
-    x = node.meta["val"]
-    return x.shape, x.storage_offset(), [x.stride(i) for i, n in enumerate(x.shape) if n > 1]
+    return x.shape, x.offset, [x.strides[i] for i, n in enumerate(x.shape) if n > 1]
 
 
 def _memory_order(x: Any) -> list[int]:

@@ -2,18 +2,12 @@
 
 from collections.abc import Sequence
 
-import jax
-import numpy as np
 import torch
 
 from hvp._params.segments import Segment
 from hvp._params.space import Space, Vector
 from hvp._problems.torch.containers import Tensor
-from hvp._runtime.caches import light_jit
-from hvp._runtime.devices import to_device
 from hvp._runtime.tensors import to_array, to_tensor
-
-_MOST_JOINED_ENTRIES, _FEWEST_JOINED = 2**20, 4
 
 
 def to_leaves(space: Space, vector: Vector, like: Sequence[Tensor]) -> list[Tensor]:
@@ -37,30 +31,6 @@ def to_vector(space: Space, leaves: Sequence[Tensor]) -> Vector:
     parts = [x.flatten() if s.mask is None else x.masked_select(_mask(s, x)) for s, x in pairs]
     flat = [to_array(torch.cat(parts), is_own=True)] if parts else []
     return (*flat, *(to_array(wide[i]) for i in space.layout.apart))
-
-
-def to_arrays(tensors: Sequence[Tensor]) -> list[jax.Array]:
-    """For tensors that nothing will write to.
-
-    Each handover to JAX takes a third of a millisecond, so small tensors of one shape go as one.
-    """
-    groups: dict[object, list[int]] = {}
-    for i, x in enumerate(tensors):
-        if x.numel() <= _MOST_JOINED_ENTRIES and x.layout == torch.strided:
-            groups.setdefault((x.shape, x.dtype, x.device), []).append(i)
-    found: dict[int, jax.Array] = {}
-    for members in (x for x in groups.values() if len(x) >= _FEWEST_JOINED):
-        stack = to_array(torch.stack([tensors[i] for i in members]), is_own=True)
-        place = to_device(np.int32(0))
-        for i in members:
-            found[i], place = _row(stack, place)
-    return [found[i] if i in found else to_array(x, is_own=True) for i, x in enumerate(tensors)]
-
-
-@light_jit
-def _row(stack: jax.Array, place: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """One program for all the rows would take XLA seconds to compile for a deep model."""
-    return jax.lax.dynamic_index_in_dim(stack, place, keepdims=False), place + 1
 
 
 def masked(space: Space, leaves: Sequence[Tensor]) -> list[Tensor]:

@@ -30,11 +30,11 @@ PULLED_BACK = frozenset(
 
 def forward_of(node: Any) -> tuple[Callable[[Any], list[Any]], Any]:
     """The function that a node of `PULLED_BACK` differentiates, and its input if it has one."""
-    name = node.target.overloadpacket.__name__.removesuffix("_backward")
+    name = node.function.overloadpacket.__name__.removesuffix("_backward")
     forward = getattr(torch.ops.aten, name).default
-    given = dict(zip(_argument_names(node.target), node.args, strict=False)) | node.kwargs
+    given = dict(zip(_argument_names(node.function), node.args, strict=False)) | node.kwargs
     if name.startswith("_adaptive"):
-        given["output_size"] = node.args[0].meta["val"].shape[-int(name[-2]) :]
+        given["output_size"] = node.args[0].kind.shape[-int(name[-2]) :]
     options = {key: given[key] for key in _argument_names(forward)[1:] if key in given}
     return lambda x: [forward(x, **options)], given.get("self")
 
