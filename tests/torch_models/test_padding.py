@@ -1,6 +1,7 @@
 """Batches of many lengths share a few programs, wherever padding them changes nothing."""
 
 import copy
+import json
 import warnings
 from collections import Counter, UserDict
 
@@ -12,7 +13,11 @@ from torch import nn
 from torch.nn import functional as F
 
 import hvp
+from benchmarks import many_lengths
+from hvp._compiler.options import Curvature
 from hvp._problems.torch import padding
+from hvp._problems.torch.loss import Loss
+from hvp._problems.torch.parameters import Parameters
 from tests.oracles import error, normal
 from tests.scaling.test_identity import change
 from tests.torch_models.reference import Loader, counted, jacobian, over_batches
@@ -93,6 +98,15 @@ def test_more_lengths_than_could_be_compiled_share_one_program(kind):
     assert_right(H, tagging, model, batches, tokens(batches))
 
 
+@pytest.mark.system
+def test_bert_in_the_benchmark(capsys):
+    pytest.importorskip("transformers")
+    many_lengths.main("--layers 1 --width 8 --batches 6 --batch 2".split())
+    built, *_, last = map(json.loads, capsys.readouterr().out.splitlines())
+    assert "6 batches stay on the device; loops over them: 1" in built["plan"]
+    assert last["difference"] < 1e-4
+
+
 def masked_by_id(model, batch):
     return tagging(model, (batch[0], batch[0] != WORDS - 1, batch[2]))
 
@@ -136,7 +150,12 @@ def hidden(model, batch):
     return classifying(model, batch) + model(*batch[:2]).square().mean((1, 2)).mean()
 
 
-@pytest.mark.parametrize("loss", [unmasked, by_length, hidden])
+def in_the_gradient_alone(model, batch):
+    term = unmasked(model, batch)
+    return classifying(model, batch) + term - term.detach()
+
+
+@pytest.mark.parametrize("loss", [unmasked, by_length, hidden, in_the_gradient_alone])
 def test_a_loss_that_padding_would_change(loss):
     model, batches = Tagger(), batches_of([10, 11])
     if loss is hidden:
@@ -144,6 +163,20 @@ def test_a_loss_that_padding_would_change(loss):
     H = hvp.Hessian.from_batches(loss, model, batches, weight=lambda batch: 1)
     assert not is_padded(H)
     assert_right(H, loss, model, batches)
+
+
+def test_rounding_is_not_taken_for_a_change():
+    """Each length rounds differently, and so flips other ones of these ReLUs."""
+
+    def loss(model, batch):
+        scores = model(*batch[:2])[..., 0]
+        rounded = scores.detach() * scores.shape[1] / scores.shape[1]
+        return classifying(model, batch) + 1e-2 * (F.relu(scores - rounded) * batch[1]).sum()
+
+    own = Loss({"loss": loss}, Parameters(Tagger(), None), Curvature.HESSIAN, False)
+    padder = padding.Padding(own, batches := batches_of([7, 9, 10, 11]))
+    assert [padder.pad((x,)).batch[0][0].shape[1] for x in batches] == [11] * 4
+    assert padder._judge._noise is not None
 
 
 def test_a_change_at_the_present_weights_alone():

@@ -85,8 +85,9 @@ class Guard(Generic[Result]):
         if not read:
             raise no_batches_error()
         self._padding.end_pass()
-        bounds = [padded.finish(self._binder.bind(x, weight), x) for padded, x, weight in read]
+        self._binder.translations(read[0][1])  # Without a translation, shapes cost nothing.
         self._warn_of_programs()
+        bounds = [padded.finish(self._binder.bind(x, weight), x) for padded, x, weight in read]
         # This comes first, so that two linearizations never need memory at once.
         try:
             self._try(untried, bounds)

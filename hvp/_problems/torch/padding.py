@@ -186,7 +186,8 @@ class _Judge:
             if not math.isfinite(size := math.hypot(*rounding.norms(reference.sums.totals()))):
                 return False
             # Another length rounds differently, which may flip a ReLU and so move the gradient.
-            reference.noise = None if self._noise is None else self._noise * size
+            if reference.noise is None and self._noise is not None:
+                reference.noise = self._noise * size
             leaves = Comparison(found, reference.sums.totals(), self._rtol)
             if reference.fault_in(leaves, None, is_rounded=False) is not None:
                 return False
@@ -195,8 +196,9 @@ class _Judge:
         return True
 
     def _at_moved_weights(self) -> Loss:
-        if (state := self._moved.snapshot).tensors:
+        if self._moved.snapshot.tensors:
             return self._moved
+        state = State()
         state.include(self._loss.snapshot)
         # A tensor whose dtype changes loses the hooks by which processes exchange its gradient.
         may_widen = not (torch.distributed.is_available() and torch.distributed.is_initialized())
@@ -209,6 +211,7 @@ class _Judge:
             size = _MOVE * value.square().mean().sqrt().clamp(min=usual)
             moved = value + size * vectors.noise_like([x], seed + 1)[0]
             state.tensors[x] = state.tensors[x]._replace(data=moved.to(value))
+        self._moved.snapshot = state  # only now, since memory may have run out on the way
         return self._moved
 
 
