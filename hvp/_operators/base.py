@@ -194,8 +194,11 @@ class Operator(LinearMap):
 
     def flatten(self, tree: PyTree) -> jax.Array:
         """The entries of a tree that count, as an array of shape `(n,)`."""
-        vector, _ = self._space.to_vector(tree, "tree")
-        return self._space.from_vector(vector, ArrayForm.FLAT)
+        space = self._space
+        arrays, form = space.accept(tree, "tree")
+        if space.is_flat_already(form, arrays) and space.layout.mesh is None:
+            return arrays[0]
+        return space.from_vector(space.from_accepted(form, arrays), ArrayForm.FLAT)
 
     def unflatten(self, vector: Array) -> PyTree:
         """A flat vector as a tree like the parameters, zero in the entries that do not count."""

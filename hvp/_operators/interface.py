@@ -87,8 +87,7 @@ def multiply(A: Products, v: PyTree) -> PyTree:
     if not A.traceable:
         return rebuild(forms[1], _multiply(A, forms, is_block, arrays))
     if not is_block and (traits := A._traits()).is_compiled:
-        is_as_stored = form is ArrayForm.FLAT and space.is_one_flat_array
-        if is_as_stored and arrays[0].dtype == space.dtype and not arrays[0].weak_type:
+        if space.is_one_flat_array and space.is_flat_already(form, arrays):
             return A._apply((arrays[0],), False)[0]
         if traits.is_queued:
             return image.from_vector(A._apply(space.from_accepted(form, arrays), False), forms[1])

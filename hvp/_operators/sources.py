@@ -3,7 +3,8 @@
 import abc
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any, Self
 
 import jax
@@ -19,6 +20,7 @@ from hvp._compiler.plan.planner import linearize
 from hvp._compiler.plan.report import Plan
 from hvp._compiler.plan.trial import MOST_TRIAL_ERROR
 from hvp._operators import blocks, interface
+from hvp._operators.fields import Fields
 from hvp._operators.kronecker.squares import Visit, diagonal_over
 from hvp._operators.measuring import measure_asymmetry
 from hvp._operators.planned import ERROR_MARGIN, Planned, Source
@@ -27,7 +29,7 @@ from hvp._params.space import Space, Vector
 from hvp._problems.contents import of_one_call
 from hvp._problems.protocol import Evidence, Host
 from hvp._results.checkpoints import Contents
-from hvp._runtime.checksums import for_later
+from hvp._runtime.checksums import for_later, for_later_meanwhile
 from hvp._runtime.noise import rounding_noise
 from hvp._runtime.xla import is_top_level, is_traced
 
@@ -119,27 +121,41 @@ def _accepted_eps(error: float) -> float:
     return next(eps for eps in (2e-3, 5e-3, 1e-2, 2e-2, 5e-2, 0.1) if eps >= ERROR_MARGIN * error)
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Origin:
+class Origin(Fields):
     """What a source keeps of its inputs, in case a checkpoint ever asks about them."""
 
-    stand_ins: list[Any]  # None for an input that is a residual, and so is kept anyway
-    shared: tuple[int, ...] = field(metadata={"static": True})
-    written: Written = field(metadata={"static": True})
+    _FEWEST_ENTRIES = 2**20  # in inputs that are worth another thread
 
-    @staticmethod
+    def __init__(
+        self, stand_ins: list[Any] | Future[list[Any]], shared: tuple[int, ...], written: Written
+    ) -> None:
+        """A stand-in is None for an input that is a residual, and so is kept anyway."""
+        self._stand_ins, self.shared, self.written = stand_ins, shared, written
+
+    @classmethod
     def of(
-        linearization: Linearization, inputs: Sequence[Any], axes: Mapping[int, int] | None = None
-    ) -> "Origin":
+        cls,
+        linearization: Linearization,
+        inputs: Sequence[Any],
+        axes: Mapping[int, int] | None = None,
+    ) -> Self:
         """`axes` has, by place, the leading axes that an input's checksums shall keep."""
-        shared = linearization.shared
+        shared, written = linearization.shared, linearization.written
         others = [None if place in shared else x for place, x in enumerate(inputs)]
-        return Origin(for_later(others, axes), shared, linearization.written)
+        is_large = is_top_level() and sum(x.size for x in inputs) >= cls._FEWEST_ENTRIES
+        if not is_large or any(isinstance(x.sharding, jax.NamedSharding) for x in inputs):
+            return cls(for_later(others, axes), shared, written)
+        room = linearization.plan.memory_limit - linearization.plan.peak_bytes
+        return cls(for_later_meanwhile(others, axes, room), shared, written)
 
     def inputs(self, residuals: Sequence[jax.Array]) -> list[Any]:
         found = dict(zip(self.shared, residuals, strict=False))
-        return [found.get(*pair) for pair in enumerate(self.stand_ins)]
+        return [found.get(*pair) for pair in enumerate(self._split()[0]["_stand_ins"])]
+
+    def _split(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        if isinstance(self._stand_ins, Future):
+            self._stand_ins = self._stand_ins.result()
+        return super()._split()
 
 
 class OneBatch(Compiled):

@@ -56,6 +56,11 @@ class Space(Pieces):
     def is_shaped_like_params(self, array: Array) -> bool:
         return self.template.is_one_array and array.shape == self.segments[0].shape
 
+    def is_flat_already(self, form: Form, arrays: Sequence[jax.Array]) -> bool:
+        """Whether what `accept` returned is one flat array of the space's own type."""
+        is_flat = form is ArrayForm.FLAT or (self.is_plain and form is self.template)
+        return is_flat and arrays[0].dtype == self.dtype and not jax.typeof(arrays[0]).weak_type
+
     def to_vector(self, given: PyTree, name: str, *, block: bool = False) -> tuple[Vector, Form]:
         """Check a caller's vector and bring it into the library's form."""
         arrays, form = self.accept(given, name, block=block)

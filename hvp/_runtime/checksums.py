@@ -5,20 +5,24 @@ their values must never change.
 """
 
 import hashlib
-import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hvp._runtime import processes
-from hvp._runtime.caches import light_jit
+from hvp._runtime import notice, processes
+from hvp._runtime.caches import Recent, light_jit
+from hvp._runtime.scheduler import Job, compile_ahead
 from hvp._runtime.tensors import to_array
-from hvp._runtime.xla import is_top_level
+from hvp._runtime.xla import Jitted, is_top_level
 
 _SMALL_BYTES = 2**18  # up to here, a copy costs less than compiling a checksum
+
+_compiled_for: Recent[bool] = Recent(64)
+_thread = ThreadPoolExecutor(1, "hvp checksums")
 
 
 class Condensed(NamedTuple):
@@ -56,16 +60,61 @@ def for_later(arrays: Sequence[Any], axes: Mapping[int, int] | None = None) -> l
 
     `axes` has the argument of `checksums` by an array's place, where that is not 0.
     """
+    small, large = _by_size(arrays, axes)
+    found = {place: Condensed(_sums_on_device(*given)) for place, given in large.items()}
+    found |= zip(
+        small,
+        _copies([*small.values()]) if small and is_top_level() else small.values(),
+        strict=True,
+    )
+    return [found.get(place) for place in range(len(arrays))]
 
-    def stand_in(place: int, array: Any) -> Any:
+
+def for_later_meanwhile(
+    arrays: Sequence[Any], axes: Mapping[int, int] | None, most_bytes: int
+) -> list[Any] | Future[list[Any]]:
+    """`for_later` outside jit, with no wait for XLA if copies of the arrays fit in `most_bytes`.
+
+    The first time, another thread compiles the programs and runs them on those copies.
+    """
+    kinds = tuple(x if x is None else (x.aval, x.committed) for x in arrays)
+    if _compiled_for.get(key := (kinds, *(axes or {}).items())):
+        return for_later(arrays, axes)
+    # Each thread has settings of its own, and JAX compiles again for other ones.
+    values: Any = jax.config
+    settings = [
+        jax.enable_x64(values.jax_enable_x64),
+        jax.default_device(values.jax_default_device),
+        jax.default_matmul_precision(values.jax_default_matmul_precision),
+    ]
+
+    def compile_and_run(arrays: Sequence[Any]) -> list[Any]:
+        small, large = _by_size(arrays, axes)
+        distinct = {(x.aval, x.committed, kept): (x, kept) for x, kept in large.values()}
+        jobs = [Job(cast(Jitted, _sums_on_device), given) for given in distinct.values()]
+        with settings[0], settings[1], settings[2], notice.wanted(False):
+            compile_ahead([*jobs, Job(cast(Jitted, _copies), [[*small.values()]])])
+            _compiled_for.put(key, True)
+            return for_later(arrays, axes)
+
+    if sum(x.nbytes for x in arrays if x is not None) > most_bytes:
+        return compile_and_run(arrays)
+    return _thread.submit(compile_and_run, jax.device_put(list(arrays), may_alias=False))
+
+
+def _by_size(
+    arrays: Sequence[Any], axes: Mapping[int, int] | None
+) -> tuple[dict[int, Any], dict[int, tuple[Any, int]]]:
+    """By place, those that are copied, and the arguments of `_sums` for the others."""
+    small, large = {}, {}
+    for place, array in enumerate(arrays):
         if array is None:
-            return None
-        if not _is_key(array) and array.size * array.dtype.itemsize > _SMALL_BYTES:
-            return Condensed(_sums_on_device(array, (axes or {}).get(place, 0)))
-        return array
-
-    found = list(itertools.starmap(stand_in, enumerate(arrays)))
-    return _copies(found) if is_top_level() else found
+            continue
+        if _is_key(array) or array.size * array.dtype.itemsize <= _SMALL_BYTES:
+            small[place] = array
+        else:
+            large[place] = array, (axes or {}).get(place, 0)
+    return small, large
 
 
 def mixed(bits: Any) -> Any:
@@ -84,7 +133,12 @@ def places(shape: Sequence[int], axes: int = 0, xp: Any = jnp) -> Any:
     return place
 
 
-def _sums(array: Any, axes: int) -> Any:
+def of_entries(array: jax.Array, indices: jax.Array) -> jax.Array:
+    """Under jit, what these entries of a flat array add to its checksum."""
+    return _sums(array, 0, mixed(np.uint32(0x9E3779B1) + indices))
+
+
+def _sums(array: Any, axes: int, place: Any = None) -> Any:
     xp: Any = np if isinstance(array, np.ndarray) else jnp
     if _is_key(array):
         array = jax.random.key_data(array)
@@ -97,7 +151,8 @@ def _sums(array: Any, axes: int) -> Any:
         bits = array.astype(np.float32).view(np.uint32)
     else:
         bits = array.astype(np.uint32)
-    terms = mixed(mixed(bits) * (places(bits.shape, axes, xp) | np.uint32(1)))
+    place = places(bits.shape, axes, xp) if place is None else place
+    terms = mixed(mixed(bits) * (place | np.uint32(1)))
     return terms.sum(tuple(range(axes, bits.ndim)), dtype=np.uint32)
 
 

@@ -5,6 +5,7 @@ Each problem has one large eigenvalue, beside which a product hardly shows the o
 
 import gc
 import json
+import threading
 import weakref
 
 import jax
@@ -310,3 +311,31 @@ def test_a_path_that_orbax_would_misread_is_refused_at_once(name, tmp_path):
     with pytest.raises(ValueError, match="under which Orbax cannot store arrays"):
         hvp.cg(matrix(1), B, checkpoint=f"{tmp_path}/{name}")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("limit", [None, "44MB"])
+def test_a_large_problem_does_not_wait_for_its_checksums(limit, monkeypatch, compilations):
+    """Under the limit there is no room for a copy of the table, so the build does wait."""
+    table = np.random.default_rng(0).standard_normal((2**23 // N, N), np.float32)
+    may_compile, compile_ahead = threading.Event(), checksums.compile_ahead
+
+    def held_back(jobs):
+        assert limit or may_compile.wait(60)
+        compile_ahead(jobs)
+
+    def build():
+        placed = jnp.array(table)
+        H = hvp.Hessian(lambda w, x: jnp.cos(w * x.max(0)).sum(), W, placed, memory_limit=limit)
+        jax.jit(lambda x: x + 1, donate_argnums=0)(placed)
+        return H
+
+    hvp.clear_caches()
+    monkeypatch.setattr(checksums, "compile_ahead", held_back)
+    compilations.clear()
+    H = build()
+    H.shift(1.0) @ W
+    assert ("jit(_sums)" in compilations) == bool(limit)
+    may_compile.set()
+    assert checksums._sums(table, 0) in [x for x in jax.tree.leaves(H) if x.dtype == np.uint32]
+    assert change(H, build()) is None
+    assert compilations.count("jit(_sums)") == 1
