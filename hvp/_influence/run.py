@@ -19,14 +19,15 @@ from hvp._influence.scoring import Scorer, Scores, Tally
 from hvp._influence.solving import Solved, System, joined
 from hvp._operators.interface import space_of
 from hvp._params import vectors
-from hvp._params.space import jit_on_mesh
+from hvp._params.layout import Layout
+from hvp._params.space import Space, jit_on_mesh
 from hvp._problems.batches.batch import leaf_signature
 from hvp._problems.batches.examples import Dataset, Examples, Stretch
 from hvp._problems.protocol import Gradients
 from hvp._results.checkpoints import Checkpoint, Contents, Identity
 from hvp._runtime import processes
 from hvp._runtime.xla import is_top_level
-from hvp._solvers.core import arguments, identity
+from hvp._solvers.core import arguments, identity, stored_format
 from hvp._solvers.core.watch import Watch
 
 Rows = tuple[Solved, Scores | None]  # there are no scores to gather for self-influence
@@ -164,7 +165,9 @@ class Run:
         saved = migrated(saved, self._scorer.train, None if self._is_self else self._test)
         identity.resume(checkpoint, saved, self._system.A)
         standing = saved["standing"]
-        state = checkpoint.restore(self._types(standing["arrays"]))
+        cut = self._saved_cut(standing["arrays"], checkpoint.saved_apart)
+        types = self._types(standing["arrays"], len(cut.piece_shapes))
+        state = stored_format.read_as_cut(checkpoint.restore, cut, self._scorer.space, types)
         tally = Tally(self._scorer.space, self._scorer.top, state["tally"], standing["scored"])
         finished, waiting = ([state[x]] if state[x] else [] for x in ("finished", "waiting"))
         self._now = _Standing(tally, finished, waiting, standing["solved"])
@@ -203,21 +206,43 @@ class Run:
         sums = np.bincount(np.arange(len(losses)) % _MOST_STORED_LOSSES, losses)
         return examples.contents(gradients) | {"losses": sums.tolist()}
 
-    def _types(self, arrays: dict[str, list[Any]]) -> dict[str, Any]:
+    def _saved_cut(self, arrays: dict[str, list[Any]], apart: list[int]) -> Space:
+        """How the saved solutions are stored. `apart` is of A, which may not know the leaves."""
+        space = self._scorer.space
+        if space_of(self._system.A).segments == space.segments:
+            return space.with_apart(apart)
+        shapes = {tuple(shape[1:]) for kinds in arrays.values() for shape, _ in kinds}
+        choose = functools.partial(Layout.choose, space.segments, space.layout.mesh)
+        cuts = (space.with_apart(choose(space.layout.shardings, x).apart) for x in (False, True))
+        return next((cut for cut in cuts if shapes.issuperset(cut.piece_shapes)), space)
+
+    def _types(self, arrays: dict[str, list[Any]], saved_pieces: int) -> dict[str, Any]:
         """Of a saved state. Solutions are sharded as a block is, and the rest like a scalar."""
         space = self._scorer.space
         whole: Any = arguments.on_device(np.int32(0), space).sharding
-        pieces: Any = tuple(piece.sharding for piece in _block_of_zeros(space, 1))
+        pieces: Any = (whole,) * saved_pieces
+        row = _block_of_zeros(space, 1)
         solved = functools.partial(Solved, whole, whole, whole, whole, own_overlaps=whole)
         scores = Scores(whole, None if self._scorer.top is None else whole, whole, whole)
         kept = solved(pieces if self._keeps_solutions else ()), None if self._is_self else scores
         shardings = {"finished": kept, "waiting": solved(pieces), "tally": scores}
 
+        def as_now(node: Any) -> Any:
+            if not (isinstance(node, Solved) and node.solutions):
+                return node
+            rows = node.solutions[0].shape[0]
+            kinds = (
+                jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype, sharding=x.sharding)
+                for x in row
+            )
+            return node._replace(solutions=tuple(kinds))  # type: ignore[arg-type]
+
         def types(name: str) -> Any:
             leaves, structure = jax.tree.flatten(shardings[name])
             pairs = zip(arrays[name], leaves, strict=True)
             structs = [jax.ShapeDtypeStruct(*kind, sharding=x) for kind, x in pairs]
-            return jax.tree.unflatten(structure, structs)
+            found = jax.tree.unflatten(structure, structs)
+            return jax.tree.map(as_now, found, is_leaf=lambda node: isinstance(node, Solved))
 
         return {name: types(name) if arrays[name] else None for name in shardings}
 

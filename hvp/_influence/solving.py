@@ -59,8 +59,9 @@ class System:
         self.tol, self.max_products = tol, max_products
         self._space, self._damping = space, damping
         self._inverse = interface.traits_of(A).damped_inverse(damping)
-        # A block is one (n, k) array, which would gather sharded parameters.
-        self._takes_trees = space is interface.space_of(A) and bool(space.layout.apart)
+        # A block is one (n, k) array, which would gather sharded parameters, or be too large.
+        is_unwieldy = bool(space.layout.apart) or space.is_large
+        self._takes_trees = space is interface.space_of(A) and is_unwieldy
 
     def widths(self, block_size: int | None) -> tuple[int, int]:
         """How many test examples to solve together, and to score in one pass."""

@@ -24,7 +24,9 @@ from hvp._operators.operations import (
 from hvp._operators.products import BuiltIn, Products
 from hvp._operators.traits import Allowance, Diagonal, Traits
 from hvp._params.space import Space, Vector, jit_on_mesh
+from hvp._results.checkpoints import Contents
 from hvp._runtime.caches import jit
+from hvp._runtime.checksums import digest
 
 Answer = TypeVar("Answer")
 
@@ -92,6 +94,21 @@ class Expression(BuiltIn):
         hints = [x.non_finite_hint for x in operations if isinstance(x, Congruence)]
         self._known: Traits = traits._replace(scalars=tuple(numbers), hints=(*traits.hints, *hints))
         return self._known
+
+    def _own_contents(self) -> Contents:
+        """Checkpoints hold this, and so the names of the operations must stay."""
+        found: list[tuple[str, list[int]] | None] = []
+
+        def of_matrix(matrix: Products) -> Node:
+            found.append(None)
+            return _node_of(matrix)
+
+        def of_operation(part: Operation, *below: Node) -> Node:
+            found.append((type(part).__name__, part.checksums(below[0].space)))
+            return Node(part, below, *part.spaces(*below))
+
+        fold(self._parts, of_matrix, of_operation)
+        return {"arrays": digest(found)}
 
     def _settled(self) -> Self:
         settled = super()._settled()

@@ -22,6 +22,7 @@ from hvp._params.diagonals import is_finite
 from hvp._params.space import Space, Vector
 from hvp._runtime import scalars
 from hvp._runtime.caches import jit
+from hvp._runtime.checksums import checksum
 from hvp._runtime.types import Scalar
 
 Work = Generator[tuple["Node", Vector], Vector, Vector]
@@ -52,6 +53,12 @@ class Operation(Fields, abc.ABC):
 
     def spaces(self, *operands: Node) -> tuple[Space, Space]:
         return operands[0].space, operands[0].image
+
+    def checksums(self, space: Space) -> list[int]:
+        """Of its number, or of its vector in the operand's space."""
+        held = jax.tree.leaves(self)
+        is_vector = any(array.ndim for array in held)
+        return [vectors.checksum(space, tuple(held))] if is_vector else list(map(checksum, held))
 
     def batch_term(self, *terms: BatchTerm | None) -> BatchTerm | None:
         # Two such terms may or may not be over the same data, so their errors cannot be joined.

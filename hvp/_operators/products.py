@@ -22,7 +22,6 @@ from hvp._params.forms import ArrayForm
 from hvp._params.space import Space, Vector
 from hvp._results.checkpoints import Contents
 from hvp._runtime import residency
-from hvp._runtime.checksums import checksum, digest
 from hvp._runtime.noise import rounding_noise
 
 
@@ -149,18 +148,7 @@ class BuiltIn(Products):
 
     def _own_contents(self) -> Contents:
         """The arrays of a matrix without operands were computed, and rounding may change those."""
-        if not self._operands():
-            return {"is_computed": True}
-        nodes = jax.tree.leaves(list(self._split()[0].values()), lambda x: isinstance(x, Fields))
-        if all(map(_is_matrix, nodes)):
-            return {}
-        # Checkpoints hold this, and so the names of an expression's operations must stay.
-        names = [type(x).__name__ if isinstance(x, Fields) else "" for x in nodes]
-        found = [
-            None if _is_matrix(node) else (name, list(map(checksum, jax.tree.leaves(node))))
-            for name, node in zip(names, nodes, strict=True)
-        ]
-        return {"arrays": digest(found)}
+        return {} if self._operands() else {"is_computed": True}
 
 
 def _is_matrix(node: Any) -> bool:

@@ -1,22 +1,26 @@
 """How a vector is cut into pieces, and where the pieces lie.
 
-One flat array is fastest. A leaf gets a piece of its own only if it is sharded, or if it is a large
-leaf of a model so large that joining the leaves into one more copy would waste real memory.
+One flat array is fastest, and a solver's programs grow with the number of pieces. A leaf gets a
+piece of its own only if it is sharded, or if it is a large leaf of a model so large that no
+temporary may have the size of a whole vector.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, TypeAlias
 
 import jax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from hvp._params.segments import Leaf, Segment
+from hvp._runtime.devices import default_memory_limit
 
 LARGE_MODEL = 2**27  # entries
 LARGE_LEAF = 2**16
+_LONGEST_AXIS = 2**31 - 1  # that kernels and cuBLAS can index
+_FEWEST_FLAT_VECTORS = 11  # in the default limit, so each is about a sixteenth of a GPU
 _SMALLEST_WORTH_SHARDING = 2**10
 
 AnyMesh: TypeAlias = Any  # a Mesh, or under jit an AbstractMesh
@@ -31,16 +35,21 @@ class Layout:
 
     @staticmethod
     def choose(
-        segments: Sequence[Segment], mesh: AnyMesh, shardings: Sequence[tuple[Leaf, Any]]
+        segments: Sequence[Segment],
+        mesh: AnyMesh,
+        shardings: Sequence[tuple[Leaf, Any]],
+        is_huge: bool | None = None,
     ) -> "Layout":
         layout = Layout((), mesh, tuple(pair for pair in shardings if _is_split(pair[1])))
-        is_large = sum(segment.size for segment in segments) >= LARGE_MODEL
+        if is_huge is None:
+            size = sum(segment.size for segment in segments)
+            is_huge = size >= LARGE_MODEL and size > longest_flat_vector()
 
         def is_apart(segment: Segment) -> bool:
             return (
                 segment.leaf in layout._by_leaf
                 or (layout.is_open and segment.size >= _SMALLEST_WORTH_SHARDING)
-                or (is_large and segment.mask is None and segment.size >= LARGE_LEAF)
+                or (is_huge and segment.mask is None and segment.size >= LARGE_LEAF)
             )
 
         return replace(layout, apart=tuple(i for i, s in enumerate(segments) if is_apart(s)))
@@ -54,7 +63,7 @@ class Layout:
     def is_concrete(self) -> bool:
         return isinstance(self.mesh, Mesh)
 
-    @cached_property
+    @functools.cached_property
     def _by_leaf(self) -> dict[Leaf, NamedSharding]:
         return dict(self.shardings)
 
@@ -80,6 +89,15 @@ class Layout:
         if mesh.auto_axes and not (self.is_open and leaf):
             array = jax.lax.with_sharding_constraint(array, _along(mesh, spec, mesh.auto_axes))
         return array
+
+
+@functools.cache
+def longest_flat_vector() -> int:
+    """In float32 entries. Several processes must agree on it, whatever memory each one has."""
+    if jax.process_count() > 1:
+        return 0
+    limit, _ = default_memory_limit(jax.devices()[0])
+    return min(limit // (4 * _FEWEST_FLAT_VECTORS), _LONGEST_AXIS)
 
 
 def sharding_of(leaf: object) -> NamedSharding | None:

@@ -61,6 +61,26 @@ def flat_on_host(vector: Vector, space: Space) -> np.ndarray:
     return np.concatenate(parts, axis=-1)
 
 
+def recut(vector: Vector, source: Space, goal: Space) -> tuple[np.ndarray, ...]:
+    """A vector or a block in the pieces of another layout. The device need not fit both."""
+    flat = flat_on_host(vector, source)
+    stops, front = np.cumsum([segment.size for segment in goal.segments]), flat.shape[:-1]
+    if goal.is_one_flat_array:
+        return (flat,)
+    parts = dict(enumerate(np.split(flat, stops[:-1], axis=-1)))
+
+    def leaf(i: int) -> np.ndarray:
+        segment, part = goal.segments[i], parts.pop(i)
+        if segment.mask is None:
+            return part.reshape(*front, *segment.shape)
+        whole = np.zeros((*front, *segment.shape), flat.dtype)
+        whole[..., np.broadcast_to(segment.mask.to_array(), segment.shape)] = part
+        return whole
+
+    apart = tuple(map(leaf, goal.layout.apart))
+    return (np.concatenate(list(parts.values()), axis=-1), *apart) if parts else apart
+
+
 def pack_space(space: Space) -> dict[str, Any]:
     """The leaves that the entries of a flat vector belong to."""
     entries: dict[str, Any] = {"dtype": space.dtype.name, "segments": []}

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from hvp._params import layout as layouts
 from hvp._params.layout import Layout, gathered, sharding_of
 from hvp._params.segments import Leaf, Segment
 
@@ -65,6 +66,15 @@ class Pieces:
     @property
     def is_one_flat_array(self) -> bool:
         return not self.layout.apart
+
+    @property
+    def is_large(self) -> bool:
+        """Whether a vector takes so much memory that each one counts, however it is stored."""
+        return self.size >= layouts.LARGE_MODEL
+
+    def with_apart(self, apart: Sequence[int]) -> Self:
+        """The same entries in other pieces."""
+        return replace(self, layout=replace(self.layout, apart=tuple(apart)))
 
     @property
     def is_global(self) -> bool:

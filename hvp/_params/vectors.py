@@ -12,9 +12,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from hvp._params.space import Space, Vector
+from hvp._params.space import Space, Vector, jit_on_mesh
+from hvp._runtime import checksums, processes
 from hvp._runtime.caches import jit
 from hvp._runtime.types import PyTree, Scalar
+
+_STRETCHES = 32  # in which a large flat block is rotated
 
 
 def _total(terms: Iterable[jax.Array]) -> jax.Array:
@@ -112,8 +115,10 @@ def combine(weights: jax.Array, block: Vector) -> Vector:
     return tuple(jnp.tensordot(weights, piece, 1, precision="highest") for piece in block)
 
 
-def rotate(weights: jax.Array, block: Vector) -> Vector:
+def rotate(space: Space, weights: jax.Array, block: Vector) -> Vector:
     """The block with `combine(weights, block)` in its leading rows, in place and piece by piece."""
+    if is_rotated_in_stretches(space):
+        return (_rotate_in_stretches(weights, block[0]),)
     rotated = []
     for piece in block:
         (piece,) = set_rows((piece,), 0, combine(weights, (piece,)))  # noqa: PLW2901
@@ -121,6 +126,24 @@ def rotate(weights: jax.Array, block: Vector) -> Vector:
             weights, piece = jax.lax.optimization_barrier((weights, piece))  # noqa: PLW2901
         rotated.append(piece)
     return tuple(rotated)
+
+
+def is_rotated_in_stretches(space: Space) -> bool:
+    return space.is_large and space.is_one_flat_array
+
+
+def _rotate_in_stretches(weights: jax.Array, block: jax.Array) -> jax.Array:
+    """The new rows never exist whole, and no matmul has more entries than cuBLAS can index."""
+
+    def rotate_columns(block: jax.Array, first: int | jax.Array, count: int) -> jax.Array:
+        (new,) = combine(weights, (jax.lax.dynamic_slice_in_dim(block, first, count, 1),))
+        return jax.lax.dynamic_update_slice_in_dim(block, new, first, 1)
+
+    width, rest = divmod(block.shape[1], _STRETCHES)
+    block = jax.lax.fori_loop(
+        0, _STRETCHES, lambda i, x: rotate_columns(x, i * width, width), block
+    )
+    return rotate_columns(block, _STRETCHES * width, rest) if rest else block
 
 
 def orthogonalize(
@@ -155,6 +178,19 @@ def orthonormal_span(block: Vector, basis: Vector | None = None) -> Vector:
 def matmul(*matrices: jax.Array) -> jax.Array:
     """A product of small matrices, in full precision also where TF32 is the default."""
     return functools.reduce(functools.partial(jnp.matmul, precision="highest"), matrices)
+
+
+def checksum(space: Space, vector: Vector) -> int:
+    """That of the flat vector, so it is the same in any layout."""
+    if space.is_one_flat_array:
+        return checksums.checksum(vector[0])
+    return int(processes.to_host(_checksum_of_pieces(space, vector)))
+
+
+@jit_on_mesh
+def _checksum_of_pieces(space: Space, vector: Vector) -> jax.Array:
+    pairs = zip(vector, space.flat_indices(), strict=True)
+    return _total(checksums.of_entries(piece, start + ranks) for piece, (start, ranks) in pairs)
 
 
 as_block = jit(lambda vector: tuple(piece[None] for piece in vector))

@@ -46,6 +46,7 @@ class Checkpoint:
         self.every, self.saved_at, self._is_global = every, 0, is_global
         self.identity: Identity = {}
         self.saved_version = VERSION
+        self.saved_apart: list[int] = []  # the leaves that were pieces of their own
         self.is_of_a_part = False  # whose outcome the whole run saves
         self._folder = _absolute(os.fspath(folder))
         self._next_write = time.monotonic() + _SECONDS_BETWEEN_WRITES
@@ -124,17 +125,21 @@ class Checkpoint:
                 f"This one reads up to version {VERSION}: upgrade hvp."
             )
         self.saved_at, self.saved_version = step, header["version"]
+        self.saved_apart = header["identity"].get("apart", [])
         return dict(header["identity"])
 
     def restore(self, types: PyTree) -> PyTree:
-        """The saved state, given a tree of `jax.ShapeDtypeStruct`s with their shardings."""
+        """The saved state, given its `jax.ShapeDtypeStruct`s. One with no sharding is for NumPy."""
         named = _named(types)
-        wanted = {name: kind for name, kind in named.items() if kind.size}
+        blanks = {
+            name: np.broadcast_to(np.zeros((), x.dtype), x.shape) for name, x in named.items()
+        }
+        wanted = {name: x if x.sharding else blanks[name] for name, x in named.items() if x.size}
         with self._opened("read") as (manager, args):
             request = args.Composite(state=args.StandardRestore(wanted))
-            found = manager.restore(self.saved_at, args=request)["state"]
+            found = blanks | manager.restore(self.saved_at, args=request)["state"]
             arrays = [
-                jax.device_put(found[name] if x.size else np.zeros(x.shape, x.dtype), x.sharding)
+                jax.device_put(found[name], x.sharding) if x.sharding else found[name]
                 for name, x in named.items()
             ]
         return jax.tree.unflatten(jax.tree.structure(types), arrays)

@@ -148,14 +148,16 @@ class CertifiedRestart(ThickRestart):
             status=status,
             audit=audit,
         )
+        # Were the row read in the loop that overwrites it, XLA would copy the whole basis.
+        chain = state.chain._replace(vector=vectors.select(corrects, vector, state.chain.vector))
+        state = state._replace(chain=chain)
         state = when(corrects, lambda s: self._unlock(inputs, s, index, product), state)
         return when(gives_up, lambda s: self._begin_again(inputs, s), state)
 
     def _unlock(self, inputs: Inputs, state: State, index: jax.Array, product: Vector) -> State:
-        """Make one pair the start of a chain. The last of the others takes its row."""
+        """Begin a chain at the pair that is its vector. The last of the others takes its row."""
         basis, last = state.chain.basis, self.wanted - 1
         assert basis is not None
-        vector = vectors.row(basis, index)
         basis = vectors.set_row(basis, index, vectors.row(basis, last))
         is_other = jnp.arange(self.capacity, dtype=jnp.int32) < last
         values, residuals, coupling = (
@@ -172,7 +174,7 @@ class CertifiedRestart(ThickRestart):
         link = jnp.where(stay_locked, 0, coupling)
         tail = vectors.combine(link, basis) if self.keeps_tail else ()
         return state._replace(
-            chain=Chain(vector, tail, basis, jnp.zeros((), bool)),
+            chain=Chain(state.chain.vector, tail, basis, jnp.zeros((), bool)),
             size=jnp.int32(last),
             locked=jnp.where(stay_locked, last, 0).astype(jnp.int32),
             projected=jnp.diag(jnp.where(stay_locked, 0, values)),

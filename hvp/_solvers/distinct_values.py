@@ -56,6 +56,7 @@ class State(NamedTuple):
 @dataclass(frozen=True)
 class DistinctValues(Solver[Inputs, State]):
     name = "eigsh without vectors"
+    holds_its_request = True
 
     space: Space
     wanted: int

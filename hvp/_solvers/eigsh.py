@@ -249,6 +249,9 @@ def _fitted(A: Operator, wanted: int, which: str, basis_size: int | None) -> Thi
     least = min(wanted + (2 if which in ("largest", "smallest") else 4), size)
 
     def held(capacity: int) -> int:
+        if vectors.is_rotated_in_stretches(space_of(A)):
+            # At the end, the eigenvectors are copied out of the basis.
+            return capacity + max(_TEMPORARIES, wanted) - 1
         return capacity + arguments.temporaries(A, rows_kept(wanted, capacity, size) + _TEMPORARIES)
 
     if basis_size is None:

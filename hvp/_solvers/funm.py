@@ -174,7 +174,7 @@ class MatrixFunction(Solver):
         def shrink(column: Column, rotation: jax.Array) -> Column:
             whole = jnp.pad(rotation, ((0, self.capacity - kept), (0, 0)))
             return column._replace(
-                basis=vectors.rotate(rotation, column.basis),
+                basis=vectors.rotate(self.space, rotation, column.basis),
                 coordinates=matmul(whole, column.coordinates),
             )
 

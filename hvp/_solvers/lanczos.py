@@ -63,6 +63,7 @@ class Lanczos(Solver):
     """Its inputs are the seed alone."""
 
     name = "lanczos"
+    holds_its_request = True
 
     space: Space
     steps: int

@@ -99,6 +99,7 @@ def rows_kept(wanted: int, capacity: int, size: int) -> int:
 @dataclass(frozen=True)
 class ThickRestart(Solver[Inputs, State]):
     name = "eigsh"
+    holds_its_request = True
 
     space: Space
     wanted: int
@@ -108,27 +109,32 @@ class ThickRestart(Solver[Inputs, State]):
 
     def init(self, inputs: Inputs, start: Vector | None) -> State:
         basis = vectors.zeros(self.space, self.capacity)
-        return self._begin(inputs, start, basis, jnp.zeros((), jnp.int32))
+        guess = start and self._mixture(start, len(start[0]))
+        return self._begin(inputs, guess, basis, jnp.zeros((), jnp.int32))
 
     def _begin_again(self, inputs: Inputs, state: State) -> State:
         """A warm start from the locked pairs, of which nothing else is believed."""
         basis = state.chain.basis
         assert basis is not None
-        start = tuple(piece[: self.wanted] for piece in basis)
-        return self._begin(inputs, start, basis, state.products)._replace(audit=state.audit)
+        guess = self._mixture(basis, self.wanted)
+        return self._begin(inputs, guess, basis, state.products)._replace(audit=state.audit)
+
+    def _mixture(self, block: Vector, count: int) -> Vector:
+        """Of the leading rows, which are read one by one so that they are never copied together."""
+        # Unequal weights, so that given vectors cannot cancel.
+        weights = jnp.linspace(1, 2, count, dtype=self.space.dtype)
+
+        def add_row(i: jax.Array, total: Vector) -> Vector:
+            return vectors.add(total, weights[i], vectors.unit(vectors.row(block, i)))
+
+        return vectors.unit(jax.lax.fori_loop(0, count, add_row, self.space.zeros()))
 
     def _begin(
-        self, inputs: Inputs, start: Vector | None, basis: Vector, products: jax.Array
+        self, inputs: Inputs, guess: Vector | None, basis: Vector, products: jax.Array
     ) -> State:
         vector = vectors.unit(draws.normal(self.space, inputs.seed, products))
         first_review = 2 * self.wanted + 4
-        if start is not None:
-            # Unequal weights, so that given vectors cannot cancel.
-            weights = jnp.linspace(1, 2, len(start[0]), dtype=self.space.dtype)
-            lengths = jax.vmap(vectors.norm)(start)
-            guess = vectors.unit(
-                vectors.combine(weights / jnp.where(lengths == 0, 1, lengths), start)
-            )
+        if guess is not None:
             share = jnp.where(inputs.verify, 0, _RANDOM_SHARE).astype(self.space.dtype)
             # The result of a failed run is NaN, and must not poison all that follow it.
             vector = vectors.select(
@@ -286,7 +292,7 @@ class ThickRestart(Solver[Inputs, State]):
             for array in (pairs.values, pairs.residuals, pairs.links)
         )
         links = jnp.where(locks, 0, links)
-        basis = vectors.rotate(rotation.T[:count], state.chain.basis)
+        basis = vectors.rotate(self.space, rotation.T[:count], state.chain.basis)
         chain = Chain(
             # A zero vector makes the repair draw a random one.
             vectors.scale(jnp.where(locks, 0, 1), state.chain.vector),

@@ -375,8 +375,8 @@ def test_a_sharded_run_resumes_on_another_mesh(placement, tmp_path, saves):
     resumed = hvp.eigsh(hvp.Hessian(net.loss, params, x, y), 2, checkpoint=tmp_path)
     assert error(resumed.values, hvp.eigsh(H, 2).values) < 1e-5
     net.assert_sharded_like(resumed.vector(0), params)
-    with pytest.raises(ValueError, match="other leaves of the parameters were sharded"):
-        hvp.eigsh(hvp.Hessian(net.loss, *net.place(None)), 2, checkpoint=tmp_path)
+    gathered = hvp.eigsh(hvp.Hessian(net.loss, *net.place(None)), 2, checkpoint=tmp_path)
+    np.testing.assert_array_equal(gathered.vectors, resumed.vectors)
 
 
 @pytest.mark.system

@@ -2,6 +2,8 @@
 
 import gc
 import re
+import shutil
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -10,32 +12,42 @@ import pytest
 
 import hvp
 from hvp._params import layout
+from hvp._params.segments import Segment
+from hvp._params.space import Space
 from hvp._runtime import scheduler
+from hvp._solvers.certification import CertifiedRestart
+from hvp._solvers.core import stepping
 from hvp._solvers.eigsh import _fitted
+from hvp._solvers.thick_restart import Inputs
 from models import gpt
 from tests.compiler.cases import quick_and_system
-from tests.oracles import dense_hessian, error, flat, normal, weights
+from tests.oracles import dense_hessian, error, flat
+from tests.scaling.layered import PARAMS, RUNS, X, loss
+from tests.scaling.runs import CHEAP_RUNS, MATRIX, B
+from tests.scaling.test_checkpoints import begin, saves, steps_in  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("error::hvp.ConvergenceWarning")
 
-PARAMS = weights(0, **{f"w{i}": (8, 8) for i in range(8)}, **{f"w{i}b": (8,) for i in range(8)})
-X = normal(1, 4, 8)
-
-
-def loss(params, x):
-    for i in range(8):
-        x = x + jnp.tanh(x @ params[f"w{i}"] + params[f"w{i}b"][None]) / 2
-    return jnp.mean(x**2)
+SAVED = Path(__file__).parent / "checkpoints"
 
 
 @pytest.fixture
-def large(monkeypatch):
-    """Lays PARAMS out as a large model's are."""
-    monkeypatch.setattr(layout, "LARGE_MODEL", 500)
-    monkeypatch.setattr(layout, "LARGE_LEAF", 64)
+def lay_out(monkeypatch):
+    """Call it to have PARAMS count as a large model, in one flat piece or in one for each leaf."""
+
+    def choose(is_flat):
+        monkeypatch.setattr(layout, "LARGE_MODEL", 500)
+        monkeypatch.setattr(layout, "LARGE_LEAF", 64)
+        monkeypatch.setattr(layout, "longest_flat_vector", lambda: 1000 * is_flat)
+        hvp.clear_caches()
+
+    yield choose
     hvp.clear_caches()
-    yield
-    hvp.clear_caches()
+
+
+@pytest.fixture
+def large(lay_out):
+    lay_out(is_flat=False)
 
 
 def leaving(vectors):
@@ -139,3 +151,93 @@ def test_nothing_overflows_in_a_transformer_past_two_billion_parameters(width, l
     # Every axis can be indexed in 32 bits, as kernels and cuBLAS need.
     shown = set(re.findall(r"tensor<([\dx]+)x\D", text))
     assert max(int(extent) for shape in shown for extent in shape.split("x")) < 2**31
+
+
+@pytest.mark.parametrize(
+    ("entries", "card", "is_flat"),
+    [(0.13, 1, True), (0.5, 80, True), (1.7, 80, False), (1.7, 141, True), (2.2, 1000, False)],
+)
+def test_a_vector_is_flat_if_many_fit_on_the_card(entries, card, is_flat, monkeypatch):
+    """Entries come in billions, and the card's size in gigabytes."""
+    limit = int(0.75 * 0.9 * card * 1e9)
+    monkeypatch.setattr(layout, "default_memory_limit", lambda device: (limit, None))
+    monkeypatch.setattr(layout, "longest_flat_vector", layout.longest_flat_vector.__wrapped__)
+    segments = [Segment(str(i), (int(entries * 1e8),)) for i in range(10)]
+    assert (not layout.Layout.choose(segments, None, []).apart) == is_flat
+
+
+def test_a_large_flat_basis_is_restarted_in_stretches(lay_out):
+    lay_out(is_flat=True)
+    entries = np.float32([5, 5, 4, *np.linspace(-1, 2, 598)])  # 32 stretches leave a remainder
+    top = hvp.eigsh(np.diag(entries), 3, basis_size=6)
+    np.testing.assert_allclose(top.values, [5, 5, 4], rtol=1e-5)
+    assert error(entries[:, None] * top.vectors, top.vectors * top.values[None]) < 1e-3
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("size", [494_032_769, 1_711_376_384])
+def test_no_step_copies_a_large_flat_basis(size):
+    space, number, count = Space.flat(size, np.float32), np.float32(1), np.int32(1)
+    solver = CertifiedRestart(space, 5, "largest", 14, keeps_tail=False)
+    inputs = Inputs(*[number] * 4, count, count, np.True_, np.zeros(2, np.uint32))
+    state = stepping.init.eval_shape(solver, inputs, None)
+    programs = [stepping._review.lower(solver, inputs, state)]
+    for is_exact in (False, True):
+        how = stepping._How(solver, space, is_exact, False)
+        programs.append(stepping._timed_step.lower(how, inputs, state, [state.chain.vector]))
+    for program in programs:
+        assert program.compile().memory_analysis().temp_size_in_bytes < 4.1 * space.vector_bytes
+
+
+def assert_right(name, result):
+    dense = dense_hessian(loss, PARAMS, X)
+    assert np.all(result.ok)
+    if name == "eigsh":
+        values = np.linalg.eigvalsh(dense)[:-3:-1]
+        assert error(result.values, values) < 1e-5
+        assert error(dense @ result.vectors, np.asarray(result.vectors) * values) < 1e-3
+    elif name == "cg":
+        shift = np.linspace(30, 31, len(dense))
+        assert error((dense + np.diag(shift)) @ flat(result.x), flat(PARAMS)) < 1e-4
+    else:
+        part = {"density": "nodes", "diagonal": "value", "influence": "scores"}[name]
+        assert error(flat(getattr(result, part)), flat(getattr(RUNS[name](), part))) < 1e-4
+
+
+@pytest.mark.parametrize(
+    "file",
+    quick_and_system(
+        ["pieces-eigsh"], ["flat-eigsh", "pieces-density", "pieces-influence", "pieces-cg"]
+    ),
+)
+def test_a_release_checkpoint_resumes_in_the_other_layout(file, lay_out, tmp_path, saves):  # noqa: F811
+    shutil.unpack_archive(SAVED / f"{file}.zip", tmp_path)
+    (saved_at,), (was, name) = steps_in(tmp_path), file.split("-")
+    lay_out(is_flat=was != "flat")
+    assert_right(name, RUNS[name](checkpoint=tmp_path))
+    assert min(saves) > saved_at or name == "influence"  # whose solves count from zero
+
+
+@pytest.mark.system
+def test_format_1_resumes_in_the_other_layout(large, monkeypatch, tmp_path):
+    monkeypatch.setattr(layout, "LARGE_MODEL", 100)
+    shutil.unpack_archive(SAVED / "cheap-minres-unfinished.zip", tmp_path)
+    x = CHEAP_RUNS["minres"](checkpoint=tmp_path).x
+    assert error((MATRIX - 0.55 * np.eye(len(B))) @ np.asarray(x), B) <= 1e-4
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("is_flat", [True, False])
+@pytest.mark.parametrize("name", ["cg", "diagonal", "influence"])
+def test_a_run_changes_its_layout_halfway(name, is_flat, lay_out, tmp_path, saves):  # noqa: F811
+    lay_out(not is_flat)
+    begin(lambda: RUNS[name](checkpoint=tmp_path, checkpoint_every=2), saves)
+    lay_out(is_flat)
+    assert_right(name, RUNS[name](checkpoint=tmp_path))
+
+
+def test_a_release_result_in_pieces_starts_a_flat_run(lay_out):
+    lay_out(is_flat=True)
+    saved = hvp.load(SAVED / "pieces-eigsh.npz")
+    assert_right("eigsh", saved)
+    assert RUNS["eigsh"](init=saved, verify=False).products < saved.products / 2

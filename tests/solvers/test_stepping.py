@@ -66,10 +66,8 @@ def test_no_solver_compiles_the_product_again(is_committed, long_products, compi
     assert not holding_a_product(compilations)
 
 
-@pytest.mark.parametrize(("spare", "is_shared"), [(40, True), (10, False)])
-def test_tight_memory_shares_the_product_if_it_can(
-    spare, is_shared, long_products, compilations, configure
-):
+@pytest.mark.parametrize("spare", [40, 10])
+def test_tight_memory_shares_the_product(spare, long_products, compilations, configure):
     call = CALLS["density"][0]
     expected = call(hvp.Hessian(*PROBLEM, precision="highest"))
     long_products()
@@ -79,7 +77,7 @@ def test_tight_memory_shares_the_product_if_it_can(
     assert H.plan.spare_bytes == spare * B.nbytes
     compilations.clear()
     assert error(call(H).nodes, expected.nodes) < 1e-4
-    assert bool(holding_a_product(compilations)) != is_shared
+    assert not holding_a_product(compilations)
 
 
 @pytest.mark.parametrize("is_committed", quick_and_system([True], [False]))
@@ -93,7 +91,8 @@ def test_programs_compiled_ahead_are_the_ones_that_run(
     H = hvp.Hessian(loss, *arrays, precision="highest")
     compilations.clear()
     CALLS[name][0](H)
-    assert compilations.count("jit(_stepped)") == compilations.count("jit(_requested)") == 1
+    assert compilations.count("jit(_stepped)") == 1
+    assert compilations.count("jit(_requested)") == (name != "eigsh")
     compilations.clear()
     CALLS[name][0](H)
     assert not compilations

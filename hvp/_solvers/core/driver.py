@@ -124,7 +124,7 @@ class _HostRun:
         has_fixed_length = solver.fixed_steps is not None and not is_watched
         loop, limits = (_advance_fixed, ()) if has_fixed_length else (_advance, (self.no_limit,))
         state = self._resumed()
-        if not A.traceable or (_would_step(A) and self._has_room_to_step()):
+        if not A.traceable or _would_step(A):
             self._steps = Steps(solver, self.inputs, interface.traits_of(A).is_one_of_several)
         is_tight = not self._steps and spare_vectors(A) < _PLENTY_OF_VECTORS
         if is_tight and (state is None or not standing_of(solver, state).done):
@@ -148,12 +148,6 @@ class _HostRun:
         scheduler.wait()
         state = init(self.solver, self.inputs, self.start)
         return jax.device_put(state, place) if place else state
-
-    def _has_room_to_step(self) -> bool:
-        """Between programs, the requests and the products have buffers of their own."""
-        state = jax.tree.leaves(cast(Jitted, init).eval_shape(self.solver, self.inputs, self.start))
-        held = sum(x.size * x.dtype.itemsize for x in state) // space_of(self.A).vector_bytes
-        return held + _in_flight(self.A) * (self.solver.block_width or 1) <= spare_vectors(self.A)
 
     def _in_stretches(self, state: PyTree, stride: Stride | None) -> PyTree:
         solver, (bar, checkpoint) = self.solver, self.watch
@@ -226,7 +220,10 @@ class _HostRun:
             return None
         solver, types = self.solver, self._state_types(is_placed=True)
         wanted = stored_format.to_stored(solver.name, types)
-        stored = stored_format.restore(checkpoint.restore, checkpoint.saved_version, wanted)
+        space = space_of(self.A)
+        saved = space.with_apart(checkpoint.saved_apart)
+        read = functools.partial(stored_format.read_as_cut, checkpoint.restore, saved, space)
+        stored = stored_format.restore(read, checkpoint.saved_version, wanted)
         multiply = functools.partial(interface.apply, self._exact, is_block=solver.takes_blocks)
         return solver.reopen(
             self.inputs, stored_format.from_stored(solver.name, stored, types), multiply

@@ -142,8 +142,6 @@ def _difference(saved: Identity, now: Identity, A: Operator) -> str | None:
         if was != present and not _asks_for_more(name, was, present):
             values = f"was {_show(was)} and is now {_show(present)}"
             return f"{shown(name)} {'differs' if name == 'seed' else values}"
-    if saved["apart"] != now["apart"]:
-        return "other leaves of the parameters were sharded"
     changes = dict(_changes(saved, now))
     noise = max(4 * A.eps, 30 * rounding_noise(A.dtype))
     for name in {**saved["sketches"], **now["sketches"], **changes}:
@@ -193,7 +191,7 @@ def _of_operator(A: Operator) -> tuple[list[list[float]], Profile, list[int]]:
     """The sketch, and the profile and checksums of the first product."""
     space = space_of(A)
     first = interface.apply(A, _unit(_first_probe(space, arguments.on_device(_SEED, space))))
-    rows, sums = _of_vectors(space, first), list(map(checksums.checksum, first))
+    rows, sums = _of_vectors(space, first), [vectors.checksum(space, first)]
     profile = profile_of(space, first) if A.eps <= rounding_noise(A.dtype) else []
     return rows + _of_vectors(space, interface.apply(A, _unit(first))), profile, sums
 

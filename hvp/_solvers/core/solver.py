@@ -29,6 +29,7 @@ class Solver(abc.ABC, Generic[Inputs, State]):
 
     name: ClassVar[str]
     has_many_scalars: ClassVar[bool] = False  # so that its loop is faster with them packed
+    holds_its_request: ClassVar[bool] = False  # `request` only picks a field, so it needs no copy
 
     @property
     def block_width(self) -> int | None:

@@ -71,7 +71,8 @@ class Steps:
         foresees_exact = solver.has_exact and self.is_one_of_several
         for kind in (how, how._replace(is_exact=True))[: 1 + foresees_exact]:
             products = types(_request, kind, inputs, state)
-            calls += [(_request, kind, inputs, state), (self._step, kind, inputs, state, products)]
+            calls += [(_request, kind, inputs, state)] * (not kind.is_held)
+            calls.append((self._step, kind, inputs, state, products))
         scheduler.compile_ahead([scheduler.Job(program, given) for program, *given in calls])
         _compiled_for.put(key, True)
 
@@ -83,7 +84,8 @@ class Steps:
         # A product that is queued in vain is lost, so that is risked only for a single cheap one.
         queues_ahead = A.traceable and not is_exact and not solver.takes_blocks
 
-        def multiply(requests: list[Vector]) -> list[Vector]:
+        def multiply(state: PyTree, requests: list[Vector]) -> list[Vector]:
+            requests = requests or (_requested if how.is_held else _request)(how, inputs, state)
             return [interface.apply(A, vector, is_block) for vector in requests]
 
         standing, requests, products = standing_of(solver, state), list[Vector](), list[Vector]()
@@ -94,10 +96,13 @@ class Steps:
             elif standing.products >= limit or bool(standing.wants_exact) != is_exact:
                 break
             else:
-                products = products or multiply(requests or _request(how, inputs, state))
+                products = products or multiply(state, requests)
+                requests = []  # Each vector is freed before the next of its kind is made.
                 state, requests, flags = self._step(how, inputs, state, products)
+                products = []
                 goes_on = standing.products + 1 < limit and not standing.is_review_next
-                products = multiply(requests) if queues_ahead and goes_on else []
+                if queues_ahead and goes_on:
+                    products = multiply(state, requests)
             standing = _read(flags)
         return state
 
@@ -112,6 +117,12 @@ class _How(NamedTuple):
     def of(solver: Solver, A: Operator, is_exact: bool) -> "_How":
         # A block is one pass over a loader's data. On the device its columns can share a program.
         return _How(solver, interface.space_of(A), is_exact, solver.takes_blocks and A.traceable)
+
+    @property
+    def is_held(self) -> bool:
+        """Whether the product can read its vector from the state."""
+        is_on_one_device = self.space.layout.mesh is None
+        return self.solver.holds_its_request and not self.is_exact and is_on_one_device
 
 
 def _flags(solver: Solver, state: PyTree) -> jax.Array:
@@ -134,7 +145,7 @@ def _stepped(
 ) -> tuple[PyTree, list[Vector], jax.Array]:
     product = blocks.stacked(products) if how.by_columns else products[0]
     state = how.solver.stages(how.is_exact)[1](inputs, state, how.space.constrain(product))
-    return state, _requested(how, inputs, state), _flags(how.solver, state)
+    return state, [] if how.is_held else _requested(how, inputs, state), _flags(how.solver, state)
 
 
 def _reviewed(solver: Solver, inputs: PyTree, state: PyTree) -> tuple[PyTree, jax.Array]:

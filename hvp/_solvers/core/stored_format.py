@@ -13,6 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from hvp._params import packing
+from hvp._params.space import Space
 from hvp._results.checkpoints import VERSION, Identity
 from hvp._results.status import RUNNING
 from hvp._runtime import processes
@@ -144,6 +146,34 @@ def from_stored(method: str, stored: Stored, like: PyTree) -> PyTree:
     places = to_stored(method, structure.unflatten(range(structure.num_leaves)))
     found = dict(zip(jax.tree.leaves(places), jax.tree.leaves(stored), strict=True))
     return structure.unflatten([found[place] for place in range(structure.num_leaves)])
+
+
+def read_as_cut(
+    read: Callable[[PyTree], PyTree], saved: Space, space: Space, types: PyTree
+) -> PyTree:
+    """`read(types)`, for a state whose vectors were stored in the pieces of another layout."""
+    if saved.layout.apart == space.layout.apart:
+        return read(types)
+
+    def is_vector(node: PyTree) -> bool:
+        if type(node) is not tuple or len(node) != len(space.piece_shapes):
+            return False
+        pairs = zip(node, space.piece_shapes, strict=True)
+        return all(getattr(x, "shape", ())[-len(shape) :] == shape for x, shape in pairs)
+
+    def as_saved(node: PyTree) -> PyTree:
+        if not is_vector(node):
+            return node
+        front = node[0].shape[: -len(space.piece_shapes[0])]
+        return tuple(jax.ShapeDtypeStruct((*front, *x), space.dtype) for x in saved.piece_shapes)
+
+    def as_now(node: PyTree, found: PyTree) -> PyTree:
+        if not is_vector(node):
+            return found
+        return jax.device_put(packing.recut(found, saved, space), tuple(x.sharding for x in node))
+
+    found = read(jax.tree.map(as_saved, types, is_leaf=is_vector))
+    return jax.tree.map(as_now, types, found, is_leaf=is_vector)
 
 
 @dataclass(frozen=True)
