@@ -10,6 +10,8 @@ import numpy as np
 
 from hvp._runtime.types import PyTree
 
+_MOST_BORROWED_BYTES = 2**30
+
 
 def is_from_pytorch(params: object) -> bool:
     """Whether the first array in them, or in their plain containers, is a tensor or in a module."""
@@ -60,20 +62,30 @@ def to_array(tensor: Any, is_own: bool = False) -> jax.Array:
 
 def handed_over(tensors: Iterable[Any], is_own: bool) -> list[jax.Array]:
     """On JAX's default device. They may share memory if `is_own` says that nothing will write."""
-    torch, arrays, borrowed = sys.modules["torch"], list[jax.Array](), dict[int, jax.Array]()
+    torch, arrays, borrowed = sys.modules["torch"], dict[int, jax.Array](), dict[int, jax.Array]()
+
+    def take_borrowed() -> PyTree:
+        # XLA's CUDA graphs fail if an operand is now in PyTorch's memory, and now in their own.
+        copies = jax.device_put(borrowed, may_alias=False) if borrowed else {}
+        arrays.update(copies)
+        borrowed.clear()
+        return copies
+
     with jax.ensure_compile_time_eval():
+        size = 0
         for place, given in enumerate(tensors):
+            if size > _MOST_BORROWED_BYTES:  # The tensors may be made one by one, to save memory.
+                size, _ = 0, jax.block_until_ready(take_borrowed())
             tensor = given.detach().resolve_conj().resolve_neg()
             require_fit(tensor)
             dtype = getattr(torch, dtype_in_jax(tensor).name)
             copy = tensor.to_dense().to(dtype, copy=not is_own).contiguous()
             if copy.is_cuda and jax.default_backend() == "gpu":
-                arrays.append(borrowed.setdefault(place, jax.dlpack.from_dlpack(copy)))
+                borrowed[place], size = jax.dlpack.from_dlpack(copy), size + copy.nbytes
             else:
-                arrays.append(_from_host(copy.cpu()))
-        # XLA's CUDA graphs fail if an operand is now in PyTorch's memory, and now in their own.
-        copies = jax.device_put(borrowed, may_alias=False) if borrowed else {}
-    return [copies.get(place, array) for place, array in enumerate(arrays)]
+                arrays[place] = _from_host(copy.cpu())
+        take_borrowed()
+    return [arrays[place] for place in range(len(arrays))]
 
 
 def _from_host(tensor: Any) -> jax.Array:
@@ -91,12 +103,12 @@ def to_arrays(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: to_array(leaf) if id(leaf) in found else leaf, tree)
 
 
-def to_tensor(array: jax.Array, like: Any) -> Any:
-    """A copy, since JAX relies on its own arrays never changing."""
+def to_tensor(array: jax.Array, like: Any, copy: bool = True) -> Any:
+    """JAX relies on its own arrays never changing, so only a reader may do without a `copy`."""
     torch = sys.modules["torch"]
     is_reachable = all(x.platform == "cpu" for x in array.devices()) or torch.cuda.is_available()
     source = array if is_reachable else jax.device_put(array, jax.local_devices(backend="cpu")[0])
-    return torch.from_dlpack(source).to(like.device, copy=True)
+    return torch.from_dlpack(source).to(like.device, copy=copy)
 
 
 def in_the_form_of(given: PyTree, result: PyTree) -> PyTree:

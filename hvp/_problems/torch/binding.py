@@ -88,8 +88,9 @@ class Binder:
         self._translations: dict[bytes, tuple[Translation, ...]] = {}
 
     def params(self, weights: Weights | None = None) -> PyTree:
+        torch.cuda.empty_cache()  # JAX cannot use the memory that PyTorch keeps for later.
         weights, counted = weights or {}, self._loss.parameters.counted
-        values = [weights[x] if x in weights else self._loss.weight_of(x) for x in counted]
+        values = (weights.get(x, self._loss.weight_of(x)) for x in counted)
         return self._loss.parameters.tree_of(handed_over(values, is_own=True))
 
     @functools.cached_property

@@ -28,16 +28,16 @@ def leaves_and_containers(tree: PyTree, depth: int = 1) -> tuple[list[Any], list
     """
     leaves: list[Any] = []
     containers: list[Any] = []
-
-    def visit(node: Any, parents: tuple[int, ...]) -> None:
+    # A recursive closure would hold the leaves until the next garbage collection.
+    waiting: list[tuple[Any, tuple[int, ...]]] = [(tree, ())]
+    while waiting:
+        node, parents = waiting.pop()
         if (members := _members(node, depth)) is None:
             leaves.append(node)
         elif id(node) not in parents:
             containers.append(node)
-            for member in members:
-                visit(member, (*parents, id(node)))
-
-    visit(tree, ())
+            parents = (*parents, id(node))
+            waiting += [(member, parents) for member in reversed(members)]
     return leaves, containers
 
 

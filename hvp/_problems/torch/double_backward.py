@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -26,12 +26,16 @@ Gradients = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 class Derivatives:
     """They are in the parameters that `wrt` chose, with a tensor for each."""
 
-    def __init__(self, run: Run, with_products: bool) -> None:
-        """With products, the graph of the gradient is kept for all of them."""
+    def __init__(self, run: Run, with_products: bool, first: int = 0) -> None:
+        """With products, the graph of the gradient is kept for all of them.
+
+        The parameters before the `first` are held constant, and have no tensors.
+        """
+        chosen = run.loss.parameters.chosen[first:]
         self._run, self._curvature = run, run.loss.curvature
         own: list[Tensor] = []
         with run.entered():
-            self._params = Inputs(run, run.loss.parameters.chosen)
+            self._params = Inputs(run, chosen)
             value = run.value
             if self._curvature is Curvature.HESSIAN:
                 self._gradient = derivative([value], self._params, None, with_products)
@@ -39,7 +43,7 @@ class Derivatives:
                 cut = run.criterion_inputs or [run.result]
                 self._cut = Inputs(run, cut)
                 # A criterion may also read parameters itself, which adds to the gradient alone.
-                direct = run.loss.parameters.chosen if run.criterion_inputs else []
+                direct = chosen if run.criterion_inputs else []
                 found = derivative([value], Inputs(run, [*cut, *direct]), None, with_products)
                 self._slopes, own = found[: len(cut)], found[len(cut) :]
                 outputs = run.outputs if run.criterion_inputs else [run.result]
@@ -66,6 +70,17 @@ class Derivatives:
             else:
                 cotangents = [tangents[0] / len(tangents[0])]
             return derivative(self._outputs, self._params, cotangents, keeps_graph=True)
+
+    def multiply_once(self, v: Iterable[Tensor]) -> list[Tensor]:
+        """It spends the gradient and the graph as it goes, and so needs less memory."""
+        with self._run.entered():
+            pairs = zip(self._gradient, v, strict=True)
+            self._gradient, self.gradient = [(x * y.to(x)).sum() for x, y in pairs], []
+            del pairs
+            ones = list(map(torch.ones_like, self._gradient))
+            if self._curvature is Curvature.HESSIAN:
+                return second(self._gradient, self._params, ones, keeps_graph=False)
+        return self.multiply(ones)
 
     def pull_back(self, cotangents: Sequence[Tensor]) -> list[Tensor]:
         with self._run.entered():
@@ -110,7 +125,9 @@ def derivative(
     ]
 
 
-def second(first: Sequence[Tensor], inputs: Inputs, v: Sequence[Tensor]) -> list[Tensor]:
+def second(
+    first: Sequence[Tensor], inputs: Inputs, v: Sequence[Tensor], keeps_graph: bool = True
+) -> list[Tensor]:
     """The derivative of a derivative."""
     # PyTorch would leave out such a step's share, and say nothing.
     if any(type(node).__name__ == "Error" for node in backward_steps(first)):
@@ -119,7 +136,7 @@ def second(first: Sequence[Tensor], inputs: Inputs, v: Sequence[Tensor]) -> list
             "once_differentiable."
         )
     try:
-        return derivative(first, inputs, v, keeps_graph=True)
+        return derivative(first, inputs, v, keeps_graph=keeps_graph)
     except RuntimeError as error:  # which NotImplementedError is too
         if "not implemented" not in str(error) and "double backward" not in str(error):
             raise

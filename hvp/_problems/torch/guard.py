@@ -4,6 +4,7 @@ Every batch runs in PyTorch once. Its loss, and the gradient over all batches, a
 those of what was built. A program that is new also has its products tried.
 """
 
+import itertools
 import math
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -21,7 +22,7 @@ from hvp._problems.torch import rounding, vectors
 from hvp._problems.torch.binding import Binder, Bound, Recorded, signature_of
 from hvp._problems.torch.containers import Tensor, tensors_of
 from hvp._problems.torch.double_backward import Derivatives
-from hvp._problems.torch.loss import Loss, Passes, Run, Weighted, Weights
+from hvp._problems.torch.loss import Computed, Loss, Passes, Run, Weighted, Weights
 from hvp._problems.torch.padding import Padded, Padding
 from hvp._problems.torch.rounding import Comparison, Reference
 from hvp._problems.torch.translation import Untranslatable
@@ -36,6 +37,7 @@ Build = Callable[[Binder, PyTree, Iterable[Bound]], Result]
 _MOST_PROGRAMS = 16  # Each takes seconds to compile, which faster products do not earn back.
 _GROWTH = 30
 _FAINT = 1e-2  # A parameter is as good as zero at this share of its usual size.
+_LAST_SHARE = 1 / 8  # of the parameters, in which products are compared if memory is short
 _PRODUCT_ERRORS = 5  # A leaf may be off by so many times the error of the whole product.
 
 _noises: Recent[tuple[np.ndarray, np.ndarray]] = Recent(64)  # each with the sizes that had it
@@ -88,6 +90,8 @@ class Guard(Generic[Result]):
         self._binder.translations(read[0][1])  # Without a translation, shapes cost nothing.
         self._warn_of_programs()
         bounds = [padded.finish(self._binder.bind(x, weight), x) for padded, x, weight in read]
+        if untried:
+            self._reference.measure_ahead()
         # This comes first, so that two linearizations never need memory at once.
         try:
             self._try(untried, bounds)
@@ -185,7 +189,7 @@ class Guard(Generic[Result]):
         reference, parameters = self._reference, self._loss.parameters
         space, expected = parameters.space, reference.values
         rtol = rounding.tolerance(space.dtype, evidence.is_rounded)
-        found = vectors.to_leaves(space, evidence.gradient, parameters.chosen)
+        found = vectors.to_leaves(space, evidence.gradient, parameters.chosen, copy=False)
         leaves = Comparison(found, reference.sums.totals(), rtol)
         del found
         if self._loss.curvature is Curvature.JACOBIAN:
@@ -198,10 +202,11 @@ class Guard(Generic[Result]):
         # explains no more than it did then, both in itself and relative to the results.
         key = frozenset(self._programs), space, evidence.is_rounded
         sizes = np.append(values.sizes.max(), leaves.sizes)
-        if (known := _noises.get(key)) is not None:
+        recalled = None
+        if reference.noise is None and (known := _noises.get(key)) is not None:
             shares = np.divide(sizes, known[1], out=np.ones_like(sizes), where=sizes < known[1])
-            reference.noise = known[0] * shares
-        recalled, fault = reference.noise, reference.fault_in(leaves, values, evidence.is_rounded)
+            reference.noise = recalled = known[0] * shares
+        fault = reference.fault_in(leaves, values, evidence.is_rounded)
         if fault == -1:
             number = values.first_fault(0 if reference.noise is None else reference.noise[0])
             place = f" in batch {number}" * (len(expected) > 1)
@@ -251,6 +256,8 @@ class _Trials:
     def __init__(self, loss: Loss, binder: Binder, is_mean: bool) -> None:
         self._loss, self._binder, self._is_mean = loss, binder, is_mean
         self._space, self._chosen = loss.parameters.space, loss.parameters.chosen
+        self._seeds = {x: seed for seed, x in enumerate(loss.parameters.counted, 1) if x.numel()}
+        self._first = 0  # of the parameters in which products are compared
         self._pending: dict[Hashable, np.ndarray] = {}
         self._fixed_sizes: np.ndarray | None = None
 
@@ -275,53 +282,64 @@ class _Trials:
         evidence_of: Callable[[PyTree, list[Bound]], Evidence],
     ) -> None:
         """The other batches get no weight, so that the programs are those that will be needed."""
-        v = vectors.masked(self._space, vectors.noise_like(self._chosen, seed=0))
-        for trial in self._trials(untried, v):
+        for trial in self._trials(untried):
             chosen = [replace(bound, weight=0.0) for bound in bounds]
             for place, recorded in trial.recorded.items():
                 others = self._binder.bind(recorded).others
                 chosen[place] = replace(bounds[place], others=others, weight=1.0)
             try:
-                self._compare(evidence_of(self._binder.params(trial.weights), chosen), trial, v)
+                self._compare(evidence_of(self._binder.params(trial.weights), chosen), trial)
             except FloatingPointError:  # float16's range may not suffice at made-up weights
                 if not trial.weights:
                     raise
         for key, sizes in self._pending.items():
             _tried.put(key, sizes)
 
-    def _trials(self, untried: Sequence[_Untried], v: list[Tensor]) -> list[_Trial]:
+    def _trials(self, untried: Sequence[_Untried]) -> list[_Trial]:
         """PyTorch's side of all of them comes first, before JAX takes memory that it keeps."""
+        fits = True
         try:
-            at_hand = self._trial(untried, {}, v)
+            at_hand = self._trial(untried, {})
             if at_hand and not np.isfinite(rounding.norms(at_hand.reference.sums.totals())).all():
                 # At a norm's zero PyTorch gives NaN. Just beside it, a smooth loss shows its value.
                 size = rounding.tolerance(self._space.dtype, is_rounded=False) / 10
-                beside = self._trial(untried, self._nudged(size), v)
+                beside = self._trial(untried, self._nudged(size))
                 at_hand = beside and at_hand._replace(reference=beside.reference)
         except NoSecondDerivative:
             return []
         except torch.OutOfMemoryError:
-            warnings.warn(
-                "PyTorch's double backward does not fit in memory, so only the translation's loss "
-                "and gradient are compared with PyTorch's, and no product.",
-                RuntimeWarning,
-                stacklevel=caller_level(),
-            )
-            return []
+            at_hand, fits = None, False
+        if not fits:  # Outside the handler, the error no longer holds the run's memory.
+            return self._smaller_trials(untried)
         try:
-            filled = self._trial(untried, weights, v) if (weights := self._filled()) else None
+            filled = self._trial(untried, weights) if (weights := self._filled()) else None
         except Exception:  # noqa: BLE001 (a loss may refuse made-up weights in any way)
             filled = None
         return [trial for trial in (at_hand, filled) if trial]
 
-    def _trial(
-        self, untried: Sequence[_Untried], weights: Weights, v: list[Tensor]
-    ) -> _Trial | None:
+    def _smaller_trials(self, untried: Sequence[_Untried]) -> list[_Trial]:
+        """The last layers need a part of the graph, and in a deep model are like all the others."""
+        count, trials = len(self._chosen), []
+        if self._first < (first := count - math.ceil(count * _LAST_SHARE)):
+            self._first = first
+            if not (trials := self._trials(untried)):
+                return []
+        compared = f"a product in its last {count - first} of {count} tensors of parameters"
+        warnings.warn(
+            "PyTorch's double backward does not fit in memory, so only the translation's loss and "
+            f"gradient are compared with PyTorch's, and {compared if trials else 'no product'}.",
+            RuntimeWarning,
+            stacklevel=caller_level(),
+        )
+        return trials
+
+    def _trial(self, untried: Sequence[_Untried], weights: Weights) -> _Trial | None:
         """None if no batch takes its own path at these weights."""
 
         def read(run: Run) -> list[Tensor]:
-            found = Derivatives(run, with_products=True)
-            return [found.value, *vectors.masked(self._space, found.multiply(v))]
+            found = Derivatives(run, with_products=True, first=self._first)
+            product = found.multiply_once(vectors.direction(self._space, self._chosen, self._first))
+            return [found.value, *vectors.masked(self._space, product, self._first)]
 
         batches, found = list[Weighted](), dict[int, Recorded]()
         reference = Reference(self._loss, lambda: batches, weights, read, self._is_mean)
@@ -332,38 +350,44 @@ class _Trials:
                 batches.append(Weighted(batch, 1.0))
                 found[place] = recorded
             del run
+        reference.measure_ahead()
         return _Trial(weights, found, reference) if found else None
 
-    def _compare(self, evidence: Evidence, trial: _Trial, v: list[Tensor]) -> None:
+    def _compare(self, evidence: Evidence, trial: _Trial) -> None:
         space, expected = self._space, trial.reference.sums.totals()
+        chosen, first = self._chosen, self._first
         least, fault = rounding.tolerance(space.dtype, evidence.is_rounded), None
         for eps, multiply in evidence.products:
-            found = vectors.to_leaves(space, multiply(vectors.to_vector(space, v)), self._chosen)
+            zeros = map(torch.zeros_like, chosen[:first])
+            v = itertools.chain(zeros, vectors.direction(space, chosen, first))
+            product = multiply(vectors.to_vector(space, v))
+            found = vectors.to_leaves(space, product, chosen, copy=False)[first:]
             leaves = Comparison(found, expected, max(least, _PRODUCT_ERRORS * eps))
-            del found
+            del found, product
             if (fault := trial.reference.fault_in(leaves, None, evidence.is_rounded)) is None:
                 return
         if fault is not None:
-            place = repr(space.segments[fault].path or "params")
+            place = repr(space.segments[first + fault].path or "params")
             raise Untranslatable(f"its translation has another second derivative in {place}")
 
     def _filled(self) -> Weights:
-        found = {}
-        for x, noise in self._noises():
+        def is_filled(x: Tensor) -> Tensor:
             value = self._loss.weight_of(x)
-            is_faint = value.abs().max() < _FAINT * _usual_size(x)
-            if (is_filled := (value == 0) | is_faint).any():
-                found[x] = torch.where(is_filled, noise.to(value), value)
-        return found
+            return (value == 0) | (value.abs().max() < _FAINT * _usual_size(x))
+
+        def filled(x: Tensor) -> Tensor:
+            value = self._loss.weight_of(x)
+            return torch.where(is_filled(x), self._noise(x).to(value), value)
+
+        return Computed((x for x in self._seeds if is_filled(x).any()), filled)
 
     def _nudged(self, size: float) -> Weights:
-        return {x: (self._loss.weight_of(x) + size * noise).to(x) for x, noise in self._noises()}
+        weight_of = self._loss.weight_of
+        return Computed(self._seeds, lambda x: (weight_of(x) + size * self._noise(x)).to(x))
 
-    def _noises(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """For each parameter, noise of the size at which such a one usually starts."""
-        for seed, x in enumerate(self._loss.parameters.counted, 1):
-            if x.numel():
-                yield x, vectors.noise_like([x], seed)[0] * _usual_size(x)
+    def _noise(self, x: Tensor) -> Tensor:
+        """It has the size at which such a parameter usually starts."""
+        return vectors.noise_like([x], self._seeds[x])[0] * _usual_size(x)
 
 
 def _usual_size(x: Tensor) -> float:

@@ -12,6 +12,7 @@ from torch.autograd.function import BackwardCFunction
 from hvp._compiler.options import Curvature
 from hvp._problems.protocol import output_weights
 from hvp._problems.torch.containers import Tensor, leaves_and_containers, tensors_of
+from hvp._problems.torch.operations.attention import Recomputed
 from hvp._problems.torch.parameters import Parameters
 from hvp._problems.torch.recording import Recording
 from hvp._problems.torch.settings import WithoutCudnn, exactly, lock, with_cudnn
@@ -24,6 +25,24 @@ Weights = Mapping[Tensor, Tensor]
 
 Watch = Callable[[str, list[Tensor], Loan], Any]
 """Gives the context for one function, from its name, the tensors that vary in it, and the loan."""
+
+
+class Computed(Weights):
+    """Weights that are computed whenever they are read, so that no model's worth is stored."""
+
+    def __init__(self, tensors: Iterable[Tensor], compute: Callable[[Tensor], Tensor]) -> None:
+        self._tensors, self._compute = dict.fromkeys(tensors), compute
+
+    def __getitem__(self, tensor: Tensor) -> Tensor:
+        if tensor not in self._tensors:
+            raise KeyError(id(tensor))
+        return self._compute(tensor)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
 
 
 class Weighted(NamedTuple):
@@ -62,8 +81,9 @@ class Run:
 
     @property
     def own_rules(self) -> set[Any]:
-        """The subclasses of `autograd.Function` that a backward pass would call."""
-        return {node._forward_cls for node in self.steps if isinstance(node, BackwardCFunction)}
+        """The subclasses of `autograd.Function` that a backward pass would call, but our own."""
+        rules = {node._forward_cls for node in self.steps if isinstance(node, BackwardCFunction)}
+        return rules - {Recomputed}
 
     def entered(self) -> contextlib.AbstractContextManager[None]:
         return self.loss.borrowing(self.loan)
@@ -124,11 +144,12 @@ class Loss:
         if offered := self._take_offered(batch, weights):
             return offered
         data = tensors_of(batch)
-        run = self.run(
-            batch,
-            weights,
-            lambda _, moving, loan: Recording(moving, data, loan, self.is_elementary),
-        )
+
+        def watch(_: str, moving: list[Tensor], loan: Loan) -> Recording:
+            # A recording may outlive its run, and must not hold the loan's copies.
+            return Recording(moving, data, set(loan.state.tensors), self.is_elementary)
+
+        run = self.run(batch, weights, watch)
         overwritten = {x: old for own in run.watchers for x, old in own.overwritten.items()}
         # Those that a second run meets anew are its own, and need not be put back.
         if overwritten and not self._has_put_back:

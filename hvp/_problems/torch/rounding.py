@@ -4,10 +4,11 @@ Most results agree to a few hundred roundings, and pass at once. The rest are ju
 PyTorch's own result moves when each of its steps is shaken by a little more than it rounds. That
 shows whatever magnifies rounding: a ReLU or an expert that flips, the cancellation on a saturated
 softmax or near a minimum, and 16-bit arithmetic.
+
+Only sketches of large tensors are kept and compared, so that no result holds a model's memory.
 """
 
 import functools
-import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -15,8 +16,8 @@ import numpy as np
 import torch
 
 from hvp._problems.torch.containers import Tensor, is_plain, tensors_of
-from hvp._problems.torch.loss import Loss, Passes, Run, Weights
-from hvp._problems.torch.recording import Watcher
+from hvp._problems.torch.loss import Computed, Loss, Passes, Run, Weighted, Weights
+from hvp._problems.torch.recording import Recording, Watcher
 from hvp._problems.torch.vectors import Sums, widened
 from hvp._runtime.noise import TF32_NOISE, rounding_noise
 
@@ -24,6 +25,7 @@ _MARGIN = 3  # A difference may be so many times what shaking did.
 _LEAST_DRAWS = 3  # One draw can be small by chance.
 _ROUNDINGS = 8  # in a long sum of float32 or float64 terms
 _SHARE_OF_THE_WHOLE = 1e-2  # A leaf can be all rounding, as is the bias before a norm.
+_SKETCH = 65_537  # entries; a prime, so that a row or column of a matrix is spread over them
 _MATMULS = {"mm", "bmm", "addmm", "baddbmm", "convolution"}
 _SUMS = _MATMULS | {"convolution_backward", "sum", "mean"}
 
@@ -40,7 +42,8 @@ class Comparison:
     """Of some tensors with those that PyTorch gives. Each is judged by itself."""
 
     def __init__(self, found: Sequence[Tensor], expected: Sequence[Tensor], rtol: float) -> None:
-        self.misses, self.sizes = distances(found, expected), norms(expected)
+        sketches = list(map(sketch, expected))
+        self.misses, self.sizes = _distances(found, sketches), norms(sketches)
         # Where only PyTorch has no finite derivative, it has nothing to say.
         self.misses[~np.isfinite(self.sizes)] = 0
         self.sizes[~np.isfinite(self.sizes)] = 0
@@ -69,8 +72,33 @@ def norms(tensors: Iterable[Tensor]) -> np.ndarray:
     return torch.stack([x.to(found[0].device) for x in found]).cpu().numpy()
 
 
-def distances(found: Sequence[Tensor], expected: Sequence[Tensor]) -> np.ndarray:
-    return norms(a.to(widened(a.dtype)) - b for a, b in zip(found, expected, strict=True))
+def sketch(x: Tensor) -> Tensor:
+    """A flat tensor that is linear in x, and has its norm to within a percent or so.
+
+    Each of its entries is a sum of entries of x with random signs. A single wrong entry shows in
+    full, and errors cannot cancel but by chance. A small tensor, or a sketch, stays as it is.
+    """
+    flat, dtype = x.detach().flatten(), widened(x.dtype)
+    if len(flat) <= _SKETCH:
+        return flat.to(dtype)
+    terms = flat.new_empty(len(flat) + -len(flat) % _SKETCH, dtype=dtype)
+    terms.random_(2, generator=torch.Generator(x.device).manual_seed(0)).sub_(0.5)
+    terms[: len(flat)].mul_(flat)
+    terms[len(flat) :].zero_()
+    return 2 * terms.view(-1, _SKETCH).sum(0)
+
+
+def _distances(found: Sequence[Tensor], sketches: Sequence[Tensor]) -> np.ndarray:
+    """The signs of a sketch depend on its device."""
+    return norms(sketch(a.to(b.device)) - b for a, b in zip(found, sketches, strict=True))
+
+
+def _is_short_of_memory(device: torch.device) -> bool:
+    """Whether PyTorch's runs so far would not fit beside the three quarters that JAX may take."""
+    if device.type != "cuda":
+        return False
+    total: int = torch.cuda.get_device_properties(device).total_memory
+    return torch.cuda.memory_reserved(device) > total / 4
 
 
 class _Shaking(Watcher):
@@ -128,52 +156,61 @@ class Reference:
     ) -> None:
         """The caller adds a run of each batch. `passes` gives them again, for shaking."""
         self._loss, self._passes, self._weights, self._read = loss, passes, weights, read
-        self.values, self.sums = list[Tensor](), Sums(is_mean)
+        self.values, self.sums = list[Tensor](), Sums(is_mean)  # of sketches
         self.noise: np.ndarray | None = None  # of one value, and then of each sum
-        self._noises: Iterator[np.ndarray] | None = None
+        self._draws: Iterator[tuple[int, Weighted]] | None = None
+        self._of_value, self._squares, self._is_narrow = 0.0, np.zeros(()), False
 
     def add(self, run: Run, weight: float) -> None:
         value, *terms = self._read(run)
         self.values.append(value)
-        self.sums.add(weight, terms)
+        self.sums.add(weight, map(sketch, terms))
+        self._is_narrow |= any(isinstance(x, Recording) and x.is_narrow for x in run.watchers)
+
+    def measure_ahead(self) -> None:
+        """16 bits always need a draw of noise, for which there may be no room once JAX has run."""
+        if self._is_narrow and _is_short_of_memory(self.values[0].device):
+            self._measure(is_rounded=False)
 
     def fault_in(self, sums: Comparison, values: Comparison | None, is_rounded: bool) -> int | None:
         """The first sum that rounding does not explain, or -1 for a value, or else None.
 
         No more of the noise is measured than it takes to explain them all.
         """
-        self._noises = self._noises or self._measured(is_rounded)
         while True:
             noise = np.zeros(1 + len(sums.sizes)) if self.noise is None else self.noise
             is_value = values is not None and values.first_fault(noise[0]) is not None
             fault = -1 if is_value else sums.first_fault(noise[1:])
-            if fault is None or (more := next(self._noises, None)) is None:
+            if fault is None or not self._measure(is_rounded):
                 return fault
-            self.noise = more
 
-    def _measured(self, is_rounded: bool) -> Iterator[np.ndarray]:
-        """The noise of ever more batches. That of the sums adds up in squares."""
-        rounds = -(-_LEAST_DRAWS // len(self.values))
-        batches = itertools.chain.from_iterable(self._passes() for _ in range(rounds))
-        of_value, squares = 0.0, 0.0
-        for seed, (batch, weight) in enumerate(batches):
-            found = self._spread(batch, is_rounded, seed)
-            of_value = max(of_value, found[0])
-            squares = squares + (found[1:] * weight / self.sums.divisor) ** 2
-            yield np.append(of_value, np.sqrt(squares))
+    def _measure(self, is_rounded: bool) -> bool:
+        """Adds the noise of one more batch, if one is left. That of the sums adds up in squares."""
+        if self._draws is None:
+            passes = [self._passes] * -(-_LEAST_DRAWS // len(self.values))
+            self._draws = enumerate(weighted for start in passes for weighted in start())
+        if (draw := next(self._draws, None)) is None:
+            return False
+        seed, (batch, weight) = draw
+        found = self._spread(batch, is_rounded, seed)
+        self._of_value = max(self._of_value, found[0])
+        self._squares = self._squares + (found[1:] * weight / self.sums.divisor) ** 2
+        self.noise = np.append(self._of_value, np.sqrt(self._squares))
+        return True
 
     def _spread(self, batch: Sequence[Any], is_rounded: bool, seed: int) -> np.ndarray:
         """How far shaking moves each result. One of its two signs flips whatever is near a kink."""
         loss, weights = self._loss, self._weights
-        still = self._read(loss.run(batch, weights))
-        values = {x: weights.get(x, loss.weight_of(x)) for x in loss.parameters.counted}
+        still = list(map(sketch, self._read(loss.run(batch, weights))))
 
         def moves(sign: int) -> np.ndarray:
             shaking = _Shaking(seed, sign, is_rounded)
-            shaken = {x: shaking.shake(y) for x, y in values.items()}
+            shaken = Computed(
+                loss.parameters.counted, lambda x: shaking.shake(weights.get(x, loss.weight_of(x)))
+            )
             run = loss.run(batch, shaken, lambda *_: shaking)
             with shaking:
                 moved = self._read(run)
-            return np.nan_to_num(distances(moved, still), posinf=0)
+            return np.nan_to_num(_distances(moved, still), posinf=0)
 
         return np.maximum(moves(1), moves(-1))

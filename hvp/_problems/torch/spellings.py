@@ -16,7 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
-from hvp._problems.torch.operations import inner, loops, plain
+from hvp._problems.torch.operations import attention, inner, loops, plain
 from hvp._problems.torch.operations.plain import Spelling
 from hvp._problems.torch.squares import Squares
 
@@ -116,7 +116,7 @@ FOR_INNER_DERIVATIVES: dict[Any, Spelling] = {
 _DIFFERENTIATING = {
     torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward, torch._make_dual,
 }  # fmt: skip
-_OTHERWISE_INSIDE = {*FOR_INNER_DERIVATIVES, *loops.KINDS, functional.ctc_loss}
+_OTHERWISE_INSIDE = {*FOR_INNER_DERIVATIVES, *loops.KINDS, functional.ctc_loss, attention.in_blocks}
 
 
 class Respelling(TorchFunctionMode):
@@ -144,6 +144,11 @@ class Respelling(TorchFunctionMode):
         self._called.add(function)
         if function is torch.autograd.grad:
             self._squares.require_whole_graph(args[1])
+        # A loss that differentiates inside reads the scores, so its recording needs them.
+        may_split = function is functional.scaled_dot_product_attention and not self._is_elementary
+        if may_split and (result := attention.in_blocks(*args, **kwargs)) is not NotImplemented:
+            self._called.add(attention.in_blocks)
+            return result
         spelling = self._spellings.get(function)
         result = spelling(*args, **kwargs) if spelling else NotImplemented
         if result is NotImplemented:
@@ -151,12 +156,12 @@ class Respelling(TorchFunctionMode):
         return self._squares.follow(function, args, kwargs, result)
 
 
-def _unfused(attention: Callable[..., Any]) -> Callable[..., Any]:
+def _unfused(function: Callable[..., Any]) -> Callable[..., Any]:
     """A model may choose its own kernels, inside the library's choice."""
 
     def attend(*args: Any, **kwargs: Any) -> Any:
         with sdpa_kernel(SDPBackend.MATH):
-            return attention(*args, **kwargs)
+            return function(*args, **kwargs)
 
     return attend
 
@@ -207,7 +212,7 @@ _ATTENTIONS = functional.scaled_dot_product_attention, functional.multi_head_att
 
 _OWN: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys(_MATMULS, _sparse_product),
-    **{attention: _unfused(attention) for attention in _ATTENTIONS},
+    **{function: _unfused(function) for function in _ATTENTIONS},
     torch._pack_padded_sequence: _packed,
     torch._pad_packed_sequence: _padded,
     torch.fused_moving_avg_obs_fake_quant: _observed_and_quantized,

@@ -1,18 +1,20 @@
 """The library's vectors as one tensor for each parameter, and back."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
 from hvp._params.segments import Segment
 from hvp._params.space import Space, Vector
 from hvp._problems.torch.containers import Tensor
-from hvp._runtime.tensors import to_array, to_tensor
+from hvp._runtime.tensors import handed_over, to_tensor
 
 
-def to_leaves(space: Space, vector: Vector, like: Sequence[Tensor]) -> list[Tensor]:
+def to_leaves(
+    space: Space, vector: Vector, like: Sequence[Tensor], copy: bool = True
+) -> list[Tensor]:
     """They have the vector's dtype and the devices of `like`, and are zero where nothing counts."""
-    joined, pieces = _joined(space), [to_tensor(piece, like[0]) for piece in vector]
+    joined, pieces = _joined(space), [to_tensor(piece, like[0], copy) for piece in vector]
     parts = pieces.pop(0).split([space.segments[i].size for i in joined]) if joined else ()
     leaves = dict(zip(space.layout.apart, pieces, strict=True))
     for i, part in zip(joined, parts, strict=True):
@@ -24,18 +26,36 @@ def to_leaves(space: Space, vector: Vector, like: Sequence[Tensor]) -> list[Tens
     return [leaves[i].to(x.device) for i, x in enumerate(like)]
 
 
-def to_vector(space: Space, leaves: Sequence[Tensor]) -> Vector:
-    dtype, device = getattr(torch, space.dtype.name), leaves[0].device
-    wide = [x.to(device, dtype) for x in masked(space, leaves)]
-    pairs = ((space.segments[i], wide[i]) for i in _joined(space))
-    parts = [x.flatten() if s.mask is None else x.masked_select(_mask(s, x)) for s, x in pairs]
-    flat = [to_array(torch.cat(parts), is_own=True)] if parts else []
-    return (*flat, *(to_array(wide[i]) for i in space.layout.apart))
+def to_vector(space: Space, leaves: Iterable[Tensor]) -> Vector:
+    """A leaf that has a piece of its own is handed over before the next ones are read."""
+    dtype, apart = getattr(torch, space.dtype.name), set(space.layout.apart)
+
+    def pieces() -> Iterator[Tensor]:
+        parts, device = [], None
+        for i, (segment, x) in enumerate(zip(space.segments, leaves, strict=True)):
+            device = device or x.device
+            wide = _masked(segment, x.to(device, dtype))
+            if i in apart:
+                yield wide.clone() if wide is x else wide
+            elif segment.mask is None:
+                parts.append(wide.flatten())
+            else:
+                parts.append(wide.masked_select(_mask(segment, wide)))
+        if parts:
+            yield torch.cat(parts)
+
+    arrays = handed_over(pieces(), is_own=True)
+    return (*arrays[len(apart) :], *arrays[: len(apart)])
 
 
-def masked(space: Space, leaves: Sequence[Tensor]) -> list[Tensor]:
-    pairs = zip(space.segments, leaves, strict=True)
-    return [x if s.mask is None else x.where(_mask(s, x), 0) for s, x in pairs]
+def masked(space: Space, leaves: Sequence[Tensor], first: int = 0) -> list[Tensor]:
+    return [_masked(*pair) for pair in zip(space.segments[first:], leaves, strict=True)]
+
+
+def direction(space: Space, like: Sequence[Tensor], first: int) -> Iterator[Tensor]:
+    """A random vector's leaves from the `first` on. They are drawn again, and never stored."""
+    for place in range(first, len(like)):
+        yield _masked(space.segments[place], noise_like([like[place]], seed=2**31 + place)[0])
 
 
 def noise_like(tensors: Sequence[Tensor], seed: int) -> list[Tensor]:
@@ -55,7 +75,7 @@ class Sums:
     def __init__(self, is_mean: bool) -> None:
         self._is_mean, self._terms, self.weight = is_mean, list[Tensor](), 0.0
 
-    def add(self, weight: float, terms: Sequence[Tensor]) -> None:
+    def add(self, weight: float, terms: Iterable[Tensor]) -> None:
         if self._terms:
             for total, term in zip(self._terms, terms, strict=True):
                 total.add_(term, alpha=weight)
@@ -78,6 +98,10 @@ def widened(dtype: torch.dtype) -> torch.dtype:
 def _joined(space: Space) -> list[int]:
     apart = set(space.layout.apart)
     return [i for i in range(len(space.segments)) if i not in apart]
+
+
+def _masked(segment: Segment, x: Tensor) -> Tensor:
+    return x if segment.mask is None else x.where(_mask(segment, x), 0)
 
 
 def _mask(segment: Segment, like: Tensor) -> Tensor:

@@ -42,6 +42,12 @@ def _shapes(
     return [x.new_empty(*x.shape[:2], ways * states[0].shape[-1]), *map(torch.empty_like, states)]
 
 
+def as_one(operation: Any, operands: tuple[Any, ...], run: Callable[[], Any]) -> Any:
+    """It calls the `Recorder`, if there is one."""
+    record = recorder.get()
+    return run() if record is None else record(operation, operands, run)
+
+
 def operands_of(function: Any, args: Sequence[Any]) -> tuple[Any, ...] | None:
     """Of `hvp::recurrent`. None for packed sequences, dropout, projections and the like."""
     if function not in KINDS or len(args) != 9 or not isinstance(args[3], bool):
@@ -116,9 +122,8 @@ def final_scores(emissions: Tensor, may_skip: Tensor, lengths: Tensor) -> Tensor
     log probability of the alignments that have reached it. Both forms below keep the best score
     near zero and add the shifts last, since rounding large scores would spoil the derivatives.
     """
-    operands, record = (emissions, may_skip, lengths), recorder.get()
-    run = functools.partial(_ctc_loop, *operands)
-    return run() if record is None else record(torch.ops.hvp.ctc.default, operands, run)
+    operands = emissions, may_skip, lengths
+    return as_one(torch.ops.hvp.ctc.default, operands, functools.partial(_ctc_loop, *operands))
 
 
 def _ctc_loop(emissions: Tensor, may_skip: Tensor, lengths: Tensor) -> Tensor:
