@@ -12,6 +12,7 @@ import pytest
 
 import hvp
 from hvp._compiler.config import Target, configured
+from tests.checkpointing import saves  # noqa: F401
 
 # The tests' programs are tiny, and most of their time would go into optimizing them.
 # `make test-optimized` sets XLA_FLAGS, and so has the optimizations as users do.

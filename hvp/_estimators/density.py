@@ -1,7 +1,7 @@
 """`density`: the distribution of eigenvalues, by stochastic Lanczos quadrature."""
 
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -18,10 +18,10 @@ from hvp._results.archive import FilePath
 from hvp._results.base import Result
 from hvp._runtime.caches import jit
 from hvp._runtime.types import Array, Key, Scalar
-from hvp._solvers.core import arguments, derivatives, recurrence
+from hvp._solvers.core import arguments, derivatives, in_place, recurrence
 from hvp._solvers.core.driver import probes_at_once, run
 from hvp._solvers.core.recurrence import Chain
-from hvp._solvers.core.solver import Solver, when
+from hvp._solvers.core.solver import when
 from hvp._solvers.core.watch import read_watch, sized_as_before
 
 if TYPE_CHECKING:
@@ -115,7 +115,7 @@ def _evaluate(
 
 
 class State(NamedTuple):
-    chains: Chain  # of the probes that are running now
+    chain: Chain  # of each of the probes that are running now
     alpha: jax.Array  # (groups, steps, width)
     beta: jax.Array
     group: jax.Array
@@ -125,10 +125,11 @@ class State(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Quadrature(Solver):
+class Quadrature(in_place.OneChain[jax.Array, State]):
     """Lanczos from `groups` blocks of `width` probes in turn. Its inputs are the seed alone."""
 
     name = "density"
+    law = draws.sign
 
     space: Space
     steps: int
@@ -151,37 +152,45 @@ class Quadrature(Solver):
         return State(self._chains(inputs, zero), unknown, unknown, zero, zero, zero, zero > 0)
 
     def request(self, inputs: jax.Array, state: State) -> Vector:
-        return state.chains.vector
+        return state.chain.vector
 
     def step(self, inputs: jax.Array, state: State, product: Vector) -> State:
         extend = jax.vmap(recurrence.extend, in_axes=(0, None, 0))
-        chains, (alpha, beta, _) = extend(state.chains, state.steps_taken, product)
+        chains, (alpha, beta, _) = extend(state.chain, state.steps_taken, product)
+        return self.noted(state._replace(chain=chains), alpha, beta)
+
+    def on_one_entry(self) -> Self | None:
+        is_one_chain = self.width == 1 and not self.keep_basis
+        return replace(self, space=Space.flat(1, self.space.dtype)) if is_one_chain else None
+
+    def new_draw(self, inputs: jax.Array, state: State) -> tuple[jax.Array, jax.Array, jax.Array]:
+        return state.steps_taken == 0, inputs, state.group
+
+    def noted(self, state: State, alpha: jax.Array, beta: jax.Array) -> State:
         products = state.products + self.width
-        return State(
-            chains=chains,
+        return state._replace(
             alpha=state.alpha.at[state.group, state.steps_taken].set(alpha),
             beta=state.beta.at[state.group, state.steps_taken].set(beta),
-            group=state.group,
             steps_taken=state.steps_taken + 1,
             products=products,
             done=(products == state.alpha.size) | ~jnp.isfinite(beta).all(),
         )
 
     def review_is_due(self, state: State) -> jax.Array:
-        return ((state.steps_taken == self.steps) | state.chains.needs_repair.any()) & ~state.done
+        return ((state.steps_taken == self.steps) | state.chain.needs_repair.any()) & ~state.done
 
     def review(self, inputs: jax.Array, state: State) -> State:
         def next_group(state: State) -> State:
             chains = self._chains(inputs, state.group + 1)
-            return state._replace(chains=chains, group=state.group + 1, steps_taken=jnp.int32(0))
+            return state._replace(chain=chains, group=state.group + 1, steps_taken=jnp.int32(0))
 
         def repair(state: State) -> State:
             first = self.groups * self.width + state.products  # past the probes' own numbers
             random = draws.normal_block(self.space, inputs, first, self.width)
             each = jax.vmap(recurrence.repair, in_axes=(0, None, 0))
-            chains, factor = each(state.chains, state.steps_taken, random)
+            chains, factor = each(state.chain, state.steps_taken, random)
             beta = state.beta.at[state.group, state.steps_taken - 1].multiply(factor)
-            return state._replace(chains=chains, beta=beta)
+            return state._replace(chain=chains, beta=beta)
 
         if not self.keep_basis:
             return next_group(state)
@@ -253,8 +262,9 @@ def density(
     each = recurrence.work_vectors(A) + 3 * steps * keep_basis  # a change of group copies the bases
     width = probes_at_once(A, probes, each, _MOST_AT_ONCE)
     remedy = "pass keep_basis=False" if keep_basis else "choose fewer entries with wrt"
-    interface.reserve(A, width * each, "density", remedy)
     solver = Quadrature(space, steps, probes // width, width, keep_basis)
+    held = in_place.work_vectors(A) if solver.on_one_entry() else width * each
+    interface.reserve(A, held, "density", remedy)
     resumed = sized_as_before(solver, watch.saved_options(), "groups", "width")
     solver = resumed if resumed.groups * resumed.width == probes else solver
     ok, products, nodes, weights = run(solver, A, seed, None, watch, derivatives.refused("density"))

@@ -12,6 +12,7 @@ import jax
 from hvp._compiler.plan.memory import show_bytes
 from hvp._operators.products import Products, refuse_host_work
 from hvp._operators.traits import Allowance, Diagonal, Traits
+from hvp._params import vectors
 from hvp._params.forms import ArrayForm, Form
 from hvp._params.space import Space, Vector, rebuild
 from hvp._runtime import processes
@@ -73,6 +74,23 @@ def apply(A: Products, given: Vector, is_block: bool = False, space: Space | Non
     return tuple(_multiply_compiled(A._for_compiling(), forms, is_block, list(given)))
 
 
+def add_product(A: Products, vector: Vector, total: Vector) -> Vector:
+    """total + A·vector, outside jit. It consumes `total`."""
+    if add := A._traits().add_product:
+        refuse_host_work(A)
+        return add(vector, total)
+    return vectors.add_into(total, apply(A, vector))
+
+
+def vectors_to_add(A: Products) -> int:
+    """How many vectors a caller of `add_product` must `reserve`, with its arguments."""
+    traits = A._traits()
+    if not (traits.add_product and A.traceable):
+        return 3
+    # The plan has room for two, and a product that is not added in place is a third.
+    return 0 if traits.plans[0].adds_in_place else 1
+
+
 def multiply(A: Products, v: PyTree) -> PyTree:
     """`A @ v`, which is `apply` for a vector or a block in a caller's form."""
     if tensors_in(v):
@@ -109,13 +127,13 @@ def converted(goal: Space, given: Vector, source: Space, is_block: bool) -> Vect
     return tuple(convert(goal, given, source))
 
 
-def reserve(A: Products, vectors: int, purpose: str, remedy: str) -> None:
+def reserve(A: Products, count: int, purpose: str, remedy: str) -> None:
     """Refuse, before anything is allocated, to hold more vectors than the limit allows."""
-    needed = vectors * A._space.vector_bytes
+    needed = count * A._space.vector_bytes
     for plan in A._traits().plans:
         if needed > plan.spare_bytes:
             raise MemoryError(
-                f"{purpose} needs {show_bytes(needed)} ({needed:,} bytes) for {vectors:,} vectors, "
+                f"{purpose} needs {show_bytes(needed)} ({needed:,} bytes) for {count:,} vectors, "
                 f"but the operator leaves {show_bytes(plan.spare_bytes)} ({plan.spare_bytes:,} "
                 f"bytes) of the {show_bytes(plan.memory_limit)} allowed. Raise memory_limit, or "
                 f"{remedy}."

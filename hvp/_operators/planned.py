@@ -1,6 +1,7 @@
 """A curvature matrix as an operator, and what it asks of the source of its products."""
 
 import abc
+from dataclasses import replace
 from typing import Any, ClassVar, Self, cast
 
 import jax
@@ -14,6 +15,7 @@ from hvp._operators.base import Operator
 from hvp._operators.fields import Fields, default
 from hvp._operators.products import BuiltIn
 from hvp._operators.traits import Allowance, BatchTerm, Diagonal, OverBatches, Traits
+from hvp._params import vectors
 from hvp._params.space import Space, Vector, zero_vector
 from hvp._params.trees import list_paths
 from hvp._results.checkpoints import Contents
@@ -39,6 +41,10 @@ class Source(Fields, abc.ABC):
 
     @abc.abstractmethod
     def multiply(self, given: Vector, is_block: bool) -> Vector: ...
+
+    def add_product(self, given: Vector, total: Vector) -> Vector:
+        """total + the product with one vector, outside jit. It may consume `total`."""
+        return vectors.add_into(total, interface.apply(Planned(self), given))
 
     @abc.abstractmethod
     def contents(self) -> Contents: ...
@@ -141,6 +147,8 @@ class Planned(BuiltIn, Operator):
         if hasattr(self, "_known"):
             return self._known
         source, plan = self._source, self._source.plan
+        if plan.adds_in_place:
+            plan = replace(plan, spare_bytes=plan.spare_bytes - 2 * source.space.vector_bytes)
         self._known: Traits = Traits(
             plans=(plan,),
             callbacks=plan.callbacks,
@@ -154,6 +162,7 @@ class Planned(BuiltIn, Operator):
             error_bound=source.error_bound,
             batch_term=BatchTerm(cast(OverBatches, source)) if source.is_over_batches else None,
             diagonal=None if self._kind is Curvature.HESSIAN else source.diagonal,
+            add_product=source.add_product,
         )
         return self._known
 

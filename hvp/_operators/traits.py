@@ -67,7 +67,7 @@ class Traits(NamedTuple):
     """Making one reads no array and computes nothing, so whatever would is a function."""
 
     # A matrix inherits these from its operands, at any depth.
-    plans: tuple[Plan, ...] = ()
+    plans: tuple[Plan, ...] = ()  # whose `spare_bytes` are beside a vector and its product
     scalars: tuple[jax.Array | Vector, ...] = ()  # its factors, shifts and diagonal shifts
     callbacks: tuple[str, ...] = ()  # the kinds of host callback that a product makes
     hints: tuple[Callable[[], str], ...] = ()  # Each may say where NaN comes from, outside jit.
@@ -87,6 +87,7 @@ class Traits(NamedTuple):
     batch_term: BatchTerm | None = None  # its one term over batches, if it has exactly one
     damped_inverse: Callable[[PyTree], Any] = lambda damping: None  # in closed form
     diagonal: ReadDiagonal | None = None
+    add_product: Callable[[Vector, Vector], Vector] | None = None  # as `interface.add_product`
 
     @staticmethod
     def inherited(operands: Sequence["Traits"], **own: Any) -> "Traits":

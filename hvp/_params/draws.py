@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,15 +13,17 @@ from hvp._runtime.types import Array
 
 _MOST_INDICES = 2**32
 
+Law = Callable[[jax.Array], jax.Array]  # from random bits to entries
+
 
 def normal(space: Space, seed: Array, draw: int | jax.Array) -> Vector:
     """The Gaussian vector numbered `draw` in the sequence that two seed words fix."""
-    return _sample(_gaussian, space, seed, draw)
+    return _sample(gaussian, space, seed, draw)
 
 
 def signs(space: Space, seed: Array, draw: int | jax.Array) -> Vector:
     """Like `normal`, with entries ±1."""
-    return _sample(_sign, space, seed, draw)
+    return _sample(sign, space, seed, draw)
 
 
 def normal_block(space: Space, seed: Array, first: int | jax.Array, count: int) -> Vector:
@@ -36,24 +39,36 @@ def sign_block(space: Space, seed: Array, first: int | jax.Array, count: int) ->
     )
 
 
-def _sample(
-    law: Callable[..., jax.Array], space: Space, seed: Array, draw: int | jax.Array
-) -> Vector:
-    words = jax.random.key_data(jax.random.fold_in(_key(seed), draw))
-    indices = space.flat_indices() if space.size < _MOST_INDICES else None
+def _sample(law: Law, space: Space, seed: Array, draw: int | jax.Array) -> Vector:
+    words = words_of(seed, draw)
     pieces: list[jax.Array] = []
-    for number, shape in enumerate(space.piece_shapes):
-        start = indices[number][0] if indices else np.uint32(number)
+    for number, start in enumerate(starts_of(space)):
         if pieces:
             # In turn, and with `start` as data, pieces of one shape share one small kernel. Left
             # alone, XLA joins them all in one, which is slow to compile.
-            words, start, pieces[-1] = jax.lax.optimization_barrier((words, start, pieces[-1]))
-        if indices:
-            bits = _hash(words, start + indices[number][1])
-        else:  # no one device holds such vectors, so there is no unsharded result to agree with
-            bits = jax.random.bits(jax.random.fold_in(_key(words), start), shape, np.uint32)
-        pieces.append(law(bits).astype(space.dtype))
+            words, start, pieces[-1] = jax.lax.optimization_barrier((words, start, pieces[-1]))  # noqa: PLW2901
+        pieces.append(piece(law, space, number, words, start))
     return space.masked(tuple(pieces))
+
+
+def words_of(seed: Array, draw: int | jax.Array) -> jax.Array:
+    return jax.random.key_data(jax.random.fold_in(_key(seed), draw))
+
+
+def starts_of(space: Space) -> tuple[np.uint32, ...]:
+    """What tells each piece from the others of its shape."""
+    numbers = tuple(map(np.uint32, range(len(space.piece_shapes))))
+    return space.piece_starts if space.size < _MOST_INDICES else numbers
+
+
+def piece(law: Law, space: Space, number: int, words: jax.Array, start: Any) -> jax.Array:
+    """One piece of a vector, from `words_of` and `starts_of`, before any mask."""
+    if space.size < _MOST_INDICES:
+        bits = _hash(words, start + space.ranks(number))
+    else:  # The indices have no room in 32 bits. Such a vector is always stored leaf by leaf.
+        key = jax.random.fold_in(_key(words), start)
+        bits = jax.random.bits(key, space.piece_shapes[number], np.uint32)
+    return law(bits).astype(space.dtype)
 
 
 def _key(words: Array) -> jax.Array:
@@ -72,11 +87,11 @@ def _hash(words: jax.Array, bits: jax.Array) -> jax.Array:
     return bits ^ (bits >> 16)
 
 
-def _gaussian(bits: jax.Array) -> jax.Array:
+def gaussian(bits: jax.Array) -> jax.Array:
     # The middles of 2²³ equal steps across (−1, 1).
     uniform = ((bits >> 9).astype(np.float32) + 0.5) * 2.0**-22 - 1
     return math.sqrt(2) * jax.lax.erf_inv(uniform)
 
 
-def _sign(bits: jax.Array) -> jax.Array:
+def sign(bits: jax.Array) -> jax.Array:
     return 1 - 2 * (bits >> 31).astype(np.float32)

@@ -167,20 +167,31 @@ class Pieces:
             arrays[i] = self.segments[i].masked(arrays[i])
         return self._from_segments(arrays)
 
-    def flat_indices(self) -> list[tuple[np.uint32, jax.Array]]:
-        """For each piece, two terms that add up to its entries' indices in a flat vector."""
+    @cached_property
+    def piece_starts(self) -> tuple[np.uint32, ...]:
+        """With its piece's `ranks`, each adds up to the entries' indices in a flat vector."""
+        apart = (self._starts[i] for i in self.layout.apart)
+        return (np.uint32(0), *apart) if self._joined else tuple(apart)
+
+    @cached_property
+    def _starts(self) -> np.ndarray:
+        return np.cumsum([0] + [segment.size for segment in self.segments]).astype(np.uint32)
+
+    def ranks(self, piece: int) -> jax.Array:
         if not self.layout.apart:
-            return [(np.uint32(0), self.layout.place(jax.lax.iota(np.uint32, self.size)))]
-        starts = np.cumsum([0] + [segment.size for segment in self.segments]).astype(np.uint32)
-        terms = [(starts[i], self.segments[i].ranks()) for i in self.layout.apart]
-        if self._joined:
-            runs = [
-                starts[i] + jax.lax.iota(np.uint32, self.segments[i].size) for i in self._joined
-            ]
-            # Without the barrier, XLA would compile whatever follows once for each run.
-            terms.insert(0, (np.uint32(0), jax.lax.optimization_barrier(_join(runs))))
-        pieces = self.constrain(tuple(ranks for _, ranks in terms))
-        return [(start, piece) for (start, _), piece in zip(terms, pieces, strict=True)]
+            return self.layout.place(jax.lax.iota(np.uint32, self.size))
+        if leaf := self._piece_leaves[piece]:
+            segment = self.segments[self.layout.apart[piece - bool(self._joined)]]
+            return self.layout.place(segment.ranks(), leaf)
+        runs = [
+            self._starts[i] + jax.lax.iota(np.uint32, self.segments[i].size) for i in self._joined
+        ]
+        # Without the barrier, XLA would compile whatever follows once for each run.
+        return self.layout.place(jax.lax.optimization_barrier(_join(runs)))
+
+    def first_like(self, piece: int) -> int:
+        """The first piece with the same shape and `ranks`, in a space that is not sharded."""
+        return self.piece_shapes.index(self.piece_shapes[piece], min(piece, bool(self._joined)))
 
     def masked(self, vector: Vector) -> Vector:
         """Arrays of the pieces' shapes as a vector, with zeros where no entry counts."""

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 
 from hvp._params.space import Space, Vector, jit_on_mesh
 from hvp._runtime import checksums, processes
-from hvp._runtime.caches import jit
+from hvp._runtime.caches import jit, light_jit
 from hvp._runtime.types import PyTree, Scalar
 
 _STRETCHES = 32  # in which a large flat block is rotated
@@ -30,17 +30,31 @@ def dot(a: Vector, b: Vector) -> jax.Array:
 
 
 def norm(vector: Vector) -> jax.Array:
-    """‖v‖ at any scale, from sums of squares at three scales that share one pass over v."""
-    limits = jnp.finfo(vector[0].dtype)
-    factor = 2.0 ** (5 * limits.maxexp // 8)
+    """‖v‖ at any scale."""
+    return root(squares(vector))
 
-    def length(by: float) -> jax.Array:
+
+def squares(vector: Vector) -> tuple[jax.Array, ...]:
+    """Sums of squares at three scales, which share one pass over the vector."""
+    factor, most = _rescaling(vector[0]), jnp.finfo(vector[0].dtype).max
+
+    def at(by: float) -> jax.Array:
         # The minimum keeps XLA from moving the factor out of the square.
-        scaled = tuple(jnp.minimum(jnp.abs(piece) * by, limits.max) for piece in vector)
-        return jnp.sqrt(dot(scaled, scaled))
+        scaled = tuple(jnp.minimum(jnp.abs(piece) * by, most) for piece in vector)
+        return dot(scaled, scaled)
 
-    plain, small, large = length(1), length(factor) / factor, length(1 / factor) * factor
-    return jnp.where(plain < factor**-0.4, small, jnp.where(jnp.isinf(plain), large, plain))
+    return at(1), at(factor), at(1 / factor)
+
+
+def root(sums: tuple[jax.Array, ...]) -> jax.Array:
+    """The norm, from `squares`."""
+    factor, (plain, small, large) = _rescaling(sums[0]), map(jnp.sqrt, sums)
+    unless_small = jnp.where(jnp.isinf(plain), large * factor, plain)
+    return jnp.where(plain < factor**-0.4, small / factor, unless_small)
+
+
+def _rescaling(like: jax.Array) -> float:
+    return float(2.0 ** (5 * jnp.finfo(like.dtype).maxexp // 8))
 
 
 def scale(factor: Scalar, vector: Vector) -> Vector:
@@ -59,6 +73,11 @@ def unit(vector: Vector) -> Vector:
 def add(vector: Vector, factor: Scalar, other: Vector) -> Vector:
     """vector + factor·other."""
     return tuple(x + y * factor for x, y in zip(vector, other, strict=True))
+
+
+def add_into(total: Vector, other: Vector) -> Vector:
+    """Their sum, in the memory of `total`. Pieces of one shape share a program."""
+    return tuple(map(_add_into, total, other))
 
 
 def multiply(a: Vector, b: Vector) -> Vector:
@@ -189,9 +208,10 @@ def checksum(space: Space, vector: Vector) -> int:
 
 @jit_on_mesh
 def _checksum_of_pieces(space: Space, vector: Vector) -> jax.Array:
-    pairs = zip(vector, space.flat_indices(), strict=True)
-    return _total(checksums.of_entries(piece, start + ranks) for piece, (start, ranks) in pairs)
+    indices = (start + space.ranks(i) for i, start in enumerate(space.piece_starts))
+    return _total(map(checksums.of_entries, vector, indices))
 
 
+_add_into = light_jit(lambda total, piece: total + piece, donate_argnums=0)
 as_block = jit(lambda vector: tuple(piece[None] for piece in vector))
 only_row = jit(lambda block: jax.tree.map(lambda leaf: leaf[0], block))

@@ -12,8 +12,8 @@ of the values is clear if at any one step it held no Ritz value, and |p| ≥ √
 
 import functools
 import math
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -24,8 +24,9 @@ from hvp._results.status import RUNNING, Status
 from hvp._runtime.caches import jit
 from hvp._runtime.types import Array
 from hvp._solvers.core import recurrence
+from hvp._solvers.core.in_place import OneChain
 from hvp._solvers.core.recurrence import Chain
-from hvp._solvers.core.solver import Solver, first_status, when
+from hvp._solvers.core.solver import first_status, when
 from hvp._solvers.ritz import edges, presentation, rank, ritz_pairs
 from hvp._solvers.thick_restart import MISS_PROBABILITY, Eigenpairs, Inputs
 
@@ -54,11 +55,13 @@ class State(NamedTuple):
 
 
 @dataclass(frozen=True)
-class DistinctValues(Solver[Inputs, State]):
+class DistinctValues(OneChain[Inputs, State]):
     name = "eigsh without vectors"
     holds_its_request = True
+    law = draws.gaussian
 
     space: Space
+    size: int  # of the operator
     wanted: int
     which: str
     capacity: int  # the steps of one chain
@@ -95,9 +98,17 @@ class DistinctValues(Solver[Inputs, State]):
 
     def step(self, inputs: Inputs, state: State, product: Vector) -> State:
         chain, (alpha, beta, _) = recurrence.extend(state.chain, state.steps, product)
+        return self.noted(state._replace(chain=chain), alpha, beta)
+
+    def on_one_entry(self) -> Self:
+        return replace(self, space=Space.flat(1, self.space.dtype))
+
+    def new_draw(self, inputs: Inputs, state: State) -> tuple[jax.Array, Array, int]:
+        return state.steps == 0, inputs.seed, 0
+
+    def noted(self, state: State, alpha: jax.Array, beta: jax.Array) -> State:
         here = jnp.arange(self.capacity, dtype=jnp.int32) == state.steps
         return state._replace(
-            chain=chain,
             alpha=jnp.where(here, alpha, state.alpha),
             beta=jnp.where(here, beta, state.beta),
             steps=state.steps + 1,
@@ -185,7 +196,7 @@ class DistinctValues(Solver[Inputs, State]):
         ends = jnp.append((values - margins)[order], far)
         starts = jnp.concatenate([jnp.maximum(starts, upper), starts])
         ends = jnp.concatenate([ends, jnp.minimum(ends, lower)])
-        points, goal = jnp.stack([starts, ends]), math.sqrt(self.space.size) / MISS_PROBABILITY
+        points, goal = jnp.stack([starts, ends]), math.sqrt(self.size) / MISS_PROBABILITY
 
         def advance(j: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             carried, growth, roots_above, is_clear = carry
@@ -213,13 +224,13 @@ class DistinctValues(Solver[Inputs, State]):
 
     def reopen(self, inputs: Inputs, state: State, multiply: object) -> State:
         """A review finds out whether the call now asks for more."""
-        return _reopened(state)
+        status, next_review = _reopened(state)
+        return state._replace(status=status, next_review=next_review)
 
 
 @jit
-def _reopened(state: State) -> State:
-    next_review = jnp.where(state.done, 0, state.next_review)
-    return state._replace(status=jnp.full_like(state.status, RUNNING), next_review=next_review)
+def _reopened(state: State) -> tuple[jax.Array, jax.Array]:
+    return jnp.full_like(state.status, RUNNING), jnp.where(state.done, 0, state.next_review)
 
 
 def _decomposed(

@@ -21,7 +21,7 @@ from hvp._results.status import Status, warn
 from hvp._runtime.caches import jit
 from hvp._runtime.types import Array, Key, PyTree, Scalar
 from hvp._solvers.certification import CertifiedRestart
-from hvp._solvers.core import arguments, derivatives, recurrence
+from hvp._solvers.core import arguments, derivatives, in_place
 from hvp._solvers.core.driver import run
 from hvp._solvers.core.watch import read_watch, sized_as_before
 from hvp._solvers.distinct_values import MOST_STEPS, DistinctValues
@@ -172,8 +172,9 @@ def eigsh(
         verify: Whether to search from a second, random start for eigenvalues that the first one
             missed. Without it, a repeated eigenvalue may come only once, and a warm start may stay
             at the wrong one.
-        vectors: False finds only values and residuals, in the memory of three vectors. A repeated
-            eigenvalue then comes once, and two that are closer than twice the tolerance may too.
+        vectors: False finds only values and residuals, in the memory of two or three vectors. A
+            repeated eigenvalue then comes once, and two that are closer than twice the tolerance
+            may too.
         key: The source of the random starts. The default is fixed.
         progress: Whether to show a bar. By default, at a terminal or in a notebook.
         checkpoint: A folder to save the run's state in, and to resume from if it holds one.
@@ -222,9 +223,9 @@ def eigsh(
                 "init and basis_size."
             )
         A = arguments.symmetric_operator(A)
-        interface.reserve(A, recurrence.work_vectors(A), "eigsh", "choose fewer parameters by wrt")
+        interface.reserve(A, in_place.work_vectors(A), "eigsh", "choose fewer parameters by wrt")
         steps = max(wanted, min(max(usual, max_products or 0), MOST_STEPS))
-        chain = DistinctValues(space, wanted, which, steps, has_exact)
+        chain = DistinctValues(space, space.size, wanted, which, steps, has_exact)
         chain = sized_as_before(chain, watch.saved_options(), "capacity")
         outcome = run(
             chain, A, inputs, None, watch, derivatives.refused("eigsh with vectors=False")

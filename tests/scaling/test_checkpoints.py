@@ -17,6 +17,7 @@ import pytest
 import hvp
 from hvp._estimators import data_error
 from hvp._results import checkpoints
+from tests.checkpointing import CutOff, begin, steps_in
 from tests.compiler.cases import quick_and_system
 from tests.oracles import error, flat
 from tests.scaling import networks as net
@@ -44,40 +45,9 @@ each_run = pytest.mark.parametrize(
 )
 
 
-class CutOff(BaseException):
-    pass
-
-
-@pytest.fixture
-def saves(monkeypatch):
-    """The products at each save. The run is cut off after a save once the list has None in it."""
-    made, save = [], checkpoints.Checkpoint.save
-
-    def noted(self, products, state):
-        save(self, products, state)
-        made.append(products)
-        if None in made:
-            made.remove(None)
-            raise CutOff
-
-    monkeypatch.setattr(checkpoints.Checkpoint, "save", noted)
-    return made
-
-
-def begin(run, saves):
-    saves.append(None)
-    with pytest.raises(CutOff):
-        run()
-
-
 def assert_same(found, expected):
     for ours, theirs in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
         np.testing.assert_array_equal(ours, theirs)
-
-
-def steps_in(folder):
-    names = [path.name.removeprefix("products_") for path in folder.glob("products_*")]
-    return [int(name) for name in names if name.isdigit()]
 
 
 @each_run

@@ -20,11 +20,11 @@ from hvp._solvers.core import stepping
 from hvp._solvers.eigsh import _fitted
 from hvp._solvers.thick_restart import Inputs
 from models import gpt
+from tests.checkpointing import begin, steps_in
 from tests.compiler.cases import quick_and_system
 from tests.oracles import dense_hessian, error, flat
 from tests.scaling.layered import PARAMS, RUNS, X, loss
 from tests.scaling.runs import CHEAP_RUNS, MATRIX, B
-from tests.scaling.test_checkpoints import begin, saves, steps_in  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("error::hvp.ConvergenceWarning")
 
@@ -181,7 +181,7 @@ def test_no_step_copies_a_large_flat_basis(size):
     solver = CertifiedRestart(space, 5, "largest", 14, keeps_tail=False)
     inputs = Inputs(*[number] * 4, count, count, np.True_, np.zeros(2, np.uint32))
     state = stepping.init.eval_shape(solver, inputs, None)
-    programs = [stepping._review.lower(solver, inputs, state)]
+    programs = [stepping.review.lower(solver, inputs, state)]
     for is_exact in (False, True):
         how = stepping._How(solver, space, is_exact, False)
         programs.append(stepping._timed_step.lower(how, inputs, state, [state.chain.vector]))
@@ -210,7 +210,7 @@ def assert_right(name, result):
         ["pieces-eigsh"], ["flat-eigsh", "pieces-density", "pieces-influence", "pieces-cg"]
     ),
 )
-def test_a_release_checkpoint_resumes_in_the_other_layout(file, lay_out, tmp_path, saves):  # noqa: F811
+def test_a_release_checkpoint_resumes_in_the_other_layout(file, lay_out, tmp_path, saves):
     shutil.unpack_archive(SAVED / f"{file}.zip", tmp_path)
     (saved_at,), (was, name) = steps_in(tmp_path), file.split("-")
     lay_out(is_flat=was != "flat")
@@ -229,7 +229,7 @@ def test_format_1_resumes_in_the_other_layout(large, monkeypatch, tmp_path):
 @pytest.mark.system
 @pytest.mark.parametrize("is_flat", [True, False])
 @pytest.mark.parametrize("name", ["cg", "diagonal", "influence"])
-def test_a_run_changes_its_layout_halfway(name, is_flat, lay_out, tmp_path, saves):  # noqa: F811
+def test_a_run_changes_its_layout_halfway(name, is_flat, lay_out, tmp_path, saves):
     lay_out(not is_flat)
     begin(lambda: RUNS[name](checkpoint=tmp_path, checkpoint_every=2), saves)
     lay_out(is_flat)
@@ -240,4 +240,4 @@ def test_a_release_result_in_pieces_starts_a_flat_run(lay_out):
     lay_out(is_flat=True)
     saved = hvp.load(SAVED / "pieces-eigsh.npz")
     assert_right("eigsh", saved)
-    assert RUNS["eigsh"](init=saved, verify=False).products < saved.products / 2
+    assert RUNS["eigsh"](init=saved, verify=False).products < saved.products // 2

@@ -152,7 +152,7 @@ def test_program_fits_the_spare_memory(name):
 @each_solver
 def test_what_cannot_fit_is_refused_before_it_runs(name, compilations):
     with pytest.raises(MemoryError, match=name):
-        CALLS[name][0](Marked(N, 3), vector())
+        CALLS[name][0](Marked(N, 2), vector())
     assert "jit(_loop)" not in compilations
 
 

@@ -26,6 +26,7 @@ from hvp._runtime.xla import Jitted
 from hvp._solvers.core import identity, packed_loop, stored_format
 from hvp._solvers.core.arguments import affordable_vectors, is_traced, on_device, spare_vectors
 from hvp._solvers.core.derivatives import Rule, with_derivative
+from hvp._solvers.core.in_place import InPlace, OneChain, suits
 from hvp._solvers.core.solver import Solver, when
 from hvp._solvers.core.stepping import Standing, Steps, finish, init, standing_of
 from hvp._solvers.core.watch import Stride, Watch, spans_processes
@@ -106,7 +107,7 @@ class _HostRun:
     start: Vector | None
     watch: Watch
     no_limit: jax.Array
-    _steps: Steps | None = None  # None while the products run in a loop on the device
+    _steps: Steps | InPlace | None = None  # None while the products run in a loop on the device
 
     @functools.cached_property
     def _exact(self) -> Operator:
@@ -123,9 +124,12 @@ class _HostRun:
         is_watched = self.watch != _UNWATCHED or not A.traceable or spans_processes(A)
         has_fixed_length = solver.fixed_steps is not None and not is_watched
         loop, limits = (_advance_fixed, ()) if has_fixed_length else (_advance, (self.no_limit,))
-        state = self._resumed()
-        if not A.traceable or _would_step(A):
+        small = solver.on_one_entry() if isinstance(solver, OneChain) and suits(A) else None
+        if small is not None:
+            self._steps = InPlace(small, space_of(A), self.inputs, self._place())
+        elif not A.traceable or _would_step(A):
             self._steps = Steps(solver, self.inputs, interface.traits_of(A).is_one_of_several)
+        state = self._resumed()
         is_tight = not self._steps and spare_vectors(A) < _PLENTY_OF_VECTORS
         if is_tight and (state is None or not standing_of(solver, state).done):
             # XLA's search for kernels needs scratch memory, so it runs before the state takes it.
@@ -139,11 +143,16 @@ class _HostRun:
             return self._in_stretches(state, Stride(spans_processes(A)) if is_watched else None)
         return loop(solver, self._own, self.inputs, state, *limits)
 
+    def _place(self) -> jax.sharding.Sharding | None:
+        """A state is tied to the device as the products will be, or a step compiles again."""
+        return tied_sharding((self._own, self.inputs, self.start))
+
     def _first_state(self) -> PyTree:
+        if isinstance(self._steps, InPlace):
+            return self._steps.first_state()
         place = None
         if self._steps and self.A.traceable and space_of(self.A).layout.mesh is None:
-            # It is tied to the device as the products will be, or the second step compiles again.
-            place = tied_sharding((self._own, self.inputs, self.start))
+            place = self._place()
             self._steps.compile_ahead(self._own, self.start, place)
         scheduler.wait()
         state = init(self.solver, self.inputs, self.start)
@@ -213,6 +222,8 @@ class _HostRun:
             sharding = x.sharding if is_placed or x.committed else None
             return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
 
+        if isinstance(self._steps, InPlace):
+            return jax.tree.map(type_of, self._steps.first_state())
         return jax.tree.map(type_of, init(self.solver, self.inputs, self.start))
 
     def _resumed(self) -> PyTree | None:

@@ -34,7 +34,7 @@ class Standing(NamedTuple):
 
 
 def standing_of(solver: Solver, state: PyTree) -> Standing:
-    return _read(_flags_compiled(solver, state))
+    return read(_flags_compiled(solver, state))
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Steps:
         state = types(init, solver, inputs, start)
         has_reviews = jax.eval_shape(solver.review_is_due, state) is not None
         calls: list[Any] = [
-            *[(_review, solver, inputs, state)] * has_reviews,
+            *[(review, solver, inputs, state)] * has_reviews,
             (init, solver, inputs, start),
             (_flags_compiled, solver, state),
             (finish, solver, inputs, state),
@@ -92,7 +92,7 @@ class Steps:
         while not standing.done:
             if standing.is_review_due:
                 requests, products = [], []
-                state, flags = _review(solver, inputs, state)
+                state, flags = review(solver, inputs, state)
             elif standing.products >= limit or bool(standing.wants_exact) != is_exact:
                 break
             else:
@@ -103,7 +103,7 @@ class Steps:
                 goes_on = standing.products + 1 < limit and not standing.is_review_next
                 if queues_ahead and goes_on:
                     products = multiply(state, requests)
-            standing = _read(flags)
+            standing = read(flags)
         return state
 
 
@@ -125,13 +125,13 @@ class _How(NamedTuple):
         return self.solver.holds_its_request and not self.is_exact and is_on_one_device
 
 
-def _flags(solver: Solver, state: PyTree) -> jax.Array:
+def flags_of(solver: Solver, state: PyTree) -> jax.Array:
     due = solver.review_is_due(state)
     flags = state.done, state.products, solver.needs_exact(state), False if due is None else due
     return jnp.stack([jnp.asarray(x, jnp.int32) for x in (*flags, solver.review_is_next(state))])
 
 
-def _read(flags: jax.Array) -> Standing:
+def read(flags: jax.Array) -> Standing:
     return Standing(*jax.device_get(flags).tolist())
 
 
@@ -145,18 +145,18 @@ def _stepped(
 ) -> tuple[PyTree, list[Vector], jax.Array]:
     product = blocks.stacked(products) if how.by_columns else products[0]
     state = how.solver.stages(how.is_exact)[1](inputs, state, how.space.constrain(product))
-    return state, [] if how.is_held else _requested(how, inputs, state), _flags(how.solver, state)
+    return state, [] if how.is_held else _requested(how, inputs, state), flags_of(how.solver, state)
 
 
 def _reviewed(solver: Solver, inputs: PyTree, state: PyTree) -> tuple[PyTree, jax.Array]:
     state = solver.review(inputs, state)
-    return state, _flags(solver, state)
+    return state, flags_of(solver, state)
 
 
 init = light_jit(lambda solver, inputs, start: solver.init(inputs, start), static_argnums=0)
 finish = light_jit(lambda solver, inputs, state: solver.finish(inputs, state), static_argnums=0)
-_flags_compiled = light_jit(_flags, static_argnums=0)
+_flags_compiled = light_jit(flags_of, static_argnums=0)
 _request = light_jit(_requested, static_argnums=0)
 _timed_step = jit(_stepped, static_argnums=0, donate_argnums=2)
 _light_step = light_jit(_stepped, static_argnums=0, donate_argnums=2)
-_review = light_jit(_reviewed, static_argnums=0, donate_argnums=2)
+review = light_jit(_reviewed, static_argnums=0, donate_argnums=2)

@@ -86,7 +86,7 @@ FORMATS = {
         _SEED_ALONE,
     ),
     "density": Format(
-        _within("chains-", "chains.", _CHAIN) | _same("alpha beta group steps_taken products done"),
+        _within("chains-", "chain.", _CHAIN) | _same("alpha beta group steps_taken products done"),
         _same("steps groups width keep_basis"),
         _SEED_ALONE,
     ),
