@@ -228,3 +228,12 @@ def test_grouped_matmul_however_the_rows_are_routed(runs):
     torch.testing.assert_close(
         grouped_matmul(rows, weights, torch.tensor(runs).cumsum(0)), expected
     )
+
+
+def test_the_real_part_of_a_conjugate_is_translated():
+    def function(model, x):
+        z = torch.fft.rfft(model(x)).conj()
+        return (z.real.sin() * (z * z).imag).sum()
+
+    torch.manual_seed(0)
+    assert_translated(function, nn.Linear(3, 4), torch.randn(5, 3))

@@ -24,6 +24,8 @@ class Kind:
     """All that is known of a tensor but its values."""
 
     def __init__(self, fake: Tensor) -> None:
+        # A translation conjugates at once, so PyTorch's flag for doing that later must not be set.
+        fake = fake.conj() if fake.is_conj() else fake
         self.fake, self.shape, self.dtype = fake, fake.shape, fake.dtype
         self.strides, self.offset, self.device = fake.stride(), fake.storage_offset(), fake.device
         size = fake.untyped_storage().nbytes()
