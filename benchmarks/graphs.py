@@ -71,6 +71,7 @@ _MODELS: dict[str, Callable[[], tuple[Any, ...]]] = {
 } | {
     "gpt-remat": functools.partial(workloads.problem, "gpt", layers=1, remat=True),
     "llama-deep": functools.partial(workloads.problem, "llama", layers=12, width=256, hidden=512),
+    "llama-queued": functools.partial(workloads.problem, "llama", layers=4),
     "gru": gru.problem,
     "channels-first": _channels_first,
 }
@@ -115,7 +116,8 @@ def describe(build: Build, loss: Callable[..., Any], *arrays: Any) -> str:
         both = filter(None, (built, interface.exact(built)))
         return [A @ jnp.zeros(built.shape[0]) for A in both]
 
-    programs = dict.fromkeys(_programs(jax.make_jaxpr(run)(*arrays).jaxpr))
+    with configured(queues_when_traced=True):
+        programs = dict.fromkeys(_programs(jax.make_jaxpr(run)(*arrays).jaxpr))
     flat = (inline_calls(from_jaxpr(x), is_plain_call) for x in programs)  # as XLA has them
     return "\n\n".join([*plans, *("\n".join(lines_of(x)) for x in flat)]) + "\n"
 

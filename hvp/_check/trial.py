@@ -46,7 +46,7 @@ class Trial:
             list,
             lambda value, slope, image: {"value": [value], "gradient": slope, "product": image},
         )
-        self._context = objective.context(precision="highest")
+        self._context = objective.context(precision="highest", is_queued=False)
         self._graph, _ = objective.product(ends, self._context)
         self.callbacks = callbacks_in(self._graph)
         self.is_widened = has_narrower(self._graph, dtype)

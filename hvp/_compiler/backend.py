@@ -1,39 +1,25 @@
 """A graph as a callable that shares its executable with every graph of the same structure."""
 
-import threading
-import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Sharding
 
 from hvp._compiler import pipeline
 from hvp._compiler.config import Target
-from hvp._compiler.ir.graph import Equation, Graph, trace, types_of
+from hvp._compiler.executables import Executable, Queue, Settings, executable_of, queue_of
+from hvp._compiler.ir.graph import Equation, Graph, Name, trace, types_of
 from hvp._compiler.ir.interpreter import Interpreter, bind_some
 from hvp._compiler.ir.primitives import callbacks_in
-from hvp._compiler.ir.structure import content_of, structure_of
+from hvp._compiler.ir.structure import content_of
 from hvp._compiler.passes.context import Context
+from hvp._compiler.regions.parts import has_blocks
 from hvp._runtime import residency
-from hvp._runtime.caches import Recent
 from hvp._runtime.devices import to_device
+from hvp._runtime.scheduler import Job
 from hvp._runtime.types import Array, PyTree
-from hvp._runtime.xla import UNTIMED_ON_A_GPU, WITHOUT_LOOPS, Jitted
-
-
-class _Executable:
-    def __init__(self, graph: Graph, overlaps: bool, is_timed: bool) -> None:
-        def program(*arrays: jax.Array) -> list[jax.Array]:
-            return Interpreter()(graph, arrays)
-
-        has_loops = graph.contains("scan", "while")
-        options = ({} if has_loops else WITHOUT_LOOPS) | ({} if is_timed else UNTIMED_ON_A_GPU)
-        self.run = Jitted(program, overlaps, options)
-
-
-_living: weakref.WeakValueDictionary[Hashable, _Executable] = weakref.WeakValueDictionary()
-_recent: Recent[_Executable] = Recent(64)
-_lock = threading.Lock()
 
 
 class Program:
@@ -43,6 +29,7 @@ class Program:
         self,
         graph: Graph,
         context: Context | None = None,
+        passes: Sequence[pipeline.Pass] = (),
         *,
         overlaps_kernels: bool = False,
         is_timed: bool = True,
@@ -51,13 +38,17 @@ class Program:
 
         Without `is_timed`, which is only for a GPU, XLA takes its first choice of kernels.
         """
-        self.graph, self.callbacks, self.is_timed = graph.detached(), callbacks_in(graph), is_timed
-        graph = pipeline.run(pipeline.BACKEND, self.graph, context or Context(Target.of()))
-        settings = overlaps_kernels, is_timed
-        key = structure_of(graph), settings
-        with _lock:
-            self._executable = _living.setdefault(key, _Executable(graph, *settings))
-        _recent.put(self._executable, self._executable)
+        self.graph, self.callbacks = graph.detached(), callbacks_in(graph)
+        self._executable: Executable | Queue
+        context = context or Context(Target.of())
+        self._context, settings = context, Settings(overlaps_kernels, is_timed)
+        self._whole: Callable[[], Graph] = partial(pipeline.run, passes, self.graph, context)
+        if has_blocks(graph):
+            self._executable = queue_of(self.graph, context, passes, settings)
+        else:
+            self.graph = graph = self._whole()
+            self._whole = lambda: graph
+            self._executable = executable_of(self.graph, context, settings)
         # A `jit` that takes a program as static keeps its rules, and the data that they hold.
         calls = (step for step in graph.walk() if step.primitive.name == "custom_jvp_call")
         self._rule_data = [content_of(x) for call in calls for x in _closed_over_by_rule(call)]
@@ -70,6 +61,12 @@ class Program:
         """Trace a function of arrays. The program takes the returned data, then the inputs."""
         graph = Interpreter().traced(trace(function, inputs))
         return Program(graph), [to_device(item) for item in graph.closure]
+
+    def only(self, *names: Name) -> "Program":
+        """The program for some of the results."""
+        graph = self._whole()
+        outputs = [var for name in names for var in graph.outputs_named(name)]
+        return Program(graph.between(graph.inputs, outputs), self._context)
 
     def __hash__(self) -> int:
         return id(self._executable)
@@ -85,15 +82,24 @@ class Program:
         residency.refuse_callbacks(self.callbacks)
         if self.graph.has_custom_rules and any(isinstance(a, jax.core.Tracer) for a in arrays):
             return self._call_with_own_rules(*arrays)
-        return self._executable.run(*arrays)
+        return self._executable(*arrays)
+
+    def add_to(self, totals: Sequence[jax.Array], *arrays: jax.Array) -> list[jax.Array]:
+        """The totals plus the results, outside any trace. It uses up the totals."""
+        residency.refuse_callbacks(self.callbacks)
+        return self._executable.add_to(totals, *arrays)
 
     def lower(self, *arrays: jax.Array | jax.ShapeDtypeStruct) -> jax.stages.Lowered:
         return self._executable.run.lower(*arrays)
 
+    def jobs(self, first: Sequence[jax.Array], place: Sharding | None) -> list[Job]:
+        """What to compile for a call with these `first` arguments, and the others at `place`."""
+        return self._executable.jobs(first, place)
+
     def _call_with_own_rules(self, *arrays: jax.Array) -> list[jax.Array]:
         # The shared executable may stem from a graph with other derivative rules, so a caller
         # who differentiates this call gets the rules of this very graph.
-        shared = jax.custom_jvp(self._executable.run.__call__)
+        shared = jax.custom_jvp(self._executable.__call__)
 
         def rule(primals: Sequence[jax.Array], tangents: Sequence[jax.Array]) -> PyTree:
             moving = [
@@ -104,7 +110,7 @@ class Program:
 
             def own(*changed: jax.Array) -> list[jax.Array]:
                 replaced = dict(zip(moving, changed, strict=True))
-                return Interpreter()(self.graph, [replaced.get(*p) for p in enumerate(primals)])
+                return Interpreter()(self._whole(), [replaced.get(*p) for p in enumerate(primals)])
 
             return jax.jvp(own, [primals[i] for i in moving], [tangents[i] for i in moving])
 

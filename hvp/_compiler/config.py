@@ -59,9 +59,12 @@ class Thresholds(NamedTuple):
     longest_unrolled: int = 8
     most_unrolled_equations: int = 20_000
     fewest_unrolled_bytes: int = 2**26
-    # Fewer equal blocks compile sooner than they are rolled. A GPU's number is yet to be measured.
-    fewest_equal_blocks: float = math.inf
+    # Fewer equal blocks compile sooner than they are rolled.
+    fewest_equal_blocks: int = 3
     fewest_rolled_equations: int = 200
+    # The host cannot queue smaller blocks as fast as they run. Enough of those become one scan.
+    smallest_queued_block: float = 2**32  # multiplications
+    fewest_scanned_blocks: float = 9
     # XLA gives the sums of such columns too few threads, and splits only those above the last.
     fewest_column_entries: int = 2**18
     shortest_column: int = 1024
@@ -74,14 +77,17 @@ class Thresholds(NamedTuple):
 _THRESHOLDS = {
     "gpu": Thresholds(),
     "cpu": Thresholds(
-        fewest_equal_blocks=6,
+        smallest_queued_block=2**25,
+        fewest_scanned_blocks=6,
         softmax_block_bytes=2**24,
         vector_block_bytes=2**28,
         long_product_bytes=2**25,
         long_convolutions=2**20,  # Inside a loop, a CPU does them ten times slower.
     ),
 }
-_UNTUNED = Thresholds(long_product_bytes=math.inf)
+_UNTUNED = Thresholds(
+    long_product_bytes=math.inf, smallest_queued_block=math.inf, fewest_scanned_blocks=math.inf
+)
 
 
 class Config(NamedTuple):
@@ -94,9 +100,11 @@ class Config(NamedTuple):
     platform: str | None = None
     capability: tuple[int, int] | None = None
     checks_kernels: bool = True
+    queues_when_traced: bool = False
     # These force a plan, which no memory limit can do for a tiny network.
     memory: MemoryPlan | None = None
     saves_memory: bool = False
+    recomputed_share: float = 0.0
 
 
 _changes: list[tuple[str, Any]] = []

@@ -29,6 +29,7 @@ from hvp._compiler.passes.loss import (
 )
 from hvp._compiler.passes.loss.substitution import Patterns
 from hvp._compiler.passes.product import (
+    block_calls,
     channels_last,
     derived_sums,
     factors,
@@ -46,11 +47,6 @@ class Pass(NamedTuple):
     change: Callable[[Graph, Context], Graph]  # It returns the same graph if it finds no work.
     when: Callable[[Context], bool] = lambda context: True
     is_required: bool = False  # A product could be wrong without it, so its failure is an error.
-
-
-def _may_roll(context: Context) -> bool:
-    """A loop has one float16 scale for all steps, and only "keep" copies the weights anyway."""
-    return context.memory == "keep" and context.precision != "fast"
 
 
 # These make the trace of the user's function flat, and fit to be differentiated twice.
@@ -71,8 +67,8 @@ _ACCURACY = (
 _ROUNDING = Pass("fixed-rounding", fixed_rounding.fix_rounding, is_required=True)
 LOSS = (
     Pass("checkpoints", inlining.inline_checkpoints, lambda c: c.is_kept),
-    # It comes before merging, which unites the blocks' masks.
-    Pass("equal-blocks", equal_blocks.roll, _may_roll),
+    # It comes before merging, which unites the blocks' masks. Float16 needs scales for each block.
+    Pass("equal-blocks", equal_blocks.roll, lambda c: c.precision != "fast"),
     _MERGE,
     Pass("attention", Patterns(attention.RULES)),
     Pass("row-blocks", row_blocks.compute_in_blocks, lambda c: c.saves_memory),
@@ -97,10 +93,11 @@ PRODUCT = (
     Pass("factors", factors.collect_factors, lambda c: c.is_kept and c.precision == "fast"),
 )
 LOOPS = (
+    Pass("block-calls", block_calls.call_each_block, lambda c: bool(c.findings.called_blocks)),
     # A large matmul holds its result for all steps at once.
     Pass("recurrences", recurrences.hoist_matmuls, lambda c: c.memory in ("keep", None)),
     Pass("stacks", stacks.stack_the_least, lambda c: c.is_kept),
-    Pass("flat-stacks", flat_stacks.move_at_once, _may_roll),
+    Pass("flat-stacks", flat_stacks.move_at_once, lambda c: c.findings.stacks_weights),
 )
 
 # The planner now cuts the product into stages: what runs once, and what runs for each vector.

@@ -13,6 +13,7 @@ from hvp._params import draws
 from hvp._results.checkpoints import Checkpoint
 from hvp._runtime import processes
 from hvp._runtime.caches import jit
+from hvp._runtime.xla import is_top_level
 from hvp._solvers.core import arguments
 
 _MOST_PROBES = 32
@@ -42,7 +43,7 @@ def probes_for(
 def data_stderr(
     A: OverBatches, seed: jax.Array, blocks: int, width: int, checkpoint: Checkpoint | None
 ) -> jax.Array:
-    if A.traceable and checkpoint is None:
+    if not _is_run_by_host(A) and checkpoint is None:
         return _on_device(A.for_compiling(), seed, blocks, width)
     phase = None
     if checkpoint is not None:
@@ -50,6 +51,10 @@ def data_stderr(
         phase = checkpoint.next_phase({"batches": A.batch_count, "width": width, "order": order})
     with phase.claimed() if phase else contextlib.nullcontext():
         return _from_host(A, seed, blocks, width, phase)
+
+
+def _is_run_by_host(A: OverBatches) -> bool:
+    return not A.traceable or (A.is_compiled and is_top_level())
 
 
 def _from_host(
@@ -67,7 +72,7 @@ def _from_host(
     while len(found) < blocks:
         number = arguments.on_device(np.int32(len(found)), A.space)
         probes = _probes(A.space, seed, number, width)
-        found.append(_quadratics(A, probes) if A.traceable else A.batch_quadratics(probes))
+        found.append(A.batch_quadratics(probes) if _is_run_by_host(A) else _quadratics(A, probes))
         if checkpoint and (len(found) == blocks or checkpoint.is_due((len(found) + 1) * width)):
             checkpoint.save(len(found) * width, _beside(seed, found))
     is_mixed = checkpoint is not None and checkpoint.identity["order"] is None

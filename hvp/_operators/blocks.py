@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from hvp._params.space import Vector
+from hvp._runtime.caches import light_jit
 
 Multiply = Callable[[Vector], Vector]
 
@@ -21,13 +22,18 @@ def for_each(
     if not is_block:
         return multiply(given)
     if not traceable:
-        return stacked([multiply(vector) for vector in zip(*given, strict=True)]) or given
+        return stacked([multiply(vector) for vector in rows(given)]) or given
     if most != 1 or len(given[0]) == 0:
         try:
             return _vectorized(multiply, given, most or len(given[0]))
         except NotImplementedError:
             pass  # some operation, such as `ragged_dot`, has no rule for `vmap`
     return jax.lax.map(multiply, given)
+
+
+@light_jit
+def rows(block: Vector) -> list[Vector]:
+    return list(zip(*map(jnp.unstack, block), strict=True))
 
 
 def _vectorized(multiply: Multiply, block: Vector, block_size: int) -> Vector:
@@ -45,10 +51,12 @@ def _vectorized(multiply: Multiply, block: Vector, block_size: int) -> Vector:
     return tuple(piece.reshape(rounds * width, *piece.shape[2:])[:count] for piece in products)
 
 
+@light_jit
 def stacked(vectors: Sequence[Vector]) -> Vector:
     return tuple(map(jnp.stack, zip(*vectors, strict=True)))
 
 
+@light_jit
 def quadratics(block: Vector, products: Vector) -> jax.Array:
     """zᵀ·(A·z) for each vector z of a block."""
     pairs = zip(block, products, strict=True)

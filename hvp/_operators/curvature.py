@@ -31,7 +31,8 @@ def _on_batch(
         source: Source = problem_of(functions, params, wrt, options).on_batch(args, OneBatch)
     except NotCompiled as instead:
         source = Hosted(instead.host())
-    refuse_by_value(source.value, source.gradient, args, [*functions][-1])
+    refuse_by_value(source.value, lambda: source.gradient, args, [*functions][-1])
+    source.spare_the_gradient()
     return source
 
 

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import jax
 
 from hvp._compiler.plan.memory import show_bytes
+from hvp._operators.blocks import for_each
 from hvp._operators.products import Products, refuse_host_work
 from hvp._operators.traits import Allowance, Diagonal, Traits
 from hvp._params import vectors
@@ -65,9 +66,9 @@ def apply(A: Products, given: Vector, is_block: bool = False, space: Space | Non
         return converted(space, product, A._image, is_block)
     if not (is_top_level() and A.traceable):
         return A._apply(given, is_block)
-    if not is_block and A._traits().is_compiled:
+    if A._traits().is_compiled and (not is_block or _goes_by_columns(A)):
         refuse_host_work(A)
-        return A._apply(given, False)
+        return for_each(lambda v: A._apply(v, False), given, is_block, traceable=False)
     # With flat forms this is the very program of `A @ v`, which may be compiled already.
     is_flat = not is_block and A._space.is_one_flat_array and A._image.is_one_flat_array
     forms = (ArrayForm.FLAT, ArrayForm.FLAT) if is_flat else None
@@ -104,12 +105,20 @@ def multiply(A: Products, v: PyTree) -> PyTree:
     forms, is_block = (form, form if is_same else ArrayForm.FLAT), form is ArrayForm.BLOCK
     if not A.traceable:
         return rebuild(forms[1], _multiply(A, forms, is_block, arrays))
+    if is_block and is_top_level() and _goes_by_columns(A):
+        return image.from_vector(apply(A, space.from_accepted(form, arrays), True), forms[1])
     if not is_block and (traits := A._traits()).is_compiled:
         if space.is_one_flat_array and space.is_flat_already(form, arrays):
             return A._apply((arrays[0],), False)[0]
         if traits.is_queued:
             return image.from_vector(A._apply(space.from_accepted(form, arrays), False), forms[1])
     return rebuild(forms[1], _multiply_compiled(A._for_compiling(), forms, is_block, arrays))
+
+
+def _goes_by_columns(A: Products) -> bool:
+    """Whether a block gains nothing from a program of its own, which would take long to compile."""
+    traits = A._traits()
+    return traits.is_queued and any(x.has_long_products and x.block_size == 1 for x in traits.plans)
 
 
 def _multiply(

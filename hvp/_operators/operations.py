@@ -183,6 +183,7 @@ class _ScaledBatches(Fields):
     def __init__(self, inner: OverBatches, scaling: Congruence) -> None:
         self._inner, self._scaling = inner, scaling
         self.space, self.traceable = inner.space, inner.traceable
+        self.is_compiled = inner.is_compiled
 
     @property
     def batch_count(self) -> int:

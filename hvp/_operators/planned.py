@@ -35,9 +35,16 @@ class Source(Fields, abc.ABC):
     is_compiled = False
 
     def __init__(self, space: Space, value: jax.Array, gradient: Vector, plan: Plan) -> None:
-        self.space, self.value, self.gradient, self.plan = space, value, gradient, plan
+        self.space, self.value, self._gradient, self.plan = space, value, gradient, plan
         self.is_exact, self.exact_block_size = False, 0  # 0 if there are no better products
         self.trial_error: jax.Array | None = None
+
+    @property
+    def gradient(self) -> Vector:
+        return self._gradient
+
+    def spare_the_gradient(self) -> None:
+        """Where memory is short, a source may free it, and compute it again on demand."""
 
     @abc.abstractmethod
     def multiply(self, given: Vector, is_block: bool) -> Vector: ...
@@ -67,7 +74,7 @@ class Source(Fields, abc.ABC):
         return max(rounding_noise(self.space.dtype), self.plan.eps, measured)
 
     def settled(self) -> Self:
-        space = self.space.settled(self.gradient)
+        space = self.space.settled(self._gradient or (self.value,))
         return self if space is self.space else self._replace(space=space)
 
     def for_compiling(self) -> Self:

@@ -72,5 +72,5 @@ def hvp(
     except NotCompiled as instead:
         problem.space.accept(v, "v")
         hosted = Hosted(instead.host())
-        refuse_by_value(hosted.value, hosted.gradient, args, "loss")
+        refuse_by_value(hosted.value, lambda: hosted.gradient, args, "loss")
         return Planned(hosted) @ v

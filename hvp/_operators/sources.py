@@ -77,7 +77,9 @@ class Compiled(Source):
         is_rounded = self.plan.precision is None and self.plan.arithmetic == "TF32"
         both = filter(None, (own := Planned(self), interface.exact(own)))
         products = ((A.eps, functools.partial(interface.apply, A)) for A in both)
-        return Evidence(self._batch_values(), self.gradient, is_rounded, products)
+        gradient = self.gradient
+        self.spare_the_gradient()
+        return Evidence(self._batch_values(), gradient, is_rounded, products)
 
     def _batch_values(self) -> Sequence[Any]:
         """The loss of each batch, in the order in which they were read."""
@@ -173,6 +175,21 @@ class OneBatch(Compiled):
         self._origin: Origin | None = Origin.of(linearization, inputs)
         if keeps_inputs(options):
             self._inputs = linearization, inputs
+        if linearization.plan.adds_in_place:
+            self._again = jax.tree_util.Partial(linearization.gradient, *inputs)
+
+    @property
+    def gradient(self) -> Vector:
+        return self._gradient or tuple(self._again())
+
+    def spare_the_gradient(self) -> None:
+        if self.plan.adds_in_place:
+            self._gradient = ()
+
+    def add_product(self, given: Vector, total: Vector) -> Vector:
+        if not self.plan.adds_in_place:
+            return super().add_product(given, total)
+        return self._linear_part.add_to(total, self._residuals, given, self.is_exact)
 
     def _each_batch(self, visit: Visit) -> None:
         visit(*self._inputs, 1.0)
@@ -187,7 +204,7 @@ class OneBatch(Compiled):
         if is_top_level() and self.is_compiled:
             given = tuple(_committed_like(self.value, piece) for piece in given)
         product = self._linear_part(self._residuals, given, self.is_exact)
-        return self.space.follow(product, self.gradient)
+        return self.space.follow(product, self._gradient)
 
     def contents(self) -> Contents:
         if self._origin is None:

@@ -16,6 +16,7 @@ class OverBatches(Protocol):
 
     space: Space
     traceable: bool
+    is_compiled: bool  # as in `Traits`
 
     @property
     def batch_count(self) -> int: ...

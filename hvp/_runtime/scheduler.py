@@ -5,14 +5,18 @@ stall each other. So only one *timed* program compiles at a time, beside any num
 """
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Sequence
+from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Protocol
 
 import jax
 
 from hvp._runtime import notice
+
+_MOST_THREADS = 16
 
 
 class Compilable(Protocol):
@@ -26,24 +30,27 @@ class Job(NamedTuple):
     arguments: Sequence[Any]  # An array may be given by its type.
 
 
-def compile_ahead(jobs: Sequence[Job], later: Job | None = None, on_a_gpu: bool = False) -> None:
+def compile_ahead(jobs: Sequence[Job], later: Sequence[Job] = (), on_a_gpu: bool = False) -> None:
     """Compile side by side for calls that are to come. `later` may still be going on at the end."""
-    jobs = [*jobs, later] if later else list(jobs)
-    timed = [job.program.is_timed for job in jobs]
-    if on_a_gpu and sum(timed) > 1:
-        return  # Each then compiles when it is first called.
-    if later and not any(timed[:-1]):
-        in_background(_lowered(jobs.pop()).compile)
-    with notice.compiling(), ThreadPoolExecutor(len(jobs)) as pool:
-        for running in [pool.submit(_lowered(job).compile) for job in jobs]:
-            running.result()
+    beside, in_turn = (ThreadPoolExecutor(n, "hvp compiling") for n in (_MOST_THREADS, 1))
 
+    def started(job: Job) -> futures.Future[object]:
+        # Lowering stays in the caller's thread, which has the caller's JAX settings.
+        lowered = job.program.lower(*job.arguments)
+        take_turn(job.program)
+        return (in_turn if on_a_gpu and job.program.is_timed else beside).submit(lowered.compile)
 
-def _lowered(job: Job) -> jax.stages.Lowered:
-    """Lowering stays in the caller's thread, which has the caller's JAX settings."""
-    lowered = job.program.lower(*job.arguments)
-    take_turn(job.program)
-    return lowered
+    with notice.compiling():
+        try:
+            running = list(map(started, (*later, *jobs)))
+        finally:
+            beside.shutdown(wait=False)
+            in_turn.shutdown(wait=False)
+        if later and not any(job.program.is_timed for job in jobs):
+            in_background(functools.partial(futures.wait, running[: len(later)]))
+            running = running[len(later) :]
+        for compiling in running:
+            compiling.result()
 
 
 def take_turn(program: Compilable) -> None:

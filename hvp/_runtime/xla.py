@@ -1,6 +1,7 @@
 """`jax.jit` with the XLA options that suit this library's programs."""
 
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -28,6 +29,8 @@ OVERLAPPING: dict[str, Any] = {"xla_gpu_command_buffer_scheduling_mode": "CONCUR
 # To merge matmuls that share an operand, XLA copies their other operands together. Beyond this size
 # that costs more than the launch it saves, except in a loop, where the copy can be made once.
 WITHOUT_LOOPS: dict[str, Any] = {"xla_gpu_dot_merger_threshold_mb": 4}
+# A block's program meets each layer's arrays, and XLA records its matmuls anew for other arrays.
+QUEUED: dict[str, Any] = {}
 
 # A program with one of the next two is untimed, and so may compile beside others.
 UNTIMED: dict[str, Any] = {"xla_gpu_autotune_level": 0}  # which makes convolutions slow
@@ -38,6 +41,9 @@ UNTIMED_ON_A_GPU: dict[str, Any] = {
     "xla_disable_hlo_passes": OPTIONS["xla_disable_hlo_passes"]
     + ",scatter_determinism_expander,scatter_expander",
 }
+
+_verdicts: dict[str, bool] = {}  # whether XLA knows an option
+_lock = threading.Lock()
 
 
 class Jitted:
@@ -88,7 +94,9 @@ class Jitted:
             chosen = OPTIONS | self._more_options | (OVERLAPPING if overlaps else {})
             options = {} if overlaps is None else chosen
             function = self._plain if overlaps is None else self._announced
-            jitted = jax.jit(function, compiler_options=known(options), **self._jit_options)
+            # An eager `vmap` or `grad` would act on a donation, though it still needs the array.
+            given = self._jit_options | ({"donate_argnums": ()} if overlaps is None else {})
+            jitted = jax.jit(function, compiler_options=known(options), **given)
             self._variants[overlaps] = jitted
         return self._variants[overlaps]
 
@@ -107,14 +115,20 @@ def is_traced(tree: Any) -> bool:
 
 
 def known(options: dict[str, Any]) -> dict[str, Any] | None:
-    return {name: value for name, value in options.items() if _is_known(name, value)} or None
-
-
-@functools.cache
-def _is_known(name: str, value: Any) -> bool:
     """XLA refuses options that it does not know, and any release may drop one."""
+    with _lock:
+        # A trial takes a tenth of a second on a GPU, so the first one covers the usual options.
+        usual = OPTIONS | OVERLAPPING | WITHOUT_LOOPS | QUEUED | UNTIMED | UNTIMED_ON_A_GPU
+        if not _verdicts and _compiles_with(usual | {"xla_disable_hlo_passes": ""}):
+            _verdicts.update(dict.fromkeys(usual, True))
+        for name in options.keys() - _verdicts:
+            _verdicts[name] = _compiles_with({name: options[name]})
+    return {name: value for name, value in options.items() if _verdicts[name]} or None
+
+
+def _compiles_with(options: dict[str, Any]) -> bool:
     try:
-        jax.jit(lambda x: x).lower(np.float32(0)).compile({name: value})
+        jax.jit(lambda x: x).lower(np.float32(0)).compile(options)
     except jax.errors.JaxRuntimeError:
         return False
     return True

@@ -48,8 +48,8 @@ class Measuring:
         """The measurement with that number, and whether it searched for a larger eigenvalue."""
         space = space_of(A)
         tol = min(max(1e-3, 3 * arguments.least_noise(A)), 6e-3) if self.tol is None else self.tol
-        start, key = _warm_start(space, last.direction, key)
         searches = _needs_search(last.values, last.converged, number, self.verify_every, tol)
+        start, key = _warm_start(space, last.direction, key, searches)
         options: dict[str, Any] = {"tol": tol, "max_products": self.max_products, "key": key}
         found = eigsh(A, len(last.values), init=start, verify=searches, progress=False, **options)
         return found, searches
@@ -80,14 +80,16 @@ def _needs_search(
     return (number % verify_every == 0) | has_tie | ~converged.all()
 
 
-def _mix(space: Space, known: Vector, key: jax.Array) -> tuple[Any, jax.Array]:
-    """The known eigenvectors plus a random unit vector, as `eigsh` takes it, and an unused key.
+def _mix(space: Space, known: Vector, key: jax.Array, searches: jax.Array) -> tuple[Any, jax.Array]:
+    """The known eigenvectors, as `eigsh` takes them, and an unused key.
 
-    Lanczos must filter the random part out again, and that amplifies any eigenvector that has
-    overtaken the known ones. It costs about one product, since it lies mostly in the bulk.
+    Without a search, a random unit vector is added. Lanczos must filter it out again, and that
+    amplifies any eigenvector that has overtaken the known ones.
     """
     key, other = jax.random.split(key)
-    start = vectors.add(vectors.unit(draws.normal(space, jax.random.key_data(other), 0)), 1, known)
+    noise = vectors.unit(draws.normal(space, jax.random.key_data(other), 0))
+    share = jnp.where(searches & (vectors.norm(known) > 0), 0, 1).astype(space.dtype)
+    start = vectors.add(known, share, noise)
     # A tree takes longer to compile, but keeps sharded leaves apart.
     return space.from_vector(start, space.template if space.layout.apart else ArrayForm.FLAT), key
 

@@ -32,7 +32,12 @@ MASKS = [CAUSAL, CAUSAL.T]
 
 @pytest.fixture(autouse=True)
 def at_any_size(configure):
-    configure(fewest_equal_blocks=3, fewest_rolled_equations=0)
+    configure(fewest_scanned_blocks=3, fewest_rolled_equations=0)
+
+
+@pytest.fixture(params=["scanned", "queued"])
+def in_both_ways(request, configure):
+    configure(smallest_queued_block=0 if request.param == "queued" else np.inf)
 
 
 def parameters(seed=0, depth=DEPTH):
@@ -167,7 +172,7 @@ QUICK = ["plain", "masks in turn", "one block's buffer serves all"]
 
 
 @pytest.mark.parametrize("name", quick_and_system(QUICK, [x for x in LOSSES if x not in QUICK]))
-def test_against_float64(name):
+def test_against_float64(name, in_both_ways):
     loss, fewest = LOSSES[name]
     assert rolled(checked(loss, parameters(), X)) >= fewest
 
@@ -210,10 +215,13 @@ def test_random_blocks_with_one_difference(seed, configure):
 
     configure(platform=["cpu", "gpu"][seed % 2])
     checked(deep(block), parameters(seed, depth), X)
+    memory, share = rng.choice(["lean", "recompute"]), rng.choice([0.0, 0.3, 1.0])
+    configure(smallest_queued_block=0, memory=str(memory), recomputed_share=float(share))
+    checked(deep(block), parameters(seed, depth), X)
 
 
 @pytest.mark.system
-def test_some_layers_some_entries_and_other_operators():
+def test_some_layers_some_entries_and_other_operators(in_both_ways):
     loss, params = LOSSES["plain"][0], parameters()
     whole = np.asarray(checked(loss, params, X).to_dense())
     masks = jax.tree.map(lambda x: np.arange(x.size).reshape(x.shape) % 3 > 0, params)

@@ -10,6 +10,7 @@ import pytest
 import hvp
 from hvp._compiler.backend import Program
 from hvp._compiler.plan import planner
+from hvp._compiler.plan.linearization import Linearization
 from hvp._runtime import scheduler, xla
 from tests.oracles import dense_hessian, error, normal, small_network, squared_loss
 
@@ -53,25 +54,37 @@ def test_only_timed_programs_wait_for_the_background_and_its_error_is_not_theirs
     assert order == ["untimed", "background", "timed"]
 
 
+class Compiling:
+    """A program whose compilation is a given function."""
+
+    def __init__(self, work, is_timed=True):
+        self.compile, self.is_timed = work, is_timed
+
+    def lower(self):
+        return self
+
+
 @pytest.mark.parametrize(
-    ("options", "on_a_gpu", "count"), [({}, False, 2), (xla.UNTIMED, True, 2), ({}, True, 0)]
+    ("is_timed", "on_a_gpu", "threads"), [(True, False, 2), (False, True, 2), (True, True, 1)]
 )
-def test_a_gpu_times_only_one_program_at_a_time(options, on_a_gpu, count, compilations):
-    first = xla.Jitted(lambda x: x + 1, more_options=options)
-    later, x = xla.Jitted(lambda x: x * 2), np.float32(1)
-    xla.known(xla.OPTIONS | xla.UNTIMED)  # which compiles, to try each option
-    compilations.clear()
-    scheduler.compile_ahead([scheduler.Job(first, [x])], scheduler.Job(later, [x]), on_a_gpu)
+def test_a_gpu_times_only_one_program_at_a_time(is_timed, on_a_gpu, threads):
+    together, seen = threading.Barrier(threads, timeout=60), []
+
+    def work():
+        seen.append(threading.get_ident())
+        together.wait()
+
+    first, later = (scheduler.Job(Compiling(work, x), ()) for x in (is_timed, True))
+    scheduler.compile_ahead([first], [later], on_a_gpu)
     scheduler.wait()
-    assert len(compilations) == count
-    assert (first(x), later(x), len(compilations)) == (2, 2, 2)
+    assert (len(seen), len(set(seen))) == (2, threads)
 
 
 @pytest.mark.parametrize("is_committed", [False, True])
 def test_a_solver_compiles_its_steps_while_the_product_compiles(
     is_committed, monkeypatch, compilations
 ):
-    choose, run, release = planner._Planner.choose, scheduler._Background.run, threading.Event()
+    choose, jobs, release = planner._Planner.choose, Linearization.jobs, threading.Event()
 
     def as_on_a_gpu(self):
         linearization, data = choose(self)
@@ -79,15 +92,21 @@ def test_a_solver_compiles_its_steps_while_the_product_compiles(
         plan = replace(linearization.plan, has_long_products=True)
         return replace(linearization, once=once, plan=plan), data
 
-    def once_the_review_is_compiled(thread):
-        for _ in range(1200):
-            if "jit(_reviewed)" in compilations or release.wait(0.05):
-                break
-        run(thread)
+    def once_the_review_is_compiled(self, inputs):
+        once, ((program, arguments),) = jobs(self, inputs)
+        lowered = program.lower(*arguments)
+
+        def work():
+            for _ in range(1200):
+                if "jit(_reviewed)" in compilations or release.wait(0.05):
+                    break
+            lowered.compile()
+
+        return once, [scheduler.Job(Compiling(work), ())]
 
     hvp.clear_caches()
     monkeypatch.setattr(planner._Planner, "choose", as_on_a_gpu)
-    monkeypatch.setattr(scheduler._Background, "run", once_the_review_is_compiled)
+    monkeypatch.setattr(Linearization, "jobs", once_the_review_is_compiled)
     monkeypatch.setitem(xla.UNTIMED_ON_A_GPU, "xla_disable_hlo_passes", "triton-softmax-rewriter")
     given = small_network(13 + is_committed)
     given = jax.device_put(given, jax.devices()[0] if is_committed else None)

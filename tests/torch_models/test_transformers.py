@@ -142,7 +142,7 @@ def test_top_eigenvalue_of_real_weights(kind, name, batch):
 
 @pytest.mark.system
 def test_a_deep_llama_is_one_block_and_its_whole_job_agrees_with_pytorch(capsys, configure):
-    configure(fewest_equal_blocks=6)
+    configure(fewest_scanned_blocks=6)
     rows = {}
     for method in ("mixed", "pytorch"):
         whole_jobs.main(["narrow-llama", method, "--layers", "6", "--batch", "1", "--length", "8"])

@@ -6,7 +6,7 @@ What a graph computes from empty arrays and literals alone is known without its 
 
 import contextlib
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -50,10 +50,11 @@ def refuse_by_graph(graph: Graph, name: str) -> None:
             raise _no_examples_error(name, f"An array of shape {empty.aval.shape} is empty")
 
 
-def refuse_by_value(value: jax.Array, gradient: Vector, args: PyTree, name: str) -> None:
+def refuse_by_value(value: jax.Array, read: Callable[[], Vector], args: PyTree, name: str) -> None:
     """The same where no graph shows it: in PyTorch itself, or under a mask that keeps nothing."""
     if isinstance(value, jax.core.Tracer) or not np.isnan(processes.to_host(value)).any():
         return
+    gradient = read()
     if not any(processes.to_host(jnp.any(piece)) for piece in gradient):
         raise _no_examples_error(name, "The gradient is zero, as when all data are masked or empty")
     for shape in (getattr(leaf, "shape", ()) for leaf in jax.tree.leaves(args)):

@@ -33,6 +33,7 @@ from hvp._params.layout import gathered
 from hvp._params.space import Space
 from hvp._params.trees import TreeDef
 from hvp._runtime.types import Function
+from hvp._runtime.xla import is_top_level
 
 MOST_FORWARD_PARAMETERS = 10_000
 _REFUSALS = (TypeError, ValueError, NotImplementedError)  # how JAX declines to differentiate
@@ -65,7 +66,9 @@ class Objective:
         curvature, has_aux = options.curvature, options.has_aux
         self.curvature, self.call, self._method = curvature, call, options.method
         target = replace(call.target, memory=options.memory_limit or call.target.memory)
-        self._context = Context(target, options.precision)
+        is_called = is_top_level() or target.config.queues_when_traced
+        is_queued = is_called and options.method == "autodiff"
+        self._context = Context(target, options.precision, is_queued=is_queued)
         self._token: object | None = None
         self._as_written: list[Graph] = []
         self._graphs: list[Graph] = []  # of the forward pass, and of the criterion if there is one
@@ -145,7 +148,10 @@ class Objective:
             context.findings.holds_large_matrices = True
         with self.differentiating():
             graphs = [pipeline.run(pipeline.LOSS, graph, on_loss) for graph in self._graphs]
-        graph, how = self._differentiated(graphs, ends, context.is_kept)
+        is_separated = context.is_kept or bool(context.findings.called_blocks)
+        graph, how = self._differentiated(graphs, ends, is_separated)
+        if not how.separated or how.mode not in (Mode.FORWARD, Mode.REVERSE):
+            context.findings.called_blocks = frozenset()  # Its loops stay scans.
         pipeline.dump("differentiated", graph, context.target.config)
         return pipeline.run(pipeline.PRODUCT, graph, context), how.mode
 

@@ -18,7 +18,7 @@ from hvp._compiler.ir.graph import (
     is_real,
     renamed,
 )
-from hvp._compiler.ir.primitives import CUSTOM_CALLS, PLAIN_CALLS
+from hvp._compiler.ir.primitives import BLOCK, CUSTOM_CALLS, PLAIN_CALLS
 
 
 def called(equation: Equation) -> Body:
@@ -38,6 +38,10 @@ def is_plain_call(equation: Equation) -> bool:
     params = equation.params
     placements = (*params.get("in_shardings", ()), *params.get("out_shardings", ()))
     return not any(isinstance(sharding, jax.sharding.Sharding) for sharding in placements)
+
+
+def is_block(equation: Equation) -> bool:
+    return equation.primitive.name == "jit" and equation.params["name"] == BLOCK
 
 
 def library_function(equation: Equation) -> str | None:

@@ -125,11 +125,14 @@ class Graph:
         return any(isinstance(atom.aval, jax.ref.AbstractRef) for atom in atoms)
 
     def walk(self) -> Iterator[Equation]:
-        """Every equation, those in loops, branches and calls included."""
+        """Every equation, those in loops, branches and calls included. A block's come once."""
+        entered = set()
         for equation in self.equations:
             yield equation
-            for body in bodies(equation):
-                yield from body.walk()
+            if (callee := equation.params.get("jaxpr", equation)) not in entered:
+                entered.add(callee)
+                for body in bodies(equation):
+                    yield from body.walk()
 
     def contains(self, *primitives: str) -> bool:
         return any(equation.primitive.name in primitives for equation in self.walk())

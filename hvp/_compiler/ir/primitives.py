@@ -9,6 +9,9 @@ CUSTOM_CALLS = frozenset({"custom_jvp_call", "custom_vjp_call"})
 RULED_CALL = "hvp_ruled_call"
 """This library's own call around a custom_jvp, which hides it from JAX's partial evaluation."""
 
+BLOCK = "hvp_block"
+"""The name of the jitted functions that are compiled once, and queued from the host."""
+
 PLAIN_CALLS = frozenset({"jit", "closed_call", "core_call", "call", "eval_jaxpr", RULED_CALL})
 
 VIEWS = frozenset({"reshape", "transpose", "squeeze", "rev", "copy"})

@@ -1,8 +1,12 @@
 """The kernels' check of themselves against the blockwise form, once for each kind of attention."""
 
+import contextlib
 import functools
+import itertools
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from contextvars import ContextVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -12,12 +16,15 @@ from hvp._compiler.config import Target
 from hvp._compiler.kernels.attention import COUNTS, compute
 from hvp._compiler.kernels.halves import HEAD_SIZES, kernel_head_size
 from hvp._compiler.kernels.operands import Arrays, Form, Mask
-from hvp._runtime import xla
-from hvp._runtime.caches import memoize
+from hvp._runtime import notice, scheduler, xla
+from hvp._runtime.caches import Recent
 from hvp._runtime.devices import Device
+from hvp._runtime.scheduler import Job
 
 MOST_ERROR = 5e-3  # rounding gives a tenth of this
 _QUERIES, _KEYS = 300, 460  # more tiles than are in flight, and some padding
+
+_Built = TypeVar("_Built")
 
 
 class Specimen(NamedTuple):
@@ -29,6 +36,16 @@ class Specimen(NamedTuple):
     parts: tuple[str, ...]  # that may run as kernels
 
 
+class _Check(NamedTuple):
+    device: Device
+    specimen: Specimen
+    is_strict: bool
+
+
+_verdicts: Recent[tuple[str | None]] = Recent(128)
+_trusted: ContextVar[list[_Check] | None] = ContextVar("trusted", default=None)
+
+
 def kernel_obstacle(target: Target, specimen: Specimen) -> str | None:
     """Why the kernels cannot serve, if so."""
     if target.capability[0] != 9:
@@ -37,25 +54,47 @@ def kernel_obstacle(target: Target, specimen: Specimen) -> str | None:
         return f"heads have more than {HEAD_SIZES[-1]} features"
     if jax.config.values["jax_enable_x64"]:
         return "jax_enable_x64 is set"
-    config = target.config
-    return _checked(target.device, specimen, config.is_strict) if config.checks_kernels else None
+    if not target.config.checks_kernels:
+        return None
+    check = _Check(target.device, specimen, target.config.is_strict)
+    if (trusted := _trusted.get()) is None or _verdicts.get(check):
+        return _obstacle(check)
+    trusted.append(check)
+    return None
 
 
-@memoize
-def _checked(device: Device, specimen: Specimen, is_strict: bool) -> str | None:
-    # Threads compile side by side, and are outside the caller's trace, mesh and transfer guard.
-    with ThreadPoolExecutor(len(specimen.parts)) as pool:
-        try:
-            errors = pool.map(functools.partial(largest_error, device, specimen), specimen.parts)
-            error = np.max(list(errors))
-        except Exception as failure:  # Mosaic's interface changes between releases.
-            if is_strict:
-                raise
-            return f"it raised {type(failure).__name__} with JAX {jax.__version__}"
-    return None if error <= MOST_ERROR else f"its check was off by {error:.1e}"
+def beside_checks(build: Callable[[], _Built], jobs_of: Callable[[_Built], list[Job]]) -> _Built:
+    """Builds as if the checks passed, and runs them while XLA compiles. If not, it builds again."""
+    token = _trusted.set(trusted := list[_Check]())
+    try:
+        built = build()
+    finally:
+        _trusted.reset(token)
+    if not trusted:
+        return built
+    with contextlib.suppress(Exception):  # The check, or else the first call, meets it too.
+        scheduler.compile_ahead((), jobs_of(built), on_a_gpu=True)
+    has_failed = any(map(_obstacle, trusted))
+    scheduler.wait()
+    return build() if has_failed else built
 
 
-def largest_error(device: Device, specimen: Specimen, part: str) -> float:
+def _obstacle(check: _Check) -> str | None:
+    if (verdict := _verdicts.get(check)) is None:
+        # Another thread is outside the caller's trace, mesh and transfer guard.
+        with ThreadPoolExecutor(1) as pool:
+            try:
+                error = pool.submit(largest_error, check.device, check.specimen).result()
+                verdict = (None if error <= MOST_ERROR else f"its check was off by {error:.1e}",)
+            except Exception as failure:  # Mosaic's interface changes between releases.
+                if check.is_strict:
+                    raise
+                verdict = (f"it raised {type(failure).__name__} with JAX {jax.__version__}",)
+        _verdicts.put(check, verdict)
+    return verdict[0]
+
+
+def largest_error(device: Device, specimen: Specimen) -> float:
     rng = np.random.default_rng(0)
     key, value = specimen.sizes
     shapes = [(_QUERIES, key), (_KEYS, key), (_KEYS, value), (_QUERIES, value), (_QUERIES, 1)]
@@ -68,20 +107,28 @@ def largest_error(device: Device, specimen: Specimen, part: str) -> float:
         compute, form=Form(specimen.mask, _QUERIES, is_fused=True), precision=lax.Precision.HIGHEST
     )
 
-    def both(primals: Arrays, tangents: Arrays, leaves: Arrays) -> list[Arrays]:
-        fixed = [] if part == "survey" else bound(*primals[:2], *leaves, part="survey")
-        operands = [*primals[: COUNTS[part][0]], *tangents[: COUNTS[part][1]], *fixed, *leaves]
-        results = [bound(*operands, part=part, fused=fused) for fused in (True, False)]
-        # Winners may differ in a tie, but not the shift, which is the score of the next.
-        return [x[1:2] for x in results] if part == "survey" else results
+    def results(parts: tuple[str, ...], fused: bool, arrays: list[Arrays]) -> list[jax.Array]:
+        (primals, tangents, leaves), found = arrays, list[jax.Array]()
+        surveyed = bound(*primals[:2], *leaves, part="survey")
+        for part in parts:
+            fixed = [] if part == "survey" else surveyed
+            operands = [*primals[: COUNTS[part][0]], *tangents[: COUNTS[part][1]], *fixed, *leaves]
+            own = bound(*operands, part=part, fused=fused)
+            # Winners may differ in a tie, but not the shift, which is the score of the next.
+            found += own[1:2] if part == "survey" else own
+        return found
 
     with jax.transfer_guard("allow"), jax.debug_nans(False), jax.debug_infs(False):
-        arrays = jax.device_put((primals, tangents, leaves), device)
-        untuned = xla.known(xla.OPTIONS | xla.UNTIMED)  # it runs once
-        found, expected = jax.device_get(jax.jit(both, compiler_options=untuned)(*arrays))
+        arrays = jax.device_put([primals, tangents, leaves], device)
+        program = xla.Jitted(results, more_options=xla.UNTIMED, static_argnums=(0, 1))
+        parts = specimen.parts[::-1]  # The last take longest to compile.
+        calls = [*(((part,), True, arrays) for part in parts), (parts, False, arrays)]
+        with notice.wanted(False):
+            scheduler.compile_ahead([Job(program, call) for call in calls])
+            *found, expected = jax.device_get([program(*call) for call in calls])
     misses = [
         np.linalg.norm(a - b) / (np.linalg.norm(b) or 1)
-        for a, b in zip(found, expected, strict=True)
+        for a, b in zip(itertools.chain(*found), expected, strict=True)
     ]
     return float(np.max(misses))
 

@@ -19,6 +19,7 @@ class Findings:
     noise: float = 0.0  # of a product
     holds_large_matrices: bool = False  # which `saves_memory` would avoid
     stacks_weights: bool = False  # which copies them
+    called_blocks: frozenset[int] = frozenset()  # the lengths of the runs that the host will queue
     trial: tuple[Graph, Any] | None = None  # for float16: what measures tensors, and their Scaling
 
     def copy(self) -> "Findings":
@@ -37,6 +38,8 @@ class Context:
     memory: MemoryPlan | None = None  # None for one product by itself
     saves_memory: bool = False  # by computing scores and logits in blocks, though that is slower
     is_ordered: bool = False  # whether XLA must keep to the order of the matmuls
+    is_queued: bool = False  # whether the host calls the programs, outside any trace
+    recomputed_share: float = 0.0  # of the blocks that the host queues
     findings: Findings = field(default_factory=Findings)
 
     @property

@@ -11,14 +11,16 @@ from hvp._compiler import pipeline
 from hvp._compiler.backend import Program
 from hvp._compiler.config import Target
 from hvp._compiler.frontend.written import Written
-from hvp._compiler.ir.graph import Atom, Graph
+from hvp._compiler.ir.graph import Graph
 from hvp._compiler.passes.context import Context
 from hvp._compiler.plan.report import Plan
 from hvp._compiler.plan.trial import Narrowing
+from hvp._compiler.regions.parts import has_blocks
 from hvp._params.space import Vector
 from hvp._runtime import scheduler
 from hvp._runtime.caches import jit
 from hvp._runtime.devices import tied_sharding
+from hvp._runtime.scheduler import Job
 from hvp._runtime.types import PyTree
 from hvp._runtime.xla import is_top_level
 
@@ -39,15 +41,14 @@ class ExactPart:
     target: Target = field(compare=False)
 
     @functools.cached_property
-    def _program(self) -> Program:
+    def program(self) -> Program:
         context = Context(self.target, "highest", "recompute", is_ordered=True)
-        passes = pipeline.PRODUCT + (() if self.snapshot is None else pipeline.ORDER)
-        return Program(pipeline.run(passes, self.graph, context), context)
+        is_ordered = self.snapshot is not None and not has_blocks(self.graph)
+        passes = pipeline.PRODUCT + (pipeline.ORDER if is_ordered else ())
+        return Program(self.graph, context, passes)
 
-    def __call__(self, residuals: Sequence[jax.Array], vector: Vector) -> Vector:
-        if self.snapshot is not None:
-            residuals = [residuals[position] for position in self.snapshot]
-        return tuple(self._program(*residuals, *vector))
+    def read(self, residuals: Sequence[jax.Array]) -> Sequence[jax.Array]:
+        return residuals if self.snapshot is None else [residuals[i] for i in self.snapshot]
 
 
 @dataclass(frozen=True)
@@ -58,10 +59,18 @@ class LinearPart:
 
     def __call__(self, residuals: Sequence[jax.Array], vector: Vector, is_exact: bool) -> Vector:
         if is_exact and self.exact is not None:
-            return self.exact(residuals, vector)
+            return tuple(self.exact.program(*self.exact.read(residuals), *vector))
         arrays = *residuals, *vector
         is_guarded = self.is_half and not is_top_level()
         return tuple((_undifferentiable(self.program) if is_guarded else self.program)(*arrays))
+
+    def add_to(
+        self, total: Vector, residuals: Sequence[jax.Array], vector: Vector, is_exact: bool
+    ) -> Vector:
+        """total + the product, outside any trace. It uses up `total`."""
+        if is_exact and self.exact is not None:
+            return tuple(self.exact.program.add_to(total, *self.exact.read(residuals), *vector))
+        return tuple(self.program.add_to(total, *residuals, *vector))
 
 
 def _undifferentiable(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
@@ -96,6 +105,16 @@ class Linearization:
     _compiled_for: set[object] = field(default_factory=set, compare=False, init=False)
 
     @functools.cached_property
+    def gradient(self) -> Program:
+        """The part of `once` that gives the gradient."""
+        return self.once.only("gradient")
+
+    @functools.cached_property
+    def is_queued(self) -> bool:
+        """Whether it is quick to compile only if the host calls its programs."""
+        return has_blocks(self.each.program.graph)
+
+    @functools.cached_property
     def shared(self) -> tuple[int, ...]:
         """The inputs that `each` reads without a copy."""
         if self.narrowing is None:
@@ -107,10 +126,11 @@ class Linearization:
         if not is_top_level():
             run = functools.partial(self._run, pieces=pieces)
             return (run if self.narrowing is None else _undifferentiable(run))(inputs)
-        if _are_off_any_mesh(inputs):
-            self._compile(inputs)
-        elif self.narrowing is not None:  # XLA must see all of it to shard the trial's vectors
-            return _in_one_program(self, inputs, pieces)
+        # The product takes longest, and a solver can compile its own steps in the meantime.
+        if any(jobs := self.jobs(inputs)):
+            scheduler.compile_ahead(*jobs, on_a_gpu=self.plan.device == "gpu")
+        if self.narrowing is not None and not _are_off_any_mesh(inputs):
+            return _in_one_program(self, inputs, pieces)  # so that XLA shards the trial's vectors
         return self._run(inputs, pieces)
 
     def _run(self, inputs: Sequence[jax.Array], pieces: int) -> Linearized:
@@ -122,37 +142,28 @@ class Linearization:
         error, residuals = self.narrowing(self.each.program, float32, gradient)
         return Linearized(error, value, gradient, residuals[len(self.shared) :])
 
-    def _compile(self, inputs: Sequence[jax.Array]) -> None:
-        """Compile side by side the programs that will be needed one after another."""
+    def jobs(self, inputs: Sequence[jax.Array]) -> tuple[list[Job], list[Job]]:
+        """What to compile for `run_once` and for products. The caller must compile it."""
         if self.narrowing is None and not self.plan.has_long_products:
-            return  # a solver compiles a short product into its own loop
-        if (place := tied_sharding(inputs)) in self._compiled_for:
-            return
-
-        def job(program: Program, shared: Sequence[int]) -> scheduler.Job:
-            types = [_type_of(var, place) for var in program.graph.inputs[len(shared) :]]
-            return scheduler.Job(program, [*(inputs[i] for i in shared), *types])
-
-        once, each = job(self.once, range(len(inputs))), job(self.each.program, self.shared)
-        on_a_gpu = self.plan.device == "gpu"
-        if self.narrowing is None:
-            # The product takes longest, and a solver can compile its own steps in the meantime.
-            scheduler.compile_ahead([once], each, on_a_gpu)
-        else:
-            trial = [job(x, self.read) for x in (self.narrowing.measure, self.narrowing.convert)]
-            scheduler.compile_ahead([once, each, *trial], None, on_a_gpu)
+            return [], []  # a solver compiles a short product into its own loop
+        if (place := tied_sharding(inputs)) in self._compiled_for or not _are_off_any_mesh(inputs):
+            return [], []
         self._compiled_for.add(place)
+
+        def jobs(program: Program, shared: Sequence[int]) -> list[Job]:
+            return program.jobs([inputs[i] for i in shared], place)
+
+        once, each = jobs(self.once, range(len(inputs))), jobs(self.each.program, self.shared)
+        if self.narrowing is None:
+            return once, each
+        trial = jobs(self.narrowing.measure, self.read) + jobs(self.narrowing.convert, self.read)
+        return [*once, *each, *trial], []
 
 
 def _are_off_any_mesh(inputs: Sequence[jax.Array]) -> bool:
     shardings = (x.sharding for x in inputs if isinstance(x, jax.Array))
     is_single = all(not isinstance(x, jax.NamedSharding) and x.num_devices == 1 for x in shardings)
     return is_single and jax.sharding.get_abstract_mesh().empty
-
-
-def _type_of(var: Atom, place: jax.sharding.Sharding | None) -> jax.ShapeDtypeStruct:
-    kind = var.aval
-    return jax.ShapeDtypeStruct(kind.shape, kind.dtype, sharding=place, weak_type=kind.weak_type)
 
 
 _in_one_program = jit(Linearization._run, static_argnums=(0, 2))

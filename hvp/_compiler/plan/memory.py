@@ -1,6 +1,7 @@
 """Amounts of memory: reading them, writing them, and estimating what a graph needs."""
 
 import collections
+import functools
 import numbers
 import re
 from typing import Any
@@ -17,6 +18,7 @@ from hvp._compiler.ir.primitives import (
     consists_of,
 )
 from hvp._compiler.kernels.attention import scratch_bytes
+from hvp._compiler.regions.parts import has_blocks, parts_of
 
 _UNITS = {"": 1, "b": 1} | {
     prefix + suffix: base**power
@@ -29,6 +31,8 @@ _UNITS = {"": 1, "b": 1} | {
 SAFETY_IN_ORDER = 1.15
 SAFETY_WHEN_OVERLAPPING = 3.5
 _CUBLAS_WORKSPACE = 32 * 2**20
+
+RECOMPUTED_SHARES = (0.25, 0.5, 0.75, 1.0)  # of a run of blocks, in the order in which to try them
 
 
 def workspace_bytes(graph: Graph) -> int:
@@ -60,10 +64,29 @@ def show_bytes(count: float) -> str:
     return f"{count:.0f} bytes"
 
 
-def working_bytes(graph: Graph, target: Target) -> int:
+def working_bytes(graph: Graph, target: Target, safety: float = 1.0, is_added: bool = False) -> int:
     """The most that running a graph holds at once on a device, outputs included and inputs not.
 
-    This imitates XLA without compiling. An elementwise value has no buffer unless an unfused
+    What lies between the parts of a graph with blocks is known exactly, and needs no `safety`.
+    `is_added` says that each of its outputs is added to another array at once.
+    """
+    if not has_blocks(graph):
+        return int(safety * _in_one_program(graph, target))
+    held, peak, bytes_of = 0, 0, target.shares.bytes_of
+    inside = functools.cache(lambda part: _in_one_program(part, target, has_updates_in_place=True))
+    parts, outputs = parts_of(graph)
+    added = set(outputs if is_added else ())
+    for part in parts:
+        made = sum(map(bytes_of, part.results))
+        updated = sum(bytes_of(part.operands[place]) for place in part.consumed)
+        scratch = max(0, inside(part.graph) - (made - updated))
+        peak = max(peak, held + made - updated + int(safety * scratch))
+        held += made - sum(map(bytes_of, [*part.freed, *added.intersection(part.results)]))
+    return peak
+
+
+def _in_one_program(graph: Graph, target: Target, has_updates_in_place: bool = False) -> int:
+    """This imitates XLA without compiling. An elementwise value has no buffer unless an unfused
     operation reads it, so it keeps the buffers that it is computed from alive instead.
     """
     shares = target.shares
@@ -93,6 +116,9 @@ def working_bytes(graph: Graph, target: Target) -> int:
                 buffers[var] = next(
                     (buffers[x] for x in variables([equation.invars[position]])), read
                 )
+            elif name == "dynamic_update_slice" and has_updates_in_place:
+                buffers[var] = buffers.get(next(variables(equation.invars[:1]), None), frozenset())
+                last_read.update(dict.fromkeys(read, time))
             elif name in VIEWS or (fused and var not in stored and _is_light(read, var)):
                 buffers[var] = read
             else:

@@ -16,12 +16,14 @@ from hvp._compiler.ir.dependence import among, downstream
 from hvp._compiler.ir.graph import Atom, Graph, bodies
 from hvp._compiler.ir.loops import flat_equations, open_as_written
 from hvp._compiler.ir.primitives import MATMULS, callbacks_in
+from hvp._compiler.kernels.check import beside_checks
 from hvp._compiler.options import Batching, Curvature, MemoryPlan, Options, Precision
 from hvp._compiler.passes.context import Context
 from hvp._compiler.passes.loss.widening import has_narrower
 from hvp._compiler.passes.stage.scales import Scaling
 from hvp._compiler.plan.linearization import ExactPart, Linearization, LinearPart
 from hvp._compiler.plan.memory import (
+    RECOMPUTED_SHARES,
     SAFETY_IN_ORDER,
     SAFETY_WHEN_OVERLAPPING,
     show_bytes,
@@ -31,9 +33,12 @@ from hvp._compiler.plan.memory import (
 from hvp._compiler.plan.report import Plan
 from hvp._compiler.plan.stages import Stages, cut
 from hvp._compiler.plan.trial import TRIAL_VECTORS, Narrowing
+from hvp._compiler.regions.parts import has_blocks
 from hvp._runtime import residency
 from hvp._runtime.devices import to_device
 from hvp._runtime.noise import FLOAT16_NOISE, TF32_NOISE, rounding_noise
+from hvp._runtime.scheduler import Job
+from hvp._runtime.xla import is_top_level
 
 
 @dataclass(frozen=True)
@@ -67,6 +72,7 @@ class Variants:
         self._objective, self._precision, self._is_streamed = objective, precision, is_streamed
         self._traced, self._with_loops = functools.cache(self._trace), functools.cache(self._loops)
         self.get = functools.cache(self._split)
+        self.has_blocks = False  # in any variant so far
 
     def _trace(self, memory: MemoryPlan, saves_memory: bool) -> tuple[Graph, Mode, Context]:
         if memory == "lean":  # It differs from "keep" only after this, unless blocks were rolled.
@@ -78,20 +84,26 @@ class Variants:
         )
         return *self._objective.product(Ends.of(self._objective.call.space), context), context
 
-    def _loops(self, memory: MemoryPlan, saves_memory: bool) -> tuple[Graph, Context]:
+    def _loops(self, memory: MemoryPlan, saves_memory: bool, share: float) -> tuple[Graph, Context]:
         graph, _, context = self._traced(memory, saves_memory)
-        context = replace(context, memory=memory, findings=context.findings.copy())
+        findings = context.findings.copy()
+        context = replace(context, memory=memory, recomputed_share=share, findings=findings)
         return pipeline.run(pipeline.LOOPS, graph, context), context
 
-    def _split(self, memory: MemoryPlan, is_half: bool, saves_memory: bool) -> Split | None:
+    def _split(
+        self, memory: MemoryPlan, is_half: bool, saves_memory: bool, share: float = 0.0
+    ) -> Split | None:
         """None if the loss does not allow it. It always allows a plain "recompute"."""
         is_kept = memory != "recompute"
         if saves_memory and not self._traced(memory, False)[2].findings.holds_large_matrices:
             return None
-        graph, mode, _ = self._traced(memory, saves_memory)
+        graph, mode, context = self._traced(memory, saves_memory)
         if graph.has_mutable_state and (is_half or is_kept):
             return None
-        graph, context = self._with_loops(memory, saves_memory)
+        if share and not context.findings.called_blocks:
+            return None
+        graph, context = self._with_loops(memory, saves_memory, share)
+        self.has_blocks |= has_blocks(graph)
         noise = max(context.findings.noise, rounding_noise(self._objective.call.space.dtype))
         is_noisy = noise > rounding_noise("float32")
         has_exact = is_noisy and self._precision != "highest" and not has_narrower(graph)
@@ -124,7 +136,17 @@ _LARGEST_BLOCK = 64
 
 def linearize(call: Call, options: Options) -> tuple[Linearization, list[jax.Array]]:
     """The programs for a call, and the data that go before the call's arrays."""
-    linearization, data = call.recall(options, lambda: _Planner(call, options).choose())
+
+    def jobs_of(found: tuple[Linearization, list[jax.Array]]) -> list[Job]:
+        # A loop over batches takes the other programs into its own.
+        if not (is_top_level() and (options.batching == Batching() or found[0].is_queued)):
+            return []
+        once, each = found[0].jobs([*found[1], *call.arrays])
+        return [*each, *once]
+
+    linearization, data = call.recall(
+        options, lambda: beside_checks(lambda: _Planner(call, options).choose(), jobs_of)
+    )
     residency.refuse_callbacks(linearization.plan.callbacks)
     return linearization, data
 
@@ -165,6 +187,13 @@ class _Planner:
                 break
             tried.append(candidate)
         else:
+            # Computing blocks again is slow, so it only makes room for a modest solver.
+            modest = min(self._tuned.solver_vectors, self._limit // 4 // self._space.vector_bytes)
+            slower = self._candidates_by_block()
+            while not any(self._leaves_room(x, modest) for x in tried) and (
+                x := next(slower, None)
+            ):
+                tried.append(x)
             candidate = self._compromise(tried)
             tried = tried[: tried.index(candidate)]
         split, data = candidate.split, candidate.split.graph.closure
@@ -202,7 +231,8 @@ class _Planner:
         if least.peak > self._limit:
             raise MemoryError(self._refusal(least))
         nearly = min(self._limit, least.peak + self._space.vector_bytes // 4)
-        enough = _FEWER_SOLVER_VECTORS if self._space.layout.apart else self._tuned.solver_vectors
+        is_large = self._space.layout.apart or self._space.is_large
+        enough = _FEWER_SOLVER_VECTORS if is_large else self._tuned.solver_vectors
         return next(c for c in candidates if self._leaves_room(c, enough) or c.peak <= nearly)
 
     def _candidates(self) -> Iterator[_Candidate]:
@@ -217,6 +247,17 @@ class _Planner:
                 is_allowed = self._call.target.config.memory in (None, memory)
                 if is_allowed and (split := self._variants.get(memory, is_half, saves)):
                     yield self._measure(split, memory, ordered)
+            # For one batch, blocks that keep nothing need as much at the peak as "lean" does.
+            if batching == Batching() and self._variants.has_blocks:
+                return
+
+    def _candidates_by_block(self) -> Iterator[_Candidate]:
+        """Ever more blocks keep only what enters them."""
+        ways: list[MemoryPlan] = ["lean", "recompute"][self._options.batching.is_streamed :]  # type: ignore[assignment]
+        for memory, share, saves in itertools.product(ways, RECOMPUTED_SHARES, (False, True)):
+            is_allowed = self._call.target.config.memory in (None, memory)
+            if is_allowed and (split := self._variants.get(memory, False, saves, share)):
+                yield self._measure(split, memory, ordered=True)
 
     def _measure(self, split: Split, memory: MemoryPlan, ordered: bool) -> _Candidate:
         may_overlap = not ordered and self._call.target.platform == "gpu"
@@ -240,10 +281,17 @@ class _Planner:
             # A loop over batches also holds the sums, and a copy of the batch it is at.
             held += int(sum(map(bytes_of, batch)) * (batching.copies + 1)) + each_batch + 2 * vector
         working = working_bytes(each, target)
+        at_most = int(safety * working)
+        if self._adds_in_place(each, memory):
+            at_most = working_bytes(each, target, safety, is_added=True) + vector
+        elif has_blocks(each):
+            at_most = working_bytes(each, target, safety)
         overlaps = may_overlap and working <= self._tuned.largest_overlapping_bytes
         held += workspace_bytes(each) if overlaps else 0
         in_float32 = sum(map(bytes_of, split.stages.residuals))
         building = safety * max(0, working_bytes(once, target) - in_float32)
+        if has_blocks(once):
+            building = max(0, working_bytes(once, target, safety) - in_float32)
         trial: tuple[Graph, ...] = ()
         if split.trial is not None:
             convert = split.last.once.between(split.last.once.inputs, split.last.residuals)
@@ -252,14 +300,13 @@ class _Planner:
             trying = safety * max(working, working_bytes(trial[0], target)) + TRIAL_VECTORS * vector
             converted = sum(map(bytes_of, split.last.residuals))
             building = in_float32 - one_copy + max(building, converted + trying)
-        per_vector = per_exact_vector = int(safety * working) + vector
+        per_vector = per_exact_vector = at_most + vector
         if split.from_snapshot is not None:
-            per_exact_vector = (
-                int(SAFETY_IN_ORDER * working_bytes(split.from_snapshot, target)) + vector
-            )
-        held_for_product = held + self._space.joined_bytes  # which is cut into leaves
+            per_exact_vector = working_bytes(split.from_snapshot, target, SAFETY_IN_ORDER) + vector
+        # One program cuts all the leaves out of the flat vector at once.
+        held_for_product = held + (0 if has_blocks(each) else self._space.joined_bytes)
         return _Candidate(
-            split,
+            replace(split, context=context),
             memory,
             overlaps,
             once,
@@ -274,15 +321,24 @@ class _Planner:
             per_exact_vector,
         )
 
+    def _adds_in_place(self, each: Graph, memory: MemoryPlan) -> bool:
+        """Whether memory is short, and the vectors are so large that their leaves lie apart."""
+        is_large = bool(self._space.layout.apart) and self._options.batching == Batching()
+        return is_large and memory != "keep" and has_blocks(each)
+
     def _plan(self, chosen: _Candidate, passed_over: list[_Candidate]) -> Plan:
         split, is_half, target = chosen.split, chosen.split.is_half, self._call.target
         spare = self._limit - chosen.multiplying
+        adds_in_place = self._adds_in_place(chosen.each, chosen.memory)
         block_bytes = min(spare // 4, self._tuned.vector_block_bytes)
         block_size = min(_LARGEST_BLOCK, block_bytes // chosen.per_vector)
-        block_size = block_size if block_size >= 8 else 1
+        block_size = block_size if block_size >= 8 and not has_blocks(chosen.each) else 1
+        spare += 2 * self._space.vector_bytes * adds_in_place
         touched = chosen.residual_bytes + chosen.working
         is_long = touched >= self._tuned.long_product_bytes or (
-            chosen.each.multiplications({"conv_general_dilated"}) >= self._tuned.long_convolutions
+            has_blocks(chosen.each)
+            or chosen.each.multiplications({"conv_general_dilated"})
+            >= self._tuned.long_convolutions
         )
 
         notes = [
@@ -325,6 +381,7 @@ class _Planner:
             notes=tuple(notes),
             callbacks=callbacks_in(split.graph),
             has_long_products=is_long,
+            adds_in_place=adds_in_place,
         )
 
     def _refusal(self, least: _Candidate) -> str:

@@ -1,5 +1,7 @@
 """One product in one program, with nothing kept."""
 
+from dataclasses import replace
+
 import jax
 
 from hvp._compiler import pipeline
@@ -8,16 +10,20 @@ from hvp._compiler.config import Target
 from hvp._compiler.frontend.call import Call
 from hvp._compiler.frontend.objective import Ends, Objective, Results
 from hvp._compiler.ir.graph import Graph, Name
+from hvp._compiler.kernels.check import beside_checks
 from hvp._compiler.options import Options
 from hvp._compiler.plan.memory import (
+    RECOMPUTED_SHARES,
     SAFETY_WHEN_OVERLAPPING,
     working_bytes,
     workspace_bytes,
 )
 from hvp._params.space import Vector, rebuild
-from hvp._runtime.devices import to_device
+from hvp._runtime.devices import tied_sharding, to_device
+from hvp._runtime.scheduler import Job
 from hvp._runtime.tensors import in_the_form_of
 from hvp._runtime.types import PyTree
+from hvp._runtime.xla import is_top_level
 
 _SAFETY_AS_XLA_ORDERS = 2.0  # a factor on the estimate, since no barrier holds XLA to an order
 
@@ -53,9 +59,7 @@ def evaluate(
         if only is None:
             return _compiled(call, options, ends)
         whole, data = call.recall((None, *key), lambda: _compiled(call, options, ends))
-        graph = whole.graph
-        outputs = [*graph.outputs_named("value"), *graph.outputs_named(only)]
-        return Program(graph.between(graph.inputs, outputs)), data
+        return whole.only("value", only), data
 
     key, count = (ends.vector_types, options), len(vector)
     program, data = call.recall((only, *key), build)
@@ -64,14 +68,29 @@ def evaluate(
 
 
 def _compiled(call: Call, options: Options, ends: Ends) -> tuple[Program, list[jax.Array]]:
+    def jobs_of(found: tuple[Program, list[jax.Array]]) -> list[Job]:
+        arrays, is_called = [*found[1], *call.arrays], is_top_level() and call.target.devices == 1
+        return found[0].jobs(arrays, tied_sharding(arrays)) if is_called else []
+
+    return beside_checks(lambda: _planned(call, options, ends), jobs_of)
+
+
+def _planned(call: Call, options: Options, ends: Ends) -> tuple[Program, list[jax.Array]]:
     objective = Objective(call, options)
     for saves_memory in (False, True):
         context = objective.context(saves_memory=saves_memory)
         graph, target = objective.product(ends, context)[0], context.target
         if not context.findings.holds_large_matrices or _fits(graph, target, _SAFETY_AS_XLA_ORDERS):
             break
-    hoisted = pipeline.run(pipeline.LOOPS, graph, context)
-    graph = hoisted if hoisted is graph or _fits(hoisted, target) else graph
+    if context.findings.called_blocks:
+        for share in (0.0, *RECOMPUTED_SHARES):
+            context = replace(context, recomputed_share=share, is_ordered=share > 0)
+            hoisted = pipeline.run(pipeline.LOOPS, graph, context)
+            if _fits(hoisted, target, _SAFETY_AS_XLA_ORDERS):
+                break
+        graph = hoisted
+    elif (hoisted := pipeline.run(pipeline.LOOPS, graph, context)) is not graph:
+        graph = hoisted if _fits(hoisted, target) else graph
     is_small = working_bytes(graph, target) <= target.tuned.largest_overlapping_bytes
     program = Program(graph, context, overlaps_kernels=is_small and _fits(graph, target))
     return program, [to_device(item) for item in graph.closure]
@@ -79,4 +98,4 @@ def _compiled(call: Call, options: Options, ends: Ends) -> tuple[Program, list[j
 
 def _fits(graph: Graph, target: Target, safety: float = SAFETY_WHEN_OVERLAPPING) -> bool:
     held = sum(map(target.shares.bytes_of, graph.inputs)) + workspace_bytes(graph)
-    return held + safety * working_bytes(graph, target) <= target.memory
+    return held + working_bytes(graph, target, safety) <= target.memory

@@ -9,6 +9,7 @@ import jax
 from jax import lax
 
 from hvp._compiler.config import Target
+from hvp._compiler.ir.calls import is_block
 from hvp._compiler.ir.dependence import downstream
 from hvp._compiler.ir.graph import (
     Atom,
@@ -126,9 +127,9 @@ def _sharding(var: Atom) -> Any:
 
 
 def _pack(kept: Sequence[Atom], graph: Graph, target: Target) -> list[list[Atom]]:
-    """Group small residuals, since each argument of a call costs time. Matmuls need their own."""
+    """Group small residuals, since each argument costs time. Matmuls and blocks need their own."""
     producers = graph.producers()
-    matmuls = (eq for eq in graph.equations if eq.primitive.name in MATMULS)
+    matmuls = (eq for eq in graph.equations if eq.primitive.name in MATMULS or is_block(eq))
     operands = {viewed(var, producers) for eq in matmuls for var in variables(eq.invars)}
     packs: list[list[Atom]] = []
     unfilled: dict[Any, list[Atom]] = {}  # by dtype

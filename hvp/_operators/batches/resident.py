@@ -1,8 +1,9 @@
 """A curvature matrix over batches that stay on the device: one loop for each batch shape."""
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ from hvp._operators.blocks import Multiply, for_each, quadratics
 from hvp._operators.kronecker.squares import Visit
 from hvp._operators.sources import Compiled, Origin, keeps_inputs
 from hvp._params import vectors
-from hvp._params.space import Vector
+from hvp._params.space import Vector, zero_vector
 from hvp._problems.batches.batch import Batch
 from hvp._problems.batches.feeding import bytes_on_a_device, send, stack
 from hvp._problems.batches.problem import BatchProblem, Prepared
@@ -24,14 +25,17 @@ from hvp._runtime import processes
 from hvp._runtime.caches import jit
 from hvp._runtime.checksums import Condensed, checksums
 from hvp._runtime.types import PyTree
+from hvp._runtime.xla import is_top_level
+
+_QUEUED_BATCHES = 4
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class _Group:
-    """Batches of one shape. A residual that differs among them is stacked."""
+    """Batches of one shape. A residual that differs among them is stacked, or else listed."""
 
-    residuals: list[jax.Array]
+    residuals: list[Any]
     weights: jax.Array
     is_stacked: tuple[bool, ...] = field(metadata={"static": True})
     linear_part: LinearPart = field(metadata={"static": True})
@@ -40,13 +44,16 @@ class _Group:
         self, step: Callable[[PyTree, Multiply, jax.Array], PyTree], start: PyTree, is_exact: bool
     ) -> tuple[PyTree, PyTree]:
         """`lax.scan` of `step(carry, multiply, weight)`, where `multiply` is one batch's."""
-        common, stacked = (_only(self.residuals, self.is_stacked, flag) for flag in (False, True))
+        common, varying = (_only(self.residuals, self.is_stacked, flag) for flag in (False, True))
+        is_listed = [isinstance(x, list) for x in varying]
+        stacked, listed = (_only(varying, is_listed, flag) for flag in (False, True))
 
-        def advance(carry: PyTree, batch: tuple[list[jax.Array], jax.Array]) -> PyTree:
-            residuals = _merge(self.is_stacked, batch[0], common)
-            return step(carry, lambda v: self.linear_part(residuals, v, is_exact), batch[1])
+        def advance(carry: PyTree, batch: Sequence[jax.Array], turn: Any) -> PyTree:
+            weight, *own = batch
+            residuals = _merge(self.is_stacked, _merge(is_listed, _at(listed, turn), own), common)
+            return step(carry, lambda v: self.linear_part(residuals, v, is_exact), weight)
 
-        return jax.lax.scan(advance, start, (stacked, self.weights))
+        return _over_rows(advance, start, (self.weights, *stacked))
 
 
 @jax.tree_util.register_dataclass
@@ -93,6 +100,11 @@ class Resident(Compiled):
         """Raises MemoryError, before it allocates, if the batches do not fit."""
         groups, numbers = _group(problem, batches, options)
         space = problem.space
+        self.is_compiled = any(prepared.linearization.is_queued for prepared, _ in groups)
+        if self.is_compiled:  # A trial gives no weight to the batches that it does not compare.
+            numbers = [number for number in numbers if batches[number].weight]
+            groups = [(x, [batch for batch in y if batch.weight]) for x, y in groups]
+            groups = [(prepared, members) for prepared, members in groups if members]
         given = [stack([batch.weight for batch in members]) for _, members in groups]
         weights = _normalize(given, problem.is_mean, space.dtype)
         self._groups, summaries, errors, kept = [], [], [], []
@@ -103,7 +115,9 @@ class Resident(Compiled):
             linearization = prepared.linearization
             columns = zip(*(batch.arrays for batch in members), strict=True)
             stacked = [stack(leaves, members[0].sharding) for leaves in columns]
-            error, values, summary, computed = _linearize_all(
+            error, values, summary, computed = (
+                _scan_batches if self.is_compiled else _linearize_all
+            )(
                 linearization,
                 len(space.piece_shapes),
                 prepared.before,
@@ -151,13 +165,13 @@ class Resident(Compiled):
         return ledger.contents()
 
     def multiply(self, given: Vector, is_block: bool) -> Vector:
-        return for_each(self._product, given, is_block, self.block_size)
+        return for_each(self._product, given, is_block, self.block_size, not is_top_level())
 
     def _product(self, vector: Vector) -> Vector:
         def add(total: Vector, multiply: Multiply, weight: jax.Array) -> tuple[Vector, None]:
             return _add(total, weight, multiply(vector)), None
 
-        total = self.space.zeros()
+        total = zero_vector(self.space) if is_top_level() else self.space.zeros()
         for group in self._groups:
             total, _ = group.scan(add, total, self.is_exact)
         return self.space.follow(total, self.gradient)
@@ -168,8 +182,8 @@ class Resident(Compiled):
 
     def batch_quadratics(self, block: Vector) -> tuple[jax.Array, jax.Array]:
         def measure(carry: None, multiply: Multiply, weight: jax.Array) -> tuple[None, jax.Array]:
-            values = quadratics(block, for_each(multiply, block, True, self.block_size))
-            return None, jnp.where(weight == 0, 0, values)
+            products = for_each(multiply, block, True, self.block_size, not is_top_level())
+            return None, _unless_weightless(weight, quadratics(block, products))
 
         values = [group.scan(measure, None, self.is_exact)[1] for group in self._groups]
         return jnp.concatenate(values), jnp.concatenate([group.weights for group in self._groups])
@@ -197,6 +211,34 @@ def _group(
     return list(groups.values()), [x for members in numbers.values() for x in members]
 
 
+def _over_rows(
+    advance: Callable[[PyTree, Sequence[jax.Array], Any], PyTree], start: PyTree, stacks: Vector
+) -> tuple[PyTree, PyTree]:
+    """`lax.scan`, which also hands over the turn. Outside a trace, the host runs the loop."""
+    turns = np.arange(len(stacks[0]), dtype=np.int32)
+    if not is_top_level():
+        return jax.lax.scan(lambda carry, x: advance(carry, *x), start, (stacks, turns))
+    found = []
+    for turn in turns:
+        start, row = advance(start, _one_batch(stacks, jax.device_put(turn)), turn)
+        found.append(row)
+        if len(found) % _QUEUED_BATCHES == 0:  # or a CPU would allocate for all batches at once
+            jax.block_until_ready(start)
+    return start, jax.tree.map(lambda *rows: stack(rows), *found)
+
+
+def _at(lists: Sequence[Any], turn: Any) -> Sequence[jax.Array]:
+    if not lists or is_top_level():
+        return [items[turn] for items in lists]
+    return jax.lax.switch(turn, [lambda row=row: row for row in zip(*lists, strict=True)])
+
+
+@jit
+def _unless_weightless(weight: jax.Array, values: jax.Array) -> jax.Array:
+    return jnp.where(weight == 0, 0, values)
+
+
+@functools.partial(jit, donate_argnums=0)
 def _add(total: PyTree, weight: jax.Array, term: PyTree) -> PyTree:
     # Under jit a batch without weight cannot be left out beforehand, and its mean may be NaN.
     return jax.tree.map(lambda t, x: t + jnp.where(weight == 0, 0, weight * x), total, term)
@@ -222,23 +264,26 @@ def _scan_batches(
     weights: jax.Array,
 ) -> tuple[jax.Array | None, jax.Array, PyTree, list[jax.Array]]:
     """The worst float16 error, the values, the weighted value and gradient, and the residuals."""
-    varying = linearization.varying
+    varying, listed = linearization.varying, list[list[jax.Array]]()
 
-    def linearize(arrays: list[jax.Array]) -> tuple[PyTree, list[jax.Array], PyTree]:
+    def linearize(arrays: Sequence[jax.Array]) -> tuple[PyTree, list[jax.Array], PyTree]:
         error, value, gradient, residuals = linearization.run_once(
             [*before, *arrays, *after], pieces
         )
         summary = (value.astype(weights.dtype), gradient)
         return summary, _only(residuals, varying, False), (error, _only(residuals, varying, True))
 
-    def advance(carry: PyTree, batch: tuple[list[jax.Array], jax.Array]) -> PyTree:
-        summary, common, own = linearize(batch[0])
-        return (_add(carry[0], batch[1], summary), common), (summary[0], *own)
+    def advance(carry: PyTree, batch: Sequence[jax.Array], turn: Any) -> PyTree:
+        summary, common, (error, own) = linearize(batch[1:])
+        if is_top_level():
+            listed.append(own)
+        total = _add(carry[0] or _zeros_like(summary), batch[0], summary)
+        return (total, common), (summary[0], error, None if listed else own)
 
-    start = jax.tree.map(jnp.zeros_like, linearize([leaf[0] for leaf in stacked])[:2])
-    (summary, common), (values, errors, own) = jax.lax.scan(advance, start, (stacked, weights))
-    error = None if errors is None else errors.max()
-    return error, values, summary, _merge(varying, own, common)
+    start = (None,) if is_top_level() else _zeros_like(linearize([x[0] for x in stacked])[:2])
+    (summary, common), (values, errors, own) = _over_rows(advance, start, (weights, *stacked))
+    own = list(map(list, zip(*listed, strict=True))) if listed else own
+    return None if errors is None else errors.max(), values, summary, _merge(varying, own, common)
 
 
 def _shares(weights: list[jax.Array], is_mean: bool, dtype: np.dtype) -> list[jax.Array]:
@@ -247,6 +292,7 @@ def _shares(weights: list[jax.Array], is_mean: bool, dtype: np.dtype) -> list[ja
     return [part / total for part in weights]
 
 
+_zeros_like = jit(lambda tree: jax.tree.map(jnp.zeros_like, tree))
 _one_batch = jit(vectors.row)
 _linearize_all = jit(_scan_batches, static_argnums=(0, 1))
 _normalize = jit(_shares, static_argnums=(1, 2))

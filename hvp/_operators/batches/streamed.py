@@ -7,7 +7,7 @@ import collections
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -29,7 +29,7 @@ from hvp._runtime import processes
 from hvp._runtime.caches import jit
 from hvp._runtime.devices import to_device
 from hvp._runtime.types import PyTree
-from hvp._runtime.xla import is_traced
+from hvp._runtime.xla import is_top_level, is_traced
 
 _IN_FLIGHT = 2  # batches; the next one is loaded and sent while the device works on these
 
@@ -260,13 +260,14 @@ class Streamed(Compiled):
         return _divide(tree, to_device(np.array(self._passes.divisor, self.space.dtype)))
 
 
+@functools.partial(jit, donate_argnums=0)
 def _accumulate(total: PyTree, weight: jax.Array, term: PyTree) -> PyTree:
     return jax.tree.map(lambda t, x: t + weight * x.astype(t.dtype), total, term)
 
 
 def _gradient_step(batch: Sent, total: PyTree) -> tuple[PyTree, Digest]:
     _, value, gradient, _ = batch.linearization.run_once(batch.inputs, len(total[1]))
-    return _accumulate(total, batch.weight, (value, gradient)), Digest(value, batch.checksum())
+    return _accumulate(total, batch.weight, (value, gradient)), Digest(value, _checksum(batch))
 
 
 def _product(batch: Sent, how: _ProductKind, v: Vector) -> tuple[Vector, Digest]:
@@ -275,8 +276,8 @@ def _product(batch: Sent, how: _ProductKind, v: Vector) -> tuple[Vector, Digest]
     def multiply(vector: Vector) -> Vector:
         return batch.linearization.each(residuals, vector, how.is_exact)
 
-    value, *product = for_each(multiply, v, how.is_block, how.block_size)
-    return tuple(product), Digest(value.ravel()[0], batch.checksum())
+    value, *product = for_each(multiply, v, how.is_block, how.block_size, not is_top_level())
+    return tuple(product), Digest(_first(value), _checksum(batch))
 
 
 def _product_step(
@@ -295,9 +296,16 @@ def _summary_of_nothing(space: Space) -> tuple[jax.Array, Vector]:
     return jnp.zeros((), space.dtype), space.zeros()
 
 
-_add_gradient = jit(_gradient_step, donate_argnums=1)
-_add_product = jit(_product_step, static_argnums=1, donate_argnums=3)
-_quadratics = jit(_quadratics_step, static_argnums=1)
+def _one_program(step: Callable[..., PyTree], **options: Any) -> Callable[..., PyTree]:
+    """`jit`, unless the host queues the batch's blocks."""
+    jitted = jit(step, **options)
+    return lambda batch, *more: (step if batch.linearization.is_queued else jitted)(batch, *more)
+
+
+_add_gradient = _one_program(_gradient_step, donate_argnums=1)
+_add_product = _one_program(_product_step, static_argnums=1, donate_argnums=3)
+_quadratics = _one_program(_quadratics_step, static_argnums=1)
+_first = jit(lambda values: values.ravel()[0])
 _zero_summary = jit_on_mesh(_summary_of_nothing)
 _zeros_like = jit_on_mesh(lambda space, v: space.constrain(tuple(map(jnp.zeros_like, v))))
 _divide = jit(lambda tree, divisor: jax.tree.map(lambda x: x / divisor, tree))

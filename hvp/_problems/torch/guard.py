@@ -172,7 +172,7 @@ class Guard(Generic[Result]):
     def _try(self, untried: list[_Untried], bounds: list[Bound]) -> None:
         def evidence_of(params: PyTree, chosen: list[Bound]) -> Evidence:
             given = _Loader(chosen.__iter__) if self._is_streamed else chosen
-            return self._build(self._binder, params, given).evidence()
+            return self._build(self._binder, params, given).evidence()._replace(gradient=())
 
         if untried:
             self._trials.run(untried, bounds, evidence_of)

@@ -1,5 +1,7 @@
 """A PyTorch loss as a `Problem`: by translation where that is right, and else by PyTorch itself."""
 
+import contextlib
+import gc
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -30,6 +32,8 @@ from hvp._runtime.frames import caller_level
 from hvp._runtime.tensors import share_the_gpu
 from hvp._runtime.types import Function, PyTree, Wrt
 from hvp._runtime.xla import is_top_level
+
+_NEVER = 2**30
 
 _limits: Recent[int] = Recent(16)  # by device
 
@@ -96,7 +100,8 @@ class TorchProblem:
         options, reason = self._given_options, None
         if options.method != "pytorch":
             try:
-                return self._translated(passes, build, data)
+                with _no_full_collections():
+                    return self._translated(passes, build, data)
             except Untranslatable as error:
                 reason = str(error)  # Raised outside the handler, the next error holds no memory.
 
@@ -145,6 +150,20 @@ class TorchProblem:
             limit = _limits.get(device) or limit
             self._options = replace(options, memory_limit=limit)
         return self._options
+
+
+@contextlib.contextmanager
+def _no_full_collections() -> Iterator[None]:
+    """With PyTorch and a model loaded, each takes Python a quarter of a second."""
+    before = gc.get_threshold()
+    if before[2] == _NEVER:  # Another thread is building too, and will put it back.
+        yield
+        return
+    gc.set_threshold(*before[:2], _NEVER)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
 
 
 class _BoundBatches(BatchProblem):

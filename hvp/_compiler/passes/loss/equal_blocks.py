@@ -5,13 +5,14 @@ from jax import lax
 
 from hvp._compiler.ir.dependence import dependents
 from hvp._compiler.ir.editor import Draft, Editor
-from hvp._compiler.ir.graph import Atom, Equation, Graph, Operand, is_inexact, variables
+from hvp._compiler.ir.graph import Atom, Equation, Graph, Operand, is_inexact, size_of, variables
 from hvp._compiler.ir.interpreter import Interpreter
-from hvp._compiler.ir.primitives import FUSIBLE, MOVES
+from hvp._compiler.ir.primitives import FUSIBLE, MATMULS, MOVES
 from hvp._compiler.passes.context import Context
 from hvp._compiler.regions.repeats import Run, find_runs
 
 _UNROUNDED = MOVES | {"select_n", "convert_element_type"}
+_MULTIPLICATIONS_FOR_A_WEIGHT = 128  # that take as long as moving it
 
 
 def roll(graph: Graph, context: Context) -> Graph:
@@ -19,19 +20,35 @@ def roll(graph: Graph, context: Context) -> Graph:
     if graph.has_mutable_state or context.target.devices > 1:
         return graph
     found = find_runs(graph, dependents(graph, graph.moving), tuned.fewest_equal_blocks)
-    if not (runs := [run for run in found if _pays(run, context)]):
+    found = [run for run in found if run.stop - run.places[0] >= tuned.fewest_rolled_equations]
+    queued = frozenset(len(run.places) for run in found if _is_worth_queueing(run, context))
+    if not (runs := [x for x in found if len(x.places) in queued or _is_worth_a_scan(x, context)]):
         return graph
     rolled = _Roller(runs).edit(graph)
-    context.findings.stacks_weights = True
+    context.findings.called_blocks |= queued
+    context.findings.stacks_weights |= any(len(run.places) not in queued for run in runs)
     for run in runs:
         context.note(f"{len(run.places)} equal blocks handled as one", run.stop)
     return rolled
 
 
-def _pays(run: Run, context: Context) -> bool:
+def _is_worth_queueing(run: Run, context: Context) -> bool:
+    """A recurrence would lose the passes that only an outermost loop gets."""
+    block, smallest = (
+        Graph((), tuple(run.equations), ()),
+        context.target.tuned.smallest_queued_block,
+    )
+    weights = sum(size_of(var) for var in run.own) * _MULTIPLICATIONS_FOR_A_WEIGHT
+    is_large = block.multiplications(MATMULS) + weights >= smallest
+    return context.is_queued and is_large and not block.contains("scan")
+
+
+def _is_worth_a_scan(run: Run, context: Context) -> bool:
+    """A scan stacks the weights, and only "keep" copies them anyway."""
     tuned, block = context.target.tuned, Graph((), tuple(run.equations), ())
     is_slow = block.multiplications({"conv_general_dilated"}) >= tuned.long_convolutions
-    return not is_slow and run.stop - run.places[0] >= tuned.fewest_rolled_equations
+    is_long = len(run.places) >= tuned.fewest_scanned_blocks
+    return context.memory == "keep" and is_long and not is_slow
 
 
 class _Roller(Editor):

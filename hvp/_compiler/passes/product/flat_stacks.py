@@ -19,7 +19,7 @@ _SHORTEST_CHUNK = 4  # entries, each of which needs an index
 
 
 def move_at_once(graph: Graph, context: Context) -> Graph:
-    fewest = context.target.tuned.fewest_equal_blocks
+    fewest = context.target.tuned.fewest_scanned_blocks
     steps = (x for x in graph.equations if x.primitive.name in ("stack", "unstack"))
     if context.target.devices > 1 or all(len(x.invars) + len(x.outvars) <= fewest for x in steps):
         return graph

@@ -15,11 +15,14 @@ from hvp._compiler.ir.graph import Atom, Equation, Graph, Operand, size_of, vari
 from hvp._compiler.ir.interpreter import Interpreter, evaluate
 from hvp._compiler.ir.primitives import FUSIBLE, MATMULS, VIEWS, consists_of
 from hvp._compiler.passes.context import Context
+from hvp._compiler.regions.parts import has_blocks
 
 _LONGEST_RECIPE = 48  # equations
 
 
 def hold_to_order(graph: Graph, context: Context) -> Graph:
+    if has_blocks(graph):
+        return graph  # The back end orders each of its parts.
     is_tied = bool(graph.vector) and context.memory != "keep"
     return _Orderer(context, is_tied).edit(graph) if context.is_ordered or is_tied else graph
 
