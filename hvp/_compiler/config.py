@@ -63,7 +63,7 @@ class Thresholds(NamedTuple):
     fewest_equal_blocks: int = 3
     fewest_rolled_equations: int = 200
     # The host cannot queue smaller blocks as fast as they run. Enough of those become one scan.
-    smallest_queued_block: float = 2**32  # multiplications
+    smallest_queued_block: float = 2**33  # multiplications
     fewest_scanned_blocks: float = 9
     # XLA gives the sums of such columns too few threads, and splits only those above the last.
     fewest_column_entries: int = 2**18

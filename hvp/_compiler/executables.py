@@ -23,7 +23,7 @@ from hvp._compiler.regions.parts import parts_of
 from hvp._runtime.caches import Recent, light_jit
 from hvp._runtime.devices import devices_of, tied_sharding
 from hvp._runtime.scheduler import Job, compile_ahead
-from hvp._runtime.xla import QUEUED, UNTIMED_ON_A_GPU, WITHOUT_LOOPS, Jitted, is_top_level
+from hvp._runtime.xla import UNTIMED_ON_A_GPU, WITHOUT_LOOPS, Jitted, is_top_level
 
 _WORTH_TIMING = ("conv_general_dilated",)
 
@@ -38,7 +38,6 @@ class Settings(NamedTuple):
     overlaps_kernels: bool
     is_timed: bool
     consumed: tuple[int, ...] = ()  # the places of the arguments whose memory it may take
-    is_part: bool = False
 
 
 class Executable:
@@ -48,7 +47,6 @@ class Executable:
 
         options = {} if graph.contains("scan", "while") else dict(WITHOUT_LOOPS)
         options |= {} if settings.is_timed else UNTIMED_ON_A_GPU
-        options |= QUEUED if settings.is_part else {}
         self.graph = graph
         self.run = Jitted(
             program, settings.overlaps_kernels, options, donate_argnums=settings.consumed
@@ -143,7 +141,7 @@ def queue_of(
         # Timed programs compile one at a time, and XLA's first choice of a matmul is good.
         has_choices = part.contains(*_WORTH_TIMING)
         is_timed = (settings.is_timed and has_choices) or context.target.device.platform != "gpu"
-        return executable_of(part, context, Settings(False, is_timed, consumed, True))
+        return executable_of(part, context, Settings(False, is_timed, consumed))
 
     def places(atoms: Sequence[Atom]) -> tuple[int, ...]:
         return tuple(numbers.setdefault(atom, len(numbers)) for atom in atoms)

@@ -39,7 +39,7 @@ from hvp._compiler.passes.product import (
     stacks,
     transposes,
 )
-from hvp._compiler.passes.stage import column_sums, float16, order
+from hvp._compiler.passes.stage import between_blocks, column_sums, float16, order
 
 
 class Pass(NamedTuple):
@@ -96,13 +96,16 @@ LOOPS = (
     Pass("block-calls", block_calls.call_each_block, lambda c: bool(c.findings.called_blocks)),
     # A large matmul holds its result for all steps at once.
     Pass("recurrences", recurrences.hoist_matmuls, lambda c: c.memory in ("keep", None)),
-    Pass("stacks", stacks.stack_the_least, lambda c: c.is_kept),
+    Pass("stacks", stacks.stack_the_least, lambda c: c.is_kept or c.findings.stacks_weights),
     Pass("flat-stacks", flat_stacks.move_at_once, lambda c: c.findings.stacks_weights),
 )
 
 # The planner now cuts the product into stages: what runs once, and what runs for each vector.
 FLOAT16 = (Pass("float16", float16.narrow),)
-ORDER = (Pass("order", order.hold_to_order),)
+ORDER = (
+    Pass("between-blocks", between_blocks.hand_over_the_least),
+    Pass("order", order.hold_to_order),
+)
 BACKEND = (Pass("column-sums", column_sums.set_apart, lambda c: c.is_gpu),)
 
 _ALL = PREPARE + LOSS + PRODUCT + LOOPS + FLOAT16 + ORDER + BACKEND

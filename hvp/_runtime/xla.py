@@ -29,8 +29,6 @@ OVERLAPPING: dict[str, Any] = {"xla_gpu_command_buffer_scheduling_mode": "CONCUR
 # To merge matmuls that share an operand, XLA copies their other operands together. Beyond this size
 # that costs more than the launch it saves, except in a loop, where the copy can be made once.
 WITHOUT_LOOPS: dict[str, Any] = {"xla_gpu_dot_merger_threshold_mb": 4}
-# A block's program meets each layer's arrays, and XLA records its matmuls anew for other arrays.
-QUEUED: dict[str, Any] = {}
 
 # A program with one of the next two is untimed, and so may compile beside others.
 UNTIMED: dict[str, Any] = {"xla_gpu_autotune_level": 0}  # which makes convolutions slow
@@ -41,6 +39,7 @@ UNTIMED_ON_A_GPU: dict[str, Any] = {
     "xla_disable_hlo_passes": OPTIONS["xla_disable_hlo_passes"]
     + ",scatter_determinism_expander,scatter_expander",
 }
+_NO_DONATION: dict[str, Any] = {"donate_argnums": ()}
 
 _verdicts: dict[str, bool] = {}  # whether XLA knows an option
 _lock = threading.Lock()
@@ -95,7 +94,7 @@ class Jitted:
             options = {} if overlaps is None else chosen
             function = self._plain if overlaps is None else self._announced
             # An eager `vmap` or `grad` would act on a donation, though it still needs the array.
-            given = self._jit_options | ({"donate_argnums": ()} if overlaps is None else {})
+            given = self._jit_options | (_NO_DONATION if overlaps is None else {})
             jitted = jax.jit(function, compiler_options=known(options), **given)
             self._variants[overlaps] = jitted
         return self._variants[overlaps]
@@ -118,7 +117,7 @@ def known(options: dict[str, Any]) -> dict[str, Any] | None:
     """XLA refuses options that it does not know, and any release may drop one."""
     with _lock:
         # A trial takes a tenth of a second on a GPU, so the first one covers the usual options.
-        usual = OPTIONS | OVERLAPPING | WITHOUT_LOOPS | QUEUED | UNTIMED | UNTIMED_ON_A_GPU
+        usual = OPTIONS | OVERLAPPING | WITHOUT_LOOPS | UNTIMED | UNTIMED_ON_A_GPU
         if not _verdicts and _compiles_with(usual | {"xla_disable_hlo_passes": ""}):
             _verdicts.update(dict.fromkeys(usual, True))
         for name in options.keys() - _verdicts:

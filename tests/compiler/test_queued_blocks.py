@@ -14,7 +14,16 @@ from hvp._operators import interface
 from hvp._params import layout
 from models import gpt
 from tests.compiler.cases import quick_and_system
-from tests.compiler.test_equal_blocks import LOSSES, X, checked, dense, layer, parameters, rolled
+from tests.compiler.test_equal_blocks import (
+    LOSSES,
+    Loader,
+    X,
+    checked,
+    dense,
+    layer,
+    parameters,
+    rolled,
+)
 from tests.oracles import (
     dense_hessian,
     error,
@@ -152,15 +161,10 @@ def test_the_results_have_buffers_of_their_own():
     assert error(first, expected) < 2e-3
 
 
-class Loader:
-    def __iter__(self):
-        return iter(BATCHES)
-
-
 @pytest.mark.parametrize("kind", quick_and_system(["keep"], ["recompute", "loader"]))
 def test_batches_share_the_blocks_programs(kind, configure, compilations):
     configure(memory=None if kind == "loader" else kind)
-    batches = Loader() if kind == "loader" else BATCHES
+    batches = Loader(BATCHES) if kind == "loader" else BATCHES
     H = hvp.Hessian.from_batches(PLAIN, PARAMS, batches, precision="highest")
     whole = np.concatenate(BATCHES)
     expected = exact_product(PLAIN, PARAMS, V, whole)
@@ -171,7 +175,7 @@ def test_batches_share_the_blocks_programs(kind, configure, compilations):
     assert error((H @ np.stack([V, 2 * V], 1))[:, 1], 2 * expected) < 2e-5
     found = hvp.trace(H, rtol=1.0)
     assert not programs_among(compilations)
-    configure(smallest_queued_block=np.inf)
+    configure(off=frozenset({"equal-blocks"}))
     plain = hvp.trace(
         hvp.Hessian.from_batches(PLAIN, PARAMS, batches, precision="highest"), rtol=1.0
     )

@@ -32,7 +32,7 @@ SAFETY_IN_ORDER = 1.15
 SAFETY_WHEN_OVERLAPPING = 3.5
 _CUBLAS_WORKSPACE = 32 * 2**20
 
-RECOMPUTED_SHARES = (0.25, 0.5, 0.75, 1.0)  # of a run of blocks, in the order in which to try them
+RECOMPUTED_SHARES = tuple(eighths / 8 for eighths in range(1, 9))  # of a run of blocks
 
 
 def workspace_bytes(graph: Graph) -> int:

@@ -68,8 +68,9 @@ class Split:
 class Variants:
     """Each is traced when it is first asked for."""
 
-    def __init__(self, objective: Objective, precision: Precision, is_streamed: bool) -> None:
-        self._objective, self._precision, self._is_streamed = objective, precision, is_streamed
+    def __init__(self, objective: Objective, precision: Precision, batching: Batching) -> None:
+        self._objective, self._precision = objective, precision
+        self._is_streamed, self._is_one_batch = batching.is_streamed, batching == Batching()
         self._traced, self._with_loops = functools.cache(self._trace), functools.cache(self._loops)
         self.get = functools.cache(self._split)
         self.has_blocks = False  # in any variant so far
@@ -79,8 +80,10 @@ class Variants:
             found = self._traced("keep", saves_memory)
             if not found[2].findings.stacks_weights:
                 return found
+        # Over batches, less is kept because there are many, and not because one is large.
+        may_stack = memory == "keep" or not self._is_one_batch
         context = self._objective.context(
-            precision=self._precision, memory=memory, saves_memory=saves_memory
+            precision=self._precision, memory=memory, saves_memory=saves_memory, may_stack=may_stack
         )
         return *self._objective.product(Ends.of(self._objective.call.space), context), context
 
@@ -178,7 +181,7 @@ class _Planner:
         self._precision = None if call.space.dtype == "float64" else options.precision
         self._limit = options.memory_limit or call.target.memory
         self._objective, self._tuned = Objective(call, options), call.target.tuned
-        self._variants = Variants(self._objective, self._precision, options.batching.is_streamed)
+        self._variants = Variants(self._objective, self._precision, options.batching)
 
     def choose(self) -> tuple[Linearization, list[jax.Array]]:
         tried = []
@@ -283,7 +286,8 @@ class _Planner:
         working = working_bytes(each, target)
         at_most = int(safety * working)
         if self._adds_in_place(each, memory):
-            at_most = working_bytes(each, target, safety, is_added=True) + vector
+            in_flight = 2 * max(self._space.piece_bytes)
+            at_most = working_bytes(each, target, safety, is_added=True) + vector + in_flight
         elif has_blocks(each):
             at_most = working_bytes(each, target, safety)
         overlaps = may_overlap and working <= self._tuned.largest_overlapping_bytes

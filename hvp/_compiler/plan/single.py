@@ -78,14 +78,14 @@ def _compiled(call: Call, options: Options, ends: Ends) -> tuple[Program, list[j
 def _planned(call: Call, options: Options, ends: Ends) -> tuple[Program, list[jax.Array]]:
     objective = Objective(call, options)
     for saves_memory in (False, True):
-        context = objective.context(saves_memory=saves_memory)
+        context = objective.context(saves_memory=saves_memory, may_stack=is_top_level())
         graph, target = objective.product(ends, context)[0], context.target
         if not context.findings.holds_large_matrices or _fits(graph, target, _SAFETY_AS_XLA_ORDERS):
             break
     if context.findings.called_blocks:
         for share in (0.0, *RECOMPUTED_SHARES):
             context = replace(context, recomputed_share=share, is_ordered=share > 0)
-            hoisted = pipeline.run(pipeline.LOOPS, graph, context)
+            hoisted = pipeline.run(pipeline.LOOPS + pipeline.ORDER, graph, context)
             if _fits(hoisted, target, _SAFETY_AS_XLA_ORDERS):
                 break
         graph = hoisted

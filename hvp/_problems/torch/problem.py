@@ -137,9 +137,11 @@ class TorchProblem:
         """With a limit of the memory that PyTorch and other programs have left, found once."""
         (device,) = jax.tree.leaves(params)[0].devices()
         options = self._given_options
-        if options.memory_limit or device.platform != "gpu" or not torch.cuda.is_initialized():
+        if device.platform != "gpu" or not torch.cuda.is_initialized():
             return options
         torch.cuda.empty_cache()
+        if options.memory_limit:
+            return options
         if self._options is None:
             own = (device.memory_stats() or {}).get("pool_bytes", 0)
             left = int(0.9 * (torch.cuda.mem_get_info(device.local_hardware_id)[0] + own))

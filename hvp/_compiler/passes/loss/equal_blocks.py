@@ -5,14 +5,24 @@ from jax import lax
 
 from hvp._compiler.ir.dependence import dependents
 from hvp._compiler.ir.editor import Draft, Editor
-from hvp._compiler.ir.graph import Atom, Equation, Graph, Operand, is_inexact, size_of, variables
+from hvp._compiler.ir.graph import (
+    Atom,
+    Equation,
+    Graph,
+    Operand,
+    bytes_of,
+    is_inexact,
+    size_of,
+    variables,
+)
 from hvp._compiler.ir.interpreter import Interpreter
 from hvp._compiler.ir.primitives import FUSIBLE, MATMULS, MOVES
 from hvp._compiler.passes.context import Context
 from hvp._compiler.regions.repeats import Run, find_runs
 
 _UNROUNDED = MOVES | {"select_n", "convert_element_type"}
-_MULTIPLICATIONS_FOR_A_WEIGHT = 128  # that take as long as moving it
+_WORK_FOR_A_WEIGHT = 128  # multiplications, which take as long as moving it
+_SHARE_FOR_STACKS = 1 / 32  # of the memory limit
 
 
 def roll(graph: Graph, context: Context) -> Graph:
@@ -33,22 +43,24 @@ def roll(graph: Graph, context: Context) -> Graph:
 
 
 def _is_worth_queueing(run: Run, context: Context) -> bool:
-    """A recurrence would lose the passes that only an outermost loop gets."""
-    block, smallest = (
-        Graph((), tuple(run.equations), ()),
-        context.target.tuned.smallest_queued_block,
-    )
-    weights = sum(size_of(var) for var in run.own) * _MULTIPLICATIONS_FOR_A_WEIGHT
-    is_large = block.multiplications(MATMULS) + weights >= smallest
-    return context.is_queued and is_large and not block.contains("scan")
+    tuned, block = context.target.tuned, Graph((), tuple(run.equations), ())
+    if not context.is_queued or block.contains("scan"):
+        return False  # A recurrence would lose the passes that only an outermost loop gets.
+    if len(run.places) >= tuned.fewest_scanned_blocks and not context.may_stack:
+        return True  # Only queued blocks can be computed again.
+    work = block.multiplications(MATMULS) + sum(map(size_of, run.own)) * _WORK_FOR_A_WEIGHT
+    calls = 1 if context.is_kept else 2
+    return work >= calls * tuned.smallest_queued_block
 
 
 def _is_worth_a_scan(run: Run, context: Context) -> bool:
-    """A scan stacks the weights, and only "keep" copies them anyway."""
     tuned, block = context.target.tuned, Graph((), tuple(run.equations), ())
     is_slow = block.multiplications({"conv_general_dilated"}) >= tuned.long_convolutions
+    # Only "keep" copies the weights anyway, and has another plan to fall back on.
+    stacks = len(run.places) * sum(map(bytes_of, run.own))
+    fits = context.memory == "keep" or stacks <= context.target.memory * _SHARE_FOR_STACKS
     is_long = len(run.places) >= tuned.fewest_scanned_blocks
-    return context.memory == "keep" and is_long and not is_slow
+    return context.may_stack and is_long and fits and not is_slow
 
 
 class _Roller(Editor):

@@ -37,7 +37,7 @@ def stack_the_least(graph: Graph, context: Context) -> Graph:
 
 def restack(graph: Graph, context: Context) -> Graph:
     """The graph with its outermost scans as open loops, which stack only what the plan keeps."""
-    joined = _Joined(graph, downstream(graph, graph.vector))
+    joined = _Joined(graph, downstream(graph, graph.vector), context.findings.called_blocks)
     live = set(variables(graph.outputs))
     equations = []
     for equation in reversed(joined.equations):
@@ -74,8 +74,9 @@ class _Joined:
     before that one, which the linearization can run once for all products.
     """
 
-    def __init__(self, graph: Graph, tangents: set[Atom]) -> None:
+    def __init__(self, graph: Graph, tangents: set[Atom], called: frozenset[int]) -> None:
         self._tangents = tangents  # those of a step join them
+        self._called = called
         self._new_variable = gensym()
         self._step_equations: list[Equation] = []
         self._computed: dict[Hashable, list[Atom]] = {}
@@ -133,6 +134,9 @@ class _Joined:
             self._stacks[step] = stack
             self._varying.add(step)
             self._tangents.update([step] * (stack in self._tangents))
+            if stack.aval.shape[0] in self._called:  # Each call reads its block's weights in place.
+                self._stacked_for_products.add(step)
+                self._stacked_for_any.add(step)
         return self._steps[stack]
 
     def _add_steps(self, body: Graph, names: dict[Atom, Atom]) -> list[Equation]:
