@@ -92,10 +92,10 @@ def measure(loss: Callable[..., Any], model: Any, *args: Any) -> Iterator[dict[s
             "plan": [H.plan.memory, *H.plan.rewrites, *H.plan.notes],
         }
         del H, multiply
-        yield row | {"again_seconds": _seconds_to_build_again(loss, model, args, precision)}
+        yield row | {"again_seconds": seconds_to_build_again(loss, model, args, precision)}
 
 
-def _seconds_to_build_again(
+def seconds_to_build_again(
     loss: Callable[..., Any], model: Any, args: tuple[Any, ...], precision: Any
 ) -> float:
     """The median over some steps of an optimizer, on a copy of the model."""

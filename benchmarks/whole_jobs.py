@@ -4,7 +4,8 @@
     python -m benchmarks.whole_jobs smollm2 mixed --layers 4 --batch 1 --length 64
 
 The models have the shapes of well-known ones, and random weights. PyTorch keeps the gradient's
-graph, takes 60 plain Lanczos steps, and does not check that they converged.
+graph, takes 60 plain Lanczos steps, and does not check that they converged. "again" is the
+time to build the operator after a step of an optimizer.
 """
 
 import argparse
@@ -20,6 +21,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import hvp
 from benchmarks.cold_start import largest_by_lanczos
 from benchmarks.timing import milliseconds
+from benchmarks.torch_modules import seconds_to_build_again
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -113,6 +115,10 @@ def measure(method: Any, loss: Callable[..., Any], model: Any, *args: Any) -> It
         top["plan"] = [H.plan.memory, *H.plan.rewrites, *H.plan.notes]
     yield {"stage": "top five", "seconds": time.perf_counter() - start} | top
     yield {"stage": "product", "ms": milliseconds(lambda: finished(multiply(v)))}
+    if method != "pytorch":
+        del H, found
+        multiply = v = None  # type: ignore[assignment]
+        yield {"stage": "again", "seconds": seconds_to_build_again(loss, model, args, method)}
 
 
 def parser_with(description: str | None) -> argparse.ArgumentParser:

@@ -96,7 +96,7 @@ LOOPS = (
     Pass("block-calls", block_calls.call_each_block, lambda c: bool(c.findings.called_blocks)),
     # A large matmul holds its result for all steps at once.
     Pass("recurrences", recurrences.hoist_matmuls, lambda c: c.memory in ("keep", None)),
-    Pass("stacks", stacks.stack_the_least, lambda c: c.is_kept or c.findings.stacks_weights),
+    Pass("stacks", stacks.stack_the_least, lambda c: c.is_kept),
     Pass("flat-stacks", flat_stacks.move_at_once, lambda c: c.findings.stacks_weights),
 )
 

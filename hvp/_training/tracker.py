@@ -18,6 +18,7 @@ from hvp._params.space import Space
 from hvp._problems.options import read_options
 from hvp._results.status import Status, warn
 from hvp._runtime.caches import jit
+from hvp._runtime.devices import tied_sharding
 from hvp._runtime.tensors import is_from_pytorch, share_the_gpu, to_arrays
 from hvp._runtime.types import Function, Key, PyTree, Wrt
 from hvp._solvers.core import arguments
@@ -129,7 +130,9 @@ class SharpnessTracker:
                 A = preconditioned(A, to_vector(space, diagonal))
             del diagonal
             number = arguments.on_device(np.int32(self._count))
-            found, _ = self._measuring.run(A, self._start(space), number, key_at(self._key, number))
+            # Later starts are tied to the operator's device, and JAX would compile again for that.
+            last = jax.device_put(self._start(space), tied_sharding(A))
+            found, _ = self._measuring.run(A, last, number, key_at(self._key, number))
         self._count, self._last = self._count + 1, _kept(found)
         return found
 

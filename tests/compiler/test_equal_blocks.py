@@ -156,14 +156,6 @@ LOSSES = {
 }
 
 
-class Loader:
-    def __init__(self, batches):
-        self._batches = batches
-
-    def __iter__(self):
-        return iter(self._batches)
-
-
 def rolled(H):
     found = (re.match(r"(\d+) equal blocks", text) for text in H.plan.rewrites)
     return max((int(match[1]) for match in found if match), default=0)
@@ -202,15 +194,6 @@ def test_the_lean_plan_holds_no_stacked_copy_of_the_weights(configure):
     H = checked(LOSSES["plain"][0], parameters(), X)
     assert rolled(H)
     assert all(x.shape[-2:] != (WIDTH, WIDTH) or x.ndim == 2 for x in jax.tree.leaves(H))
-
-
-def test_small_blocks_are_one_scan_also_where_nothing_is_kept():
-    loss, params = LOSSES["plain"][0], parameters()
-    v = random_like(params)
-    H = hvp.Hessian.from_batches(loss, params, Loader([X, X]), precision="highest")
-    assert rolled(H)
-    for found in (H @ v, hvp.hvp(loss, params, v, X, precision="highest")):
-        assert error(found, exact_product(loss, params, v, X)) < 2e-5
 
 
 def seeds():

@@ -16,7 +16,6 @@ from models import gpt
 from tests.compiler.cases import quick_and_system
 from tests.compiler.test_equal_blocks import (
     LOSSES,
-    Loader,
     X,
     checked,
     dense,
@@ -42,7 +41,15 @@ BATCHES = [X, X / 2, X[:3], 2 * X]
 
 @pytest.fixture(autouse=True)
 def at_any_size(configure):
-    configure(smallest_queued_block=0, fewest_rolled_equations=0)
+    configure(smallest_queued_block=0, fewest_rolled_equations=0, fewest_scanned_blocks=6)
+
+
+class Loader:
+    def __init__(self, batches):
+        self._batches = batches
+
+    def __iter__(self):
+        return iter(self._batches)
 
 
 def held_bytes():
@@ -218,3 +225,19 @@ def test_a_huge_model_adds_its_product_in_place_and_holds_no_gradient(configure,
     assert all(piece.is_deleted() for piece in total)
     assert error(found, exact_product(PLAIN, PARAMS, V, X) + 2 * V) < 2e-5
     assert error(top, np.linalg.eigvalsh(dense_hessian(PLAIN, PARAMS, X))[-1:]) < 1e-3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("memory", "share"), [("keep", 0.0), ("lean", 0.5)])
+def test_blocks_with_fused_attention_on_a_gpu(memory, share, configure):
+    configure(memory=memory, recomputed_share=share)
+    with standard_promotion():
+        loss, params, *args = gpt.problem(vocabulary=512, width=256, layers=6, heads=4)
+        v, H = random_like(params), hvp.Hessian(loss, params, *args)
+        point, rebuild = jax.flatten_util.ravel_pytree(params)
+        slope = jax.grad(lambda w: loss(rebuild(w), *args))
+        with jax.default_matmul_precision("highest"):
+            expected = jax.jit(lambda w, v: jax.jvp(slope, (w,), (v,))[1])(point, v)
+    assert rolled(H) == 6
+    assert error(H @ v, expected) < 1.5e-3
+    assert error(interface.exact(H) @ v, expected) < 2e-5

@@ -14,6 +14,7 @@ from torch.nn import functional as F
 from torch.nn.utils import parameters_to_vector
 
 import hvp
+from hvp._runtime import tensors
 from tests.oracles import error
 from tests.torch_models.reference import SIZE, X, Y, counted, doubled, loss, network, products_of
 
@@ -206,7 +207,13 @@ def test_a_model_that_needs_autocast():
     assert error(found.values, top(dense(loss, model, X.bfloat16(), Y))) < 1e-4
 
 
-def test_later_measurements_compile_nothing_and_leave_one_vector(compilations):
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_later_measurements_compile_nothing_and_keep_one_vector(
+    is_tied, compilations, monkeypatch
+):
+    if is_tied:  # as on a GPU
+        convert = tensors._from_host
+        monkeypatch.setattr(tensors, "_from_host", lambda x: convert(x).to_device(jax.devices()[0]))
     model = network()
     optimizer = optim.Adam(model.parameters(), 0.01)
     tracker = hvp.SharpnessTracker(loss, model, optimizer, k=2, verify_every=2)

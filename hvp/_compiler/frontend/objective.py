@@ -148,7 +148,7 @@ class Objective:
             context.findings.holds_large_matrices = True
         with self.differentiating():
             graphs = [pipeline.run(pipeline.LOSS, graph, on_loss) for graph in self._graphs]
-        is_separated = context.is_kept or context.findings.has_rolled
+        is_separated = context.is_kept or bool(context.findings.called_blocks)
         graph, how = self._differentiated(graphs, ends, is_separated)
         if not how.separated or how.mode not in (Mode.FORWARD, Mode.REVERSE):
             context.findings.called_blocks = frozenset()  # Its loops stay scans.

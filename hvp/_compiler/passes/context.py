@@ -22,10 +22,6 @@ class Findings:
     called_blocks: frozenset[int] = frozenset()  # the lengths of the runs that the host will queue
     trial: tuple[Graph, Any] | None = None  # for float16: what measures tensors, and their Scaling
 
-    @property
-    def has_rolled(self) -> bool:
-        return self.stacks_weights or bool(self.called_blocks)
-
     def copy(self) -> "Findings":
         return replace(self, notes=dict(self.notes))
 
@@ -43,7 +39,7 @@ class Context:
     saves_memory: bool = False  # by computing scores and logits in blocks, though that is slower
     is_ordered: bool = False  # whether XLA must keep to the order of the matmuls
     is_queued: bool = False  # whether the host calls the programs, outside any trace
-    may_stack: bool = False  # whether there is room to copy equal blocks' weights for a scan
+    is_short_of_memory: bool = False  # for one batch, so that a smaller plan beats a faster one
     recomputed_share: float = 0.0  # of the blocks that the host queues
     findings: Findings = field(default_factory=Findings)
 

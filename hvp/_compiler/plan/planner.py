@@ -81,9 +81,11 @@ class Variants:
             if not found[2].findings.stacks_weights:
                 return found
         # Over batches, less is kept because there are many, and not because one is large.
-        may_stack = memory == "keep" or not self._is_one_batch
         context = self._objective.context(
-            precision=self._precision, memory=memory, saves_memory=saves_memory, may_stack=may_stack
+            precision=self._precision,
+            memory=memory,
+            saves_memory=saves_memory,
+            is_short_of_memory=memory != "keep" and self._is_one_batch,
         )
         return *self._objective.product(Ends.of(self._objective.call.space), context), context
 

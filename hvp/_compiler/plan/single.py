@@ -78,7 +78,7 @@ def _compiled(call: Call, options: Options, ends: Ends) -> tuple[Program, list[j
 def _planned(call: Call, options: Options, ends: Ends) -> tuple[Program, list[jax.Array]]:
     objective = Objective(call, options)
     for saves_memory in (False, True):
-        context = objective.context(saves_memory=saves_memory, may_stack=is_top_level())
+        context = objective.context(saves_memory=saves_memory)
         graph, target = objective.product(ends, context)[0], context.target
         if not context.findings.holds_large_matrices or _fits(graph, target, _SAFETY_AS_XLA_ORDERS):
             break

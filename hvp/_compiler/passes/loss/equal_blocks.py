@@ -10,7 +10,6 @@ from hvp._compiler.ir.graph import (
     Equation,
     Graph,
     Operand,
-    bytes_of,
     is_inexact,
     size_of,
     variables,
@@ -22,7 +21,6 @@ from hvp._compiler.regions.repeats import Run, find_runs
 
 _UNROUNDED = MOVES | {"select_n", "convert_element_type"}
 _WORK_FOR_A_WEIGHT = 128  # multiplications, which take as long as moving it
-_SHARE_FOR_STACKS = 1 / 32  # of the memory limit
 
 
 def roll(graph: Graph, context: Context) -> Graph:
@@ -46,21 +44,22 @@ def _is_worth_queueing(run: Run, context: Context) -> bool:
     tuned, block = context.target.tuned, Graph((), tuple(run.equations), ())
     if not context.is_queued or block.contains("scan"):
         return False  # A recurrence would lose the passes that only an outermost loop gets.
-    if len(run.places) >= tuned.fewest_scanned_blocks and not context.may_stack:
+    is_deep = len(run.places) >= tuned.fewest_scanned_blocks
+    if is_deep and context.is_short_of_memory:
         return True  # Only queued blocks can be computed again.
+    if context.memory is None and not is_deep:
+        return False  # One product by itself is faster in one program.
     work = block.multiplications(MATMULS) + sum(map(size_of, run.own)) * _WORK_FOR_A_WEIGHT
     calls = 1 if context.is_kept else 2
     return work >= calls * tuned.smallest_queued_block
 
 
 def _is_worth_a_scan(run: Run, context: Context) -> bool:
+    """A scan stacks the weights, and only "keep" copies them anyway."""
     tuned, block = context.target.tuned, Graph((), tuple(run.equations), ())
     is_slow = block.multiplications({"conv_general_dilated"}) >= tuned.long_convolutions
-    # Only "keep" copies the weights anyway, and has another plan to fall back on.
-    stacks = len(run.places) * sum(map(bytes_of, run.own))
-    fits = context.memory == "keep" or stacks <= context.target.memory * _SHARE_FOR_STACKS
     is_long = len(run.places) >= tuned.fewest_scanned_blocks
-    return context.may_stack and is_long and fits and not is_slow
+    return context.memory == "keep" and is_long and not is_slow
 
 
 class _Roller(Editor):
