@@ -191,6 +191,31 @@ def test_autocast_and_16_bit_modules_are_widened():
         assert error(H @ V, expected) < 2e-2
 
 
+def with_statistics(x):
+    mean = torch.tensor([0.1, 0.2, 0.3, 0.4]).bfloat16().to(x)
+    return F.batch_norm(x, mean, 4 * mean, eps=1e-2)
+
+
+WITH_NUMBERS = {
+    "operators": lambda x: 1.01 * x / 0.301 + (1.01 - x) * 1.01**x + (1 + x * x) ** 0.301,
+    "keywords": lambda x: torch.addmm(x.add(x.sin(), alpha=1.01), x, x[:4], beta=1.01, alpha=0.301),
+    "counts": lambda x: x * 256 / torch.tensor(301) + F.avg_pool1d(x.repeat(1, 80), 301),
+    "constants": lambda x: F.gelu(x, approximate="tanh") + F.selu(x) + (1 + x * x).log2(),
+    "options": lambda x: F.softplus(x, 1.01) * x.norm(3) + with_statistics(x),
+    "labels": lambda x: x * F.cross_entropy(x.repeat(31, 1)[:301], Y.repeat(31)[:301]),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [*((x, torch.bfloat16) for x in WITH_NUMBERS), ("operators", torch.half)]
+)
+def test_numbers_are_not_rounded_to_16_bits(name, dtype):
+    model, x = network(Through(WITH_NUMBERS[name])).to(dtype), X.to(dtype)
+    H = hvp.Hessian(loss, model, x)
+    assert H.traceable
+    assert error(H @ V, exact_product(loss, model, V, x)) < 1e-5
+
+
 @pytest.mark.system
 def test_influence():
     model = network()

@@ -208,9 +208,7 @@ def test_a_model_that_needs_autocast():
 
 
 @pytest.mark.parametrize("is_tied", [False, True])
-def test_later_measurements_compile_nothing_and_keep_one_vector(
-    is_tied, compilations, monkeypatch
-):
+def test_later_measurements_compile_nothing_and_keep_one_vector(is_tied, compilations, monkeypatch):
     if is_tied:  # as on a GPU
         convert = tensors._from_host
         monkeypatch.setattr(tensors, "_from_host", lambda x: convert(x).to_device(jax.devices()[0]))

@@ -9,12 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
+from hvp._compiler.passes.loss.widening import widen
 from hvp._problems.torch.operations import ATEN, backward, general
+from hvp._problems.torch.operations.activations import ACTIVATIONS
 from hvp._problems.torch.recording import Slot, replaced
 from hvp._problems.torch.tracing import Kind, Node, trace
 from hvp._runtime.reach import Unchanging
 
 _PLACEMENT = ("device", "layout", "pin_memory", "memory_format", "non_blocking", "implicit")
+# JAX would round a number that these are given, or one of their own constants, to 16 bits.
+_WITH_NUMBERS = {
+    *ACTIVATIONS.keys() - {"relu", "sigmoid", "silu"},
+    *"""add sub mul div pow fmod remainder clamp xlogy special_xlog1py exp2 log2 log10
+    linalg_vector_norm native_batch_norm avg_pool2d avg_pool3d embedding_renorm scatter_reduce
+    huber_loss_backward""".split(),
+}
 
 
 class Untranslatable(Exception):
@@ -26,6 +35,7 @@ class _Step(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     dtype: str | None  # of its result, if that is one array
+    is_wide: bool = False  # whether it computes in at least float32, as PyTorch's kernels do
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,8 +46,9 @@ class Translation(Unchanging):
     def __call__(self, *inputs: jax.Array) -> list[jax.Array]:
         known: list[Any] = list(inputs)
         with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-            for name, *operands, dtype in self.steps:
+            for name, *operands, dtype, is_wide in self.steps:
                 args, kwargs = replaced(operands, Slot, lambda slot: known[slot.number])
+                args, kwargs = jax.tree.map(widen, (args, kwargs)) if is_wide else (args, kwargs)
                 try:
                     result = ATEN[name](*args, **kwargs)
                     known.append(
@@ -85,7 +96,15 @@ def _step(node: Node, slots: dict[Node, Slot]) -> _Step:
     args, kwargs = replaced(
         (args, kwargs), Node | torch.dtype, lambda x: slots[x] if x in slots else _name_of(x)
     )
-    return _Step(name, args, kwargs, dtype)
+    return _Step(name, args, kwargs, dtype, _has_numbers(name, node))
+
+
+def _has_numbers(name: str, node: Node) -> bool:
+    """Arithmetic on two tensors of one dtype has none, and is spared the casts."""
+    if "alpha" in node.kwargs or "beta" in node.kwargs:
+        return True
+    is_of_two = len(node.args) == len(node.operands) == 2
+    return name in _WITH_NUMBERS and not (is_of_two and len({x.kind.dtype for x in node.args}) == 1)
 
 
 def _layout(x: Kind) -> object:

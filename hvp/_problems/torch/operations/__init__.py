@@ -11,6 +11,7 @@ from hvp._problems.torch.operations.experts import grouped_matmul
 from hvp._problems.torch.operations.general import OPERATIONS
 from hvp._problems.torch.operations.layers import LAYERS
 from hvp._problems.torch.operations.loops import LOOPS
+from hvp._problems.torch.operations.plain import wide
 
 ATEN = OPERATIONS | LAYERS | ACTIVATIONS | BACKWARD | LOOPS
 
@@ -20,8 +21,16 @@ def decompositions() -> dict[Any, Any]:
     table: list[tuple[Any, Any]] = list(torch._decomp.core_aten_decompositions().items())
     table = [*torch._decomp.get_decompositions(_ALSO_DECOMPOSED).items(), *table]
     table += [(torch.ops.aten._grouped_mm.default, grouped_matmul)]
+    means = torch.ops.aten.nll_loss_forward.default, torch.ops.aten.nll_loss2d_forward.default
+    table += [(op, functools.partial(_with_exact_count, rule)) for op, rule in table if op in means]
     own = {*ATEN, *PULLED_BACK}
     return {op: rule for op, rule in table if getattr(op, "overloadpacket", op).__name__ not in own}
+
+
+def _with_exact_count(rule: Any, x: Any, target: Any, weight: Any, *options: Any) -> Any:
+    """In 16 bits, a cross-entropy's decomposition would round the count that it divides by."""
+    found = rule(wide(x), target, None if weight is None else wide(weight), *options)
+    return tuple(part.to(x.dtype) for part in found)
 
 
 _ALSO_DECOMPOSED = [
