@@ -155,7 +155,35 @@ def in_the_gradient_alone(model, batch):
     return classifying(model, batch) + term - term.detach()
 
 
-@pytest.mark.parametrize("loss", [unmasked, by_length, hidden, in_the_gradient_alone])
+def divergences(model, batch):
+    """They have no value and no gradient at any weights, and their Hessian is the Fisher matrix."""
+    logs = model(*batch[:2]).log_softmax(-1)
+    return F.kl_div(logs, logs.detach(), log_target=True, reduction="none").sum(-1)
+
+
+def in_the_hessian_alone(model, batch):
+    return divergences(model, batch).mean()
+
+
+def as_its_own_teacher(model, batch):
+    with torch.no_grad():
+        targets = model(*batch[:2])
+    return classifying(model, batch) + F.mse_loss(model(*batch[:2]), targets)
+
+
+def test_a_masked_divergence_is_padded():
+    def loss(model, batch):
+        return (divergences(model, batch) * batch[1]).sum() / batch[1].sum()
+
+    H = hvp.Hessian.from_batches(loss, model := Tagger(), batches := batches_of([10, 11]))
+    assert is_padded(H)
+    assert_right(H, loss, model, batches, tokens(batches))
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [unmasked, by_length, hidden, in_the_gradient_alone, in_the_hessian_alone, as_its_own_teacher],
+)
 def test_a_loss_that_padding_would_change(loss):
     model, batches = Tagger(), batches_of([10, 11])
     if loss is hidden:

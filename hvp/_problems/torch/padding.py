@@ -127,8 +127,10 @@ class Padding:
 
     def _harmless_values(self, batch: Sequence[Any], target: Shapes) -> dict[int, int] | None:
         try:
-            self._guesses = self._guesses or self._guess(batch)
-            reference = self._judge.reference(batch)
+            run = self._judge.record(batch)
+            self._guesses = self._guesses or self._guess(run, batch)
+            reference = self._judge.reference(run, batch)
+            del run
         except Exception:  # noqa: BLE001 (a loss may refuse made-up weights in any way)
             return None
         for values in self._guesses:
@@ -140,10 +142,10 @@ class Padding:
                 continue
         return None
 
-    def _guess(self, batch: Sequence[Any]) -> list[dict[int, int]]:
+    def _guess(self, run: Run, batch: Sequence[Any]) -> list[dict[int, int]]:
         """Zeros are tried first, and then what the caller seems to have padded with."""
         labels = {place: _IGNORED for place, x in self._edges.items() if x.has_ignored}
-        labels |= ignored_labels(self._judge.record(batch), batch)
+        labels |= ignored_labels(run, batch)
         ends = {place: x.surplus.most_common(1)[0] for place, x in self._edges.items()}
         own = {place: value for place, (value, count) in ends.items() if value and count} | labels
         return [labels] if own == labels else [labels, own]
@@ -156,6 +158,7 @@ class _Judge:
         self._loss, self._moved = loss, copy.copy(loss)
         self._rtol = rounding.tolerance(loss.parameters.space.dtype, is_rounded=False)
         self._noise: np.ndarray | None = None  # relative to the size of all results
+        self._needs_product = True  # for the batch at hand
         self.release()
 
     def release(self) -> None:
@@ -168,16 +171,20 @@ class _Judge:
             raise FloatingPointError("Rounding to 16 bits could hide a difference.")
         return run
 
-    def reference(self, batch: Sequence[Any]) -> Reference:
-        loss = self._at_moved_weights()
-        found = Reference(loss, lambda: [Weighted(batch, 1.0)], {}, _results, is_mean=False)
+    def reference(self, run: Run, batch: Sequence[Any]) -> Reference:
+        # The gradient all around a point settles the Hessian there, unless it is stopped somewhere:
+        # a divergence from the model's own detached outputs has curvature, and never a gradient.
+        is_stopped = any(x.stops_gradient for x in run.watchers)
+        self._needs_product = is_stopped or run.loss.curvature is not Curvature.HESSIAN
+        passes = [Weighted(batch, 1.0)]
+        found = Reference(self._moved, lambda: passes, {}, self._results, is_mean=False)
         with without_autocast():
-            found.add(loss.run(batch), 1.0)
+            found.add(run, 1.0)
         return found
 
     def agrees(self, batch: Sequence[Any], reference: Reference) -> bool:
         with without_autocast():
-            losses, *found = _results(self._moved.run(batch))
+            losses, *found = self._results(self._moved.run(batch))
             own, expected = (x.flatten().numpy(force=True) for x in (losses, *reference.values))
             if own.shape != expected.shape or not np.isfinite(expected).all():
                 return False
@@ -214,13 +221,10 @@ class _Judge:
         self._moved.snapshot = state  # only now, since memory may have run out on the way
         return self._moved
 
-
-def _results(run: Run) -> list[Tensor]:
-    """The gradient all around a point settles the Hessian there, but not the other matrices."""
-    parameters, is_hessian = run.loss.parameters, run.loss.curvature is Curvature.HESSIAN
-    found = Derivatives(run, with_products=not is_hessian)
-    product = [] if is_hessian else found.multiply(vectors.noise_like(parameters.chosen, seed=0))
-    return [run.result.detach(), *found.gradient, *product]
+    def _results(self, run: Run) -> list[Tensor]:
+        found, chosen = Derivatives(run, self._needs_product), run.loss.parameters.chosen
+        product = found.multiply(vectors.noise_like(chosen, seed=0)) if self._needs_product else []
+        return [run.result.detach(), *found.gradient, *product]
 
 
 def may_be_padded(batch: PyTree) -> bool:

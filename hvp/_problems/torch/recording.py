@@ -123,6 +123,7 @@ class Recording(Watcher):
         self.reads_data = False  # so that other data might take another path
         self.read_numbers: set[float] = set()  # that left for Python one by one
         self.is_narrow = False  # whether some step gives 16 bits
+        self.stops_gradient = False  # whether it takes some value that moves as a constant
         self.obstacle: str | None = None  # to translating it
         self.moving, self._known, self._unrolls = dict.fromkeys(moving), known, unrolls
         # Weak references let the run free its tensors as usual.
@@ -286,6 +287,7 @@ class Recording(Watcher):
                 is_stopped = not is_view
             elif own & _GRADIENT and slot.is_detached and tensor.is_leaf:
                 is_stopped = tensor.requires_grad or not is_view
+            self.stops_gradient |= is_stopped
             read.append(self._add(_STOP, slot) if is_stopped else slot)
             read[-1].origin |= own & ~_GRADIENT if is_stopped else own
             origin |= own & ~_GRADIENT if is_stopped else own
@@ -320,6 +322,7 @@ class Recording(Watcher):
         if origin & _RANDOM:
             raise RandomLoss(self._draw, self._drawing_modules - {None})
         self.reads_data |= bool(origin & _DATA)
+        self.stops_gradient |= bool(origin & _GRADIENT)
 
     def _define(self, results: list[Tensor], origin: int, operands: list[Slot]) -> list[Slot]:
         """A result in the storage of an operand has that one's origin."""
