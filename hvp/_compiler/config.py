@@ -63,7 +63,7 @@ class Thresholds(NamedTuple):
     fewest_equal_blocks: int = 3
     fewest_rolled_equations: int = 200
     # The host cannot queue smaller blocks as fast as they run. Enough of those become one scan.
-    smallest_queued_block: float = 2**33  # multiplications
+    least_queued_work: float = 6e7  # multiplications for each equation
     fewest_scanned_blocks: float = 9
     # XLA gives the sums of such columns too few threads, and splits only those above the last.
     fewest_column_entries: int = 2**18
@@ -77,7 +77,7 @@ class Thresholds(NamedTuple):
 _THRESHOLDS = {
     "gpu": Thresholds(),
     "cpu": Thresholds(
-        smallest_queued_block=2**25,
+        least_queued_work=2**18,
         fewest_scanned_blocks=6,
         softmax_block_bytes=2**24,
         vector_block_bytes=2**28,
@@ -86,7 +86,7 @@ _THRESHOLDS = {
     ),
 }
 _UNTUNED = Thresholds(
-    long_product_bytes=math.inf, smallest_queued_block=math.inf, fewest_scanned_blocks=math.inf
+    long_product_bytes=math.inf, least_queued_work=math.inf, fewest_scanned_blocks=math.inf
 )
 
 

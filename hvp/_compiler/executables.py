@@ -25,8 +25,6 @@ from hvp._runtime.devices import devices_of, tied_sharding
 from hvp._runtime.scheduler import Job, compile_ahead
 from hvp._runtime.xla import UNTIMED_ON_A_GPU, WITHOUT_LOOPS, Jitted, is_top_level
 
-_WORTH_TIMING = ("conv_general_dilated",)
-
 _Shared = TypeVar("_Shared")
 
 _living: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
@@ -138,8 +136,8 @@ def queue_of(
     @functools.cache
     def compiled(part: Graph, consumed: tuple[int, ...]) -> Executable:
         part = pipeline.run([*passes, *pipeline.ORDER], part, replace(context, memory="keep"))
-        # Timed programs compile one at a time, and XLA's first choice of a matmul is good.
-        has_choices = part.contains(*_WORTH_TIMING)
+        # Timed programs compile one at a time, and only convolutions differ in scratch space.
+        has_choices = part.contains("conv_general_dilated")
         is_timed = (settings.is_timed and has_choices) or context.target.device.platform != "gpu"
         return executable_of(part, context, Settings(False, is_timed, consumed))
 

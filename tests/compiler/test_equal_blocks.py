@@ -37,7 +37,7 @@ def at_any_size(configure):
 
 @pytest.fixture(params=["scanned", "queued"])
 def in_both_ways(request, configure):
-    configure(smallest_queued_block=0 if request.param == "queued" else np.inf)
+    configure(least_queued_work=0 if request.param == "queued" else np.inf)
 
 
 def parameters(seed=0, depth=DEPTH):
@@ -218,7 +218,7 @@ def test_random_blocks_with_one_difference(seed, configure):
     configure(platform=["cpu", "gpu"][seed % 2])
     checked(deep(block), parameters(seed, depth), X)
     memory, share = rng.choice(["lean", "recompute"]), rng.choice([0.0, 0.3, 1.0])
-    configure(smallest_queued_block=0, memory=str(memory), recomputed_share=float(share))
+    configure(least_queued_work=0, memory=str(memory), recomputed_share=float(share))
     checked(deep(block), parameters(seed, depth), X)
 
 

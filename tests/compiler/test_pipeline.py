@@ -68,7 +68,7 @@ NETWORKS = {
 }
 IN_BLOCKS = {"memory": "recompute", "saves_memory": True, "softmax_block_bytes": 256}
 ROLLED = {"fewest_scanned_blocks": 3, "fewest_rolled_equations": 0}
-QUEUED = {"smallest_queued_block": 0, "fewest_rolled_equations": 0}
+QUEUED = {"least_queued_work": 0, "fewest_rolled_equations": 0}
 # With each network go a precision, settings, and the passes that then change it.
 CASES = [
     (images, "highest", {}, "channel-scale convolution pooling channels-last"),

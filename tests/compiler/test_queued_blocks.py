@@ -41,7 +41,7 @@ BATCHES = [X, X / 2, X[:3], 2 * X]
 
 @pytest.fixture(autouse=True)
 def at_any_size(configure):
-    configure(smallest_queued_block=0, fewest_rolled_equations=0, fewest_scanned_blocks=6)
+    configure(least_queued_work=0, fewest_rolled_equations=0, fewest_scanned_blocks=6)
 
 
 class Loader:

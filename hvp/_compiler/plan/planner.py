@@ -205,9 +205,9 @@ class _Planner:
         program = functools.partial(
             Program, context=split.context, overlaps_kernels=candidate.overlaps
         )
-        each = program(candidate.each)
         # Timing also passes over kernels whose scratch space does not fit.
         is_timed = candidate.peak > self._limit // 2 or self._call.target.device.platform != "gpu"
+        each = program(candidate.each, is_timed=is_timed or not has_blocks(candidate.each))
         once, *trial = (program(x, is_timed=is_timed) for x in (candidate.once, *candidate.trial))
         plan, exact, narrowing = self._plan(candidate, tried), None, None
         if split.has_exact:

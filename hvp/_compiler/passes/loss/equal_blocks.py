@@ -20,6 +20,7 @@ from hvp._compiler.passes.context import Context
 from hvp._compiler.regions.repeats import Run, find_runs
 
 _UNROUNDED = MOVES | {"select_n", "convert_element_type"}
+_EQUATIONS_FOR_A_CALL = 20  # which take the host as long to queue
 _WORK_FOR_A_WEIGHT = 128  # multiplications, which take as long as moving it
 
 
@@ -50,8 +51,8 @@ def _is_worth_queueing(run: Run, context: Context) -> bool:
     if context.memory is None and not is_deep:
         return False  # One product by itself is faster in one program.
     work = block.multiplications(MATMULS) + sum(map(size_of, run.own)) * _WORK_FOR_A_WEIGHT
-    calls = 1 if context.is_kept else 2
-    return work >= calls * tuned.smallest_queued_block
+    launches = (len(run.equations) + _EQUATIONS_FOR_A_CALL) * (1 if context.is_kept else 2)
+    return work >= launches * tuned.least_queued_work
 
 
 def _is_worth_a_scan(run: Run, context: Context) -> bool:
