@@ -176,11 +176,15 @@ class OneBatch(Compiled):
         if keeps_inputs(options):
             self._inputs = linearization, inputs
         if linearization.plan.adds_in_place:
-            self._again = jax.tree_util.Partial(linearization.gradient, *inputs)
+            self._of_gradient, self._shared = linearization.gradient, linearization.shared
+            self._others = [None if i in self._shared else x for i, x in enumerate(inputs)]
 
     @property
     def gradient(self) -> Vector:
-        return self._gradient or tuple(self._again())
+        if self._gradient:
+            return self._gradient
+        shared = dict(zip(self._shared, self._residuals, strict=False))
+        return tuple(self._of_gradient(*(shared.get(*pair) for pair in enumerate(self._others))))
 
     def spare_the_gradient(self) -> None:
         if self.plan.adds_in_place:

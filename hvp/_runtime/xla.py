@@ -118,7 +118,7 @@ def known(options: dict[str, Any]) -> dict[str, Any] | None:
     with _lock:
         # A trial takes a tenth of a second on a GPU, so the first one covers the usual options.
         usual = OPTIONS | OVERLAPPING | WITHOUT_LOOPS | UNTIMED | UNTIMED_ON_A_GPU
-        if not _verdicts and _compiles_with(usual | {"xla_disable_hlo_passes": ""}):
+        if options and not _verdicts and _compiles_with(usual | {"xla_disable_hlo_passes": ""}):
             _verdicts.update(dict.fromkeys(usual, True))
         for name in options.keys() - _verdicts:
             _verdicts[name] = _compiles_with({name: options[name]})

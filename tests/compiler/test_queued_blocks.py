@@ -89,6 +89,36 @@ def test_blocks_that_are_computed_again(name, memory, share, configure):
     assert not fewest or any("blocks computed again" in text for text in H.plan.rewrites)
 
 
+def then_a_map(p, x):
+    return jax.lax.map(lambda row: jnp.sin(row @ layer(p, 0)["w"]).sum(), through(p, x)).sum()
+
+
+def with_a_constant_result(p, x):
+    sums, counts = jax.lax.map(lambda row: (jnp.sin(row).sum(), 1.0), through(p, x))
+    return sums.sum() / counts.sum()
+
+
+def after_a_recurrence(p, x):
+    def step(state, row):
+        return (state := jnp.tanh(state @ layer(p, 0)["u"] + row)), state
+
+    return jnp.mean(through(p, jax.lax.scan(step, x[0], x)[1]) ** 2)
+
+
+def through(p, x):
+    for i in range(len(p)):
+        x = dense(layer(p, i), x)
+    return x
+
+
+@pytest.mark.parametrize(
+    "loss", quick_and_system([then_a_map], [with_a_constant_result, after_a_recurrence])
+)
+def test_a_loop_of_the_users_that_is_as_long_as_the_run(loss):
+    for rows in (7, 8):
+        assert rolled(checked(loss, PARAMS, normal(0, rows, 4))) in (7, 8)
+
+
 @functools.cache
 def transformer():
     with standard_promotion():
@@ -193,17 +223,12 @@ def test_batches_share_the_blocks_programs(kind, configure, compilations):
 
 @pytest.mark.system
 def test_gauss_newton_and_the_jacobian():
-    def forward(p, x):
-        for i in range(len(p)):
-            x = dense(layer(p, i), x)
-        return x
-
     vector, rebuild = jax.flatten_util.ravel_pytree(PARAMS)
-    J = np.asarray(jax.jacfwd(lambda w: forward(rebuild(w), X).ravel())(vector), np.float64)
-    G = hvp.GaussNewton(forward, lambda y, x: jnp.sum(y**2) / 2, PARAMS, X, precision="highest")
+    J = np.asarray(jax.jacfwd(lambda w: through(rebuild(w), X).ravel())(vector), np.float64)
+    G = hvp.GaussNewton(through, lambda y, x: jnp.sum(y**2) / 2, PARAMS, X, precision="highest")
     assert rolled(G)
     assert error(G @ V, J.T @ (J @ V)) < 2e-5
-    assert error(hvp.Jacobian(forward, PARAMS, X, precision="highest") @ V, J @ V) < 2e-5
+    assert error(hvp.Jacobian(through, PARAMS, X, precision="highest") @ V, J @ V) < 2e-5
 
 
 def test_a_huge_model_adds_its_product_in_place_and_holds_no_gradient(configure, monkeypatch):
@@ -222,6 +247,7 @@ def test_a_huge_model_adds_its_product_in_place_and_holds_no_gradient(configure,
         hvp.clear_caches()
     assert H.plan.adds_in_place
     assert not H._source._gradient
+    assert len(set(map(id, leaves := jax.tree.leaves(H)))) == len(leaves)  # so it can be donated
     assert all(piece.is_deleted() for piece in total)
     assert error(found, exact_product(PLAIN, PARAMS, V, X) + 2 * V) < 2e-5
     assert error(top, np.linalg.eigvalsh(dense_hessian(PLAIN, PARAMS, X))[-1:]) < 1e-3

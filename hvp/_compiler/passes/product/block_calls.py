@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import Literal
 
 from hvp._compiler.ir.editor import Draft, Editor
 from hvp._compiler.ir.graph import Atom, Equation, Graph, Operand, size_of, variables
@@ -96,11 +97,18 @@ class _Caller(Editor):
                 draft.add(equation)
 
     def _is_called(self, equation: Equation) -> bool:
+        """Derivatives keep only a loop's length, so a user's loop of that length counts too."""
         return (
             isinstance(equation, Loop) and equation.length in self._context.findings.called_blocks
         )
 
     def _call(self, loop: Loop) -> None:
+        for step, stack in loop.writes:
+            if isinstance(step, Literal):
+                self.draft.define([stack], [jnp.full_like(stack.aval, self.draft[step])])
+        loop = replace(
+            loop, writes=tuple(x for x in loop.writes if not isinstance(x.step, Literal))
+        )
         earlier = self._earlier[loop.length]
         written = {x.stack for other in earlier for x in other.writes}
         rows = {step: self._rows[stack] for step, stack in loop.reads if stack in written}
@@ -136,11 +144,14 @@ class _Caller(Editor):
         self.draft.define([x.last for x in loop.carries], carry)
         for step, stack in (x for x in loop.writes if x not in goals):
             self._rows[stack] = made.get(step) or self._given[step]
-            if stack in self._outputs or not all(map(self._takes_rows, self._readers[stack])):
+            readers = self._readers[stack]
+            if stack in self._outputs or not all(self._takes_rows(x, stack) for x in readers):
                 self.draft.define([stack], [jnp.stack(self._rows[stack])])
 
-    def _takes_rows(self, equation: Equation) -> bool:
-        return self._is_called(equation) or _is_along_rows(equation, "unstack")
+    def _takes_rows(self, reader: Equation, stack: Atom) -> bool:
+        if not self._is_called(reader):
+            return _is_along_rows(reader, "unstack")
+        return all(x is not stack for x in (*reader.fixed, *(y.first for y in reader.carries)))
 
     def _column(self, stack: Atom) -> _Column:
         if not _is_along_rows(self._producers.get(stack), "stack"):
