@@ -77,6 +77,7 @@ class Thresholds(NamedTuple):
 _THRESHOLDS = {
     "gpu": Thresholds(),
     "cpu": Thresholds(
+        fewest_equal_blocks=6,  # Four queued blocks made a product 40% slower, to save a second.
         least_queued_work=2**18,
         fewest_scanned_blocks=6,
         softmax_block_bytes=2**24,

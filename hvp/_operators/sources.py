@@ -177,7 +177,9 @@ class OneBatch(Compiled):
             self._inputs = linearization, inputs
         if linearization.plan.adds_in_place:
             self._of_gradient, self._shared = linearization.gradient, linearization.shared
-            self._others = [None if i in self._shared else x for i, x in enumerate(inputs)]
+            self._others: list[Any] = [
+                None if i in self._shared else x for i, x in enumerate(inputs)
+            ]
 
     @property
     def gradient(self) -> Vector:

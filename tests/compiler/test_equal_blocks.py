@@ -32,7 +32,7 @@ MASKS = [CAUSAL, CAUSAL.T]
 
 @pytest.fixture(autouse=True)
 def at_any_size(configure):
-    configure(fewest_scanned_blocks=3, fewest_rolled_equations=0)
+    configure(fewest_equal_blocks=3, fewest_scanned_blocks=3, fewest_rolled_equations=0)
 
 
 @pytest.fixture(params=["scanned", "queued"])

@@ -67,8 +67,8 @@ NETWORKS = {
     recurrence: (weights(0, state=(3, 3), input=(3, 3)), normal(1, 4, 2, 3) / 2),
 }
 IN_BLOCKS = {"memory": "recompute", "saves_memory": True, "softmax_block_bytes": 256}
-ROLLED = {"fewest_scanned_blocks": 3, "fewest_rolled_equations": 0}
-QUEUED = {"least_queued_work": 0, "fewest_rolled_equations": 0}
+ROLLED = {"fewest_equal_blocks": 3, "fewest_scanned_blocks": 3, "fewest_rolled_equations": 0}
+QUEUED = ROLLED | {"least_queued_work": 0}
 # With each network go a precision, settings, and the passes that then change it.
 CASES = [
     (images, "highest", {}, "channel-scale convolution pooling channels-last"),

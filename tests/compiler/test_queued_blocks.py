@@ -12,6 +12,7 @@ import hvp
 from hvp._compiler.executables import Queue
 from hvp._operators import interface
 from hvp._params import layout
+from hvp._runtime import xla
 from models import gpt
 from tests.compiler.cases import quick_and_system
 from tests.compiler.test_equal_blocks import (
@@ -42,6 +43,7 @@ BATCHES = [X, X / 2, X[:3], 2 * X]
 @pytest.fixture(autouse=True)
 def at_any_size(configure):
     configure(least_queued_work=0, fewest_rolled_equations=0, fewest_scanned_blocks=6)
+    configure(fewest_equal_blocks=3)
 
 
 class Loader:
@@ -261,9 +263,13 @@ def test_blocks_with_fused_attention_on_a_gpu(memory, share, configure):
         loss, params, *args = gpt.problem(vocabulary=512, width=256, layers=6, heads=4)
         v, H = random_like(params), hvp.Hessian(loss, params, *args)
         point, rebuild = jax.flatten_util.ravel_pytree(params)
-        slope = jax.grad(lambda w: loss(rebuild(w), *args))
+
+        def stock(w, v, *args):
+            return jax.jvp(jax.grad(lambda w: loss(rebuild(w), *args)), (w,), (v,))[1]
+
         with jax.default_matmul_precision("highest"):
-            expected = jax.jit(lambda w, v: jax.jvp(slope, (w,), (v,))[1])(point, v)
+            untuned = xla.known(xla.OPTIONS | xla.UNTIMED)  # It runs once.
+            expected = jax.jit(stock, compiler_options=untuned)(point, v, *args)
     assert rolled(H) == 6
     assert error(H @ v, expected) < 1.5e-3
     assert error(interface.exact(H) @ v, expected) < 2e-5
