@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import hvp
+from hvp._compiler.config import configured
 from hvp._compiler.executables import Queue
 from hvp._operators import interface
 from hvp._params import layout
@@ -154,6 +155,26 @@ def test_less_memory_keeps_fewer_blocks_and_the_estimate_holds(monkeypatch):
     kept = [plan.residual_bytes for plan in plans]
     assert len(set(kept)) >= 4
     assert kept[-1] < kept[0] / 10
+
+
+@pytest.mark.system
+def test_what_fits_only_through_the_users_checkpoints_still_fits(configure):
+    def loss(p, x):
+        def widened(h, rate):
+            wide = jnp.tile(h, (1, 64))
+            for _ in range(4):
+                wide = jnp.sin(wide @ jnp.eye(256, dtype=h.dtype) * rate)
+            return wide[:, :4]
+
+        x = through(p, x)
+        for rate in (0.5, 0.6, 0.7, 0.8, 0.9, 1.0):
+            x = jax.checkpoint(widened, static_argnums=1)(x, rate)
+        return jnp.mean(x**2)
+
+    x = normal(0, 512, 4)
+    with configured(off=frozenset({"equal-blocks"}), memory="recompute"):
+        limit = hvp.Hessian(loss, PARAMS, x).plan.peak_bytes
+    checked(loss, PARAMS, x, memory_limit=int(1.01 * limit))
 
 
 def test_weights_in_16_bits_are_widened_one_block_at_a_time(configure):

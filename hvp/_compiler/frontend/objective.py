@@ -107,6 +107,10 @@ class Objective:
         """For one more way through the passes, with the notes on the loss so far."""
         return replace(self._context, findings=self._context.findings.copy(), **changes)
 
+    def keep_in_one_program(self) -> None:
+        """From now on, no blocks are queued."""
+        self._context = replace(self._context, is_queued=False)
+
     @functools.cached_property
     def forward(self) -> Graph:
         """For KFAC. It takes the call's arrays."""

@@ -1,4 +1,4 @@
-"""The ways to linearize, and the choice of the fastest one that fits in memory."""
+"""The choice of the fastest way to linearize that fits in memory."""
 
 import functools
 import itertools
@@ -11,16 +11,13 @@ from hvp._compiler import pipeline
 from hvp._compiler.backend import Program
 from hvp._compiler.frontend.call import Call
 from hvp._compiler.frontend.differentiation import Mode
-from hvp._compiler.frontend.objective import Ends, Objective
+from hvp._compiler.frontend.objective import Objective
 from hvp._compiler.ir.dependence import among, downstream
 from hvp._compiler.ir.graph import Atom, Graph, bodies
 from hvp._compiler.ir.loops import flat_equations, open_as_written
 from hvp._compiler.ir.primitives import MATMULS, callbacks_in
 from hvp._compiler.kernels.check import beside_checks
-from hvp._compiler.options import Batching, Curvature, MemoryPlan, Options, Precision
-from hvp._compiler.passes.context import Context
-from hvp._compiler.passes.loss.widening import has_narrower
-from hvp._compiler.passes.stage.scales import Scaling
+from hvp._compiler.options import Batching, Curvature, MemoryPlan, Options
 from hvp._compiler.plan.linearization import ExactPart, Linearization, LinearPart
 from hvp._compiler.plan.memory import (
     RECOMPUTED_SHARES,
@@ -31,109 +28,14 @@ from hvp._compiler.plan.memory import (
     workspace_bytes,
 )
 from hvp._compiler.plan.report import Plan
-from hvp._compiler.plan.stages import Stages, cut
 from hvp._compiler.plan.trial import TRIAL_VECTORS, Narrowing
+from hvp._compiler.plan.variants import Split, Variants
 from hvp._compiler.regions.parts import has_blocks
 from hvp._runtime import residency
 from hvp._runtime.devices import to_device
-from hvp._runtime.noise import FLOAT16_NOISE, TF32_NOISE, rounding_noise
+from hvp._runtime.noise import TF32_NOISE, rounding_noise
 from hvp._runtime.scheduler import Job
 from hvp._runtime.xla import is_top_level
-
-
-@dataclass(frozen=True)
-class Split:
-    """A product in its stages. Nothing holds them to an order yet."""
-
-    graph: Graph
-    mode: Mode
-    context: Context
-    noise: float
-    has_exact: bool  # whether its products are not true float32, but the same loss could give such
-    stages: Stages  # in float32
-    from_snapshot: Graph | None  # the product, where the residuals cannot give an exact one
-    half: Stages | None = None  # `stages.each` in float16, which is cut again
-    trial: tuple[Graph, Scaling] | None = None
-
-    @property
-    def is_half(self) -> bool:
-        return self.half is not None
-
-    @property
-    def last(self) -> Stages:
-        """The stages whose `each` gives the products."""
-        return self.half or self.stages
-
-
-class Variants:
-    """Each is traced when it is first asked for."""
-
-    def __init__(self, objective: Objective, precision: Precision, batching: Batching) -> None:
-        self._objective, self._precision = objective, precision
-        self._is_streamed, self._is_one_batch = batching.is_streamed, batching == Batching()
-        self._traced, self._with_loops = functools.cache(self._trace), functools.cache(self._loops)
-        self.get = functools.cache(self._split)
-        self.has_blocks = False  # in any variant so far
-
-    def _trace(self, memory: MemoryPlan, saves_memory: bool) -> tuple[Graph, Mode, Context]:
-        if memory == "lean":  # It differs from "keep" only after this, unless blocks were rolled.
-            found = self._traced("keep", saves_memory)
-            if not found[2].findings.stacks_weights:
-                return found
-        # Over batches, less is kept because there are many, and not because one is large.
-        context = self._objective.context(
-            precision=self._precision,
-            memory=memory,
-            saves_memory=saves_memory,
-            is_short_of_memory=memory != "keep" and self._is_one_batch,
-        )
-        return *self._objective.product(Ends.of(self._objective.call.space), context), context
-
-    def _loops(self, memory: MemoryPlan, saves_memory: bool, share: float) -> tuple[Graph, Context]:
-        graph, _, context = self._traced(memory, saves_memory)
-        findings = context.findings.copy()
-        context = replace(context, memory=memory, recomputed_share=share, findings=findings)
-        return pipeline.run(pipeline.LOOPS, graph, context), context
-
-    def _split(
-        self, memory: MemoryPlan, is_half: bool, saves_memory: bool, share: float = 0.0
-    ) -> Split | None:
-        """None if the loss does not allow it. It always allows a plain "recompute"."""
-        is_kept = memory != "recompute"
-        if saves_memory and not self._traced(memory, False)[2].findings.holds_large_matrices:
-            return None
-        graph, mode, context = self._traced(memory, saves_memory)
-        if graph.has_mutable_state and (is_half or is_kept):
-            return None
-        if share and not context.findings.called_blocks:
-            return None
-        graph, context = self._with_loops(memory, saves_memory, share)
-        self.has_blocks |= has_blocks(graph)
-        noise = max(context.findings.noise, rounding_noise(self._objective.call.space.dtype))
-        is_noisy = noise > rounding_noise("float32")
-        has_exact = is_noisy and self._precision != "highest" and not has_narrower(graph)
-        is_coarse = has_exact and is_kept and self._precision is None
-        alone = _product_alone(graph) if is_half or is_coarse else None
-        snapshot = alone.inputs[: -len(graph.vector)] if alone else ()
-        stages = cut(graph, context, snapshot, with_value=self._is_streamed)
-        split = Split(graph, mode, context, noise, has_exact or is_half, stages, alone)
-        return self._in_float16(split) if is_half else split
-
-    def _in_float16(self, split: Split) -> Split | None:
-        context, stages = split.context, split.stages
-        if (graph := pipeline.run(pipeline.FLOAT16, stages.each, context)) is stages.each:
-            return None
-        snapshot = [graph.inputs[position] for position in stages.snapshot]
-        half = cut(graph, context, snapshot, with_value=self._is_streamed, owns_inputs=True)
-        noise = max(split.noise, FLOAT16_NOISE)
-        return replace(split, noise=noise, half=half, trial=context.findings.trial)
-
-
-def _product_alone(graph: Graph) -> Graph:
-    """It takes only the inputs that it reads."""
-    used = graph.between(graph.inputs, graph.product).used().union(graph.vector)
-    return graph.between([var for var in graph.inputs if var in used], {"product": graph.product})
-
 
 _FEWER_SOLVER_VECTORS = 12  # where no plan leaves enough, and solvers work piece by piece
 _LARGEST_BLOCK = 64
@@ -192,13 +94,7 @@ class _Planner:
                 break
             tried.append(candidate)
         else:
-            # Computing blocks again is slow, so it only makes room for a modest solver.
-            modest = min(self._tuned.solver_vectors, self._limit // 4 // self._space.vector_bytes)
-            slower = self._candidates_by_block()
-            while not any(self._leaves_room(x, modest) for x in tried) and (
-                x := next(slower, None)
-            ):
-                tried.append(x)
+            tried += self._smaller_than(tried) if self._variants.has_blocks else []
             candidate = self._compromise(tried)
             tried = tried[: tried.index(candidate)]
         split, data = candidate.split, candidate.split.graph.closure
@@ -256,13 +152,23 @@ class _Planner:
             if batching == Batching() and self._variants.has_blocks:
                 return
 
-    def _candidates_by_block(self) -> Iterator[_Candidate]:
-        """Ever more blocks keep only what enters them."""
-        ways: list[MemoryPlan] = ["lean", "recompute"][self._options.batching.is_streamed :]  # type: ignore[assignment]
+    def _smaller_than(self, tried: list[_Candidate]) -> list[_Candidate]:
+        """Computing blocks again is slow, so it only makes room for a modest solver."""
+        modest = min(self._tuned.solver_vectors, self._limit // 4 // self._space.vector_bytes)
+        found, batching = list[_Candidate](), self._options.batching
+        ways: list[MemoryPlan] = ["recompute"] if batching.is_streamed else ["lean", "recompute"]
         for memory, share, saves in itertools.product(ways, RECOMPUTED_SHARES, (False, True)):
+            if any(self._leaves_room(x, modest) for x in (*tried, *found)):
+                break
             is_allowed = self._call.target.config.memory in (None, memory)
             if is_allowed and (split := self._variants.get(memory, False, saves, share)):
-                yield self._measure(split, memory, ordered=True)
+                found.append(self._measure(split, memory, ordered=True))
+        if not any(self._leaves_room(x, modest) for x in (*tried, *found)):
+            # Only as one program does the rest of the network follow the user's checkpoints.
+            self._objective.keep_in_one_program()
+            self._variants = Variants(self._objective, self._precision, batching)
+            found += self._candidates()
+        return found
 
     def _measure(self, split: Split, memory: MemoryPlan, ordered: bool) -> _Candidate:
         may_overlap = not ordered and self._call.target.platform == "gpu"

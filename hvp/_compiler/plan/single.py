@@ -72,11 +72,10 @@ def _compiled(call: Call, options: Options, ends: Ends) -> tuple[Program, list[j
         arrays, is_called = [*found[1], *call.arrays], is_top_level() and call.target.devices == 1
         return found[0].jobs(arrays, tied_sharding(arrays)) if is_called else []
 
-    return beside_checks(lambda: _planned(call, options, ends), jobs_of)
+    return beside_checks(lambda: _planned(Objective(call, options), ends), jobs_of)
 
 
-def _planned(call: Call, options: Options, ends: Ends) -> tuple[Program, list[jax.Array]]:
-    objective = Objective(call, options)
+def _planned(objective: Objective, ends: Ends) -> tuple[Program, list[jax.Array]]:
     for saves_memory in (False, True):
         context = objective.context(saves_memory=saves_memory)
         graph, target = objective.product(ends, context)[0], context.target
@@ -88,6 +87,10 @@ def _planned(call: Call, options: Options, ends: Ends) -> tuple[Program, list[ja
             hoisted = pipeline.run(pipeline.LOOPS + pipeline.ORDER, graph, context)
             if _fits(hoisted, target, _SAFETY_AS_XLA_ORDERS):
                 break
+        else:
+            # Only as one program does the rest of the network follow the user's checkpoints.
+            objective.keep_in_one_program()
+            return _planned(objective, ends)
         graph = hoisted
     elif (hoisted := pipeline.run(pipeline.LOOPS, graph, context)) is not graph:
         graph = hoisted if _fits(hoisted, target) else graph

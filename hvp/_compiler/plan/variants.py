@@ -1,0 +1,108 @@
+"""The ways to cut a product into stages, each traced when it is first asked for."""
+
+import functools
+from dataclasses import dataclass, replace
+
+from hvp._compiler import pipeline
+from hvp._compiler.frontend.differentiation import Mode
+from hvp._compiler.frontend.objective import Ends, Objective
+from hvp._compiler.ir.graph import Graph
+from hvp._compiler.options import Batching, MemoryPlan, Precision
+from hvp._compiler.passes.context import Context
+from hvp._compiler.passes.loss.widening import has_narrower
+from hvp._compiler.passes.stage.scales import Scaling
+from hvp._compiler.plan.stages import Stages, cut
+from hvp._compiler.regions.parts import has_blocks
+from hvp._runtime.noise import FLOAT16_NOISE, rounding_noise
+
+
+@dataclass(frozen=True)
+class Split:
+    """A product in its stages. Nothing holds them to an order yet."""
+
+    graph: Graph
+    mode: Mode
+    context: Context
+    noise: float
+    has_exact: bool  # whether its products are not true float32, but the same loss could give such
+    stages: Stages  # in float32
+    from_snapshot: Graph | None  # the product, where the residuals cannot give an exact one
+    half: Stages | None = None  # `stages.each` in float16, which is cut again
+    trial: tuple[Graph, Scaling] | None = None
+
+    @property
+    def is_half(self) -> bool:
+        return self.half is not None
+
+    @property
+    def last(self) -> Stages:
+        """The stages whose `each` gives the products."""
+        return self.half or self.stages
+
+
+class Variants:
+    def __init__(self, objective: Objective, precision: Precision, batching: Batching) -> None:
+        self._objective, self._precision = objective, precision
+        self._is_streamed, self._is_one_batch = batching.is_streamed, batching == Batching()
+        self._traced, self._with_loops = functools.cache(self._trace), functools.cache(self._loops)
+        self.get = functools.cache(self._split)
+        self.has_blocks = False  # in any variant so far
+
+    def _trace(self, memory: MemoryPlan, saves_memory: bool) -> tuple[Graph, Mode, Context]:
+        if memory == "lean":  # It differs from "keep" only after this, unless blocks were rolled.
+            found = self._traced("keep", saves_memory)
+            if not found[2].findings.stacks_weights:
+                return found
+        # Over batches, less is kept because there are many, and not because one is large.
+        context = self._objective.context(
+            precision=self._precision,
+            memory=memory,
+            saves_memory=saves_memory,
+            is_short_of_memory=memory != "keep" and self._is_one_batch,
+        )
+        return *self._objective.product(Ends.of(self._objective.call.space), context), context
+
+    def _loops(self, memory: MemoryPlan, saves_memory: bool, share: float) -> tuple[Graph, Context]:
+        graph, _, context = self._traced(memory, saves_memory)
+        findings = context.findings.copy()
+        context = replace(context, memory=memory, recomputed_share=share, findings=findings)
+        return pipeline.run(pipeline.LOOPS, graph, context), context
+
+    def _split(
+        self, memory: MemoryPlan, is_half: bool, saves_memory: bool, share: float = 0.0
+    ) -> Split | None:
+        """None if the loss does not allow it. It always allows a plain "recompute"."""
+        is_kept = memory != "recompute"
+        if saves_memory and not self._traced(memory, False)[2].findings.holds_large_matrices:
+            return None
+        graph, mode, context = self._traced(memory, saves_memory)
+        if graph.has_mutable_state and (is_half or is_kept):
+            return None
+        if share and not context.findings.called_blocks:
+            return None
+        graph, context = self._with_loops(memory, saves_memory, share)
+        self.has_blocks |= has_blocks(graph)
+        noise = max(context.findings.noise, rounding_noise(self._objective.call.space.dtype))
+        is_noisy = noise > rounding_noise("float32")
+        has_exact = is_noisy and self._precision != "highest" and not has_narrower(graph)
+        is_coarse = has_exact and is_kept and self._precision is None
+        alone = _product_alone(graph) if is_half or is_coarse else None
+        snapshot = alone.inputs[: -len(graph.vector)] if alone else ()
+        stages = cut(graph, context, snapshot, with_value=self._is_streamed)
+        split = Split(graph, mode, context, noise, has_exact or is_half, stages, alone)
+        return self._in_float16(split) if is_half else split
+
+    def _in_float16(self, split: Split) -> Split | None:
+        context, stages = split.context, split.stages
+        if (graph := pipeline.run(pipeline.FLOAT16, stages.each, context)) is stages.each:
+            return None
+        snapshot = [graph.inputs[position] for position in stages.snapshot]
+        half = cut(graph, context, snapshot, with_value=self._is_streamed, owns_inputs=True)
+        noise = max(split.noise, FLOAT16_NOISE)
+        return replace(split, noise=noise, half=half, trial=context.findings.trial)
+
+
+def _product_alone(graph: Graph) -> Graph:
+    """It takes only the inputs that it reads."""
+    used = graph.between(graph.inputs, graph.product).used().union(graph.vector)
+    return graph.between([var for var in graph.inputs if var in used], {"product": graph.product})
