@@ -140,7 +140,7 @@ def test_non_finite_operator(estimate):
 
 
 class OverBatches(BuiltIn, hvp.Operator):
-    keeps_order, batch_count, eps = True, 6, 1e-6
+    keeps_order, is_compiled, batch_count, eps = True, False, 6, 1e-6
     space = _space = Space.flat(N, np.float32)
 
     def __init__(self, matrices, weights, traceable=True):

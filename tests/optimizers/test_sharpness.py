@@ -75,7 +75,9 @@ def test_schedule_of_measurements_and_checks(run):
     assert (states.step == steps + 1).all()
     assert (states.measured_at == steps // 3 * 3).all()
     assert (states.verified == (steps % 30 < 3)).all()
-    assert states.products[~states.verified].max() < states.products[0]
+    cold, warm = states.products[0], states.products[3:]
+    assert warm.max() <= cold
+    assert warm.mean() < 0.8 * cold
 
 
 def test_training_is_left_alone(run):
