@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from hvp._operators import by_batch, interface
 from hvp._operators.base import Operator
-from hvp._operators.traits import OverBatches
+from hvp._operators.blocks import quadratics
+from hvp._operators.terms import Term
 from hvp._params import draws
 from hvp._results.checkpoints import Checkpoint
 from hvp._runtime import processes
 from hvp._runtime.caches import jit
-from hvp._runtime.xla import is_top_level
 from hvp._solvers.core import arguments
 
 _MOST_PROBES = 32
@@ -41,24 +42,30 @@ def probes_for(
 
 
 def data_stderr(
-    A: OverBatches, seed: jax.Array, blocks: int, width: int, checkpoint: Checkpoint | None
+    A: Operator, seed: jax.Array, blocks: int, width: int, checkpoint: Checkpoint | None
 ) -> jax.Array:
-    if not _is_run_by_host(A) and checkpoint is None:
-        return _on_device(A.for_compiling(), seed, blocks, width)
+    if not by_batch.is_run_by_host(A) and checkpoint is None:
+        return _on_device(interface.for_compiling(A), seed, blocks, width)
     phase = None
     if checkpoint is not None:
         order = [part["order"] for part in checkpoint.identity["contents"]["A"] if "order" in part]
-        phase = checkpoint.next_phase({"batches": A.batch_count, "width": width, "order": order})
+        phase = checkpoint.next_phase(
+            {"batches": by_batch.batch_count(A), "width": width, "order": order}
+        )
     with phase.claimed() if phase else contextlib.nullcontext():
         return _from_host(A, seed, blocks, width, phase)
 
 
-def _is_run_by_host(A: OverBatches) -> bool:
-    return not A.traceable or (A.is_compiled and is_top_level())
+def _by_batch(A: Operator, probes: Any) -> Any:
+    def measure(carry: None, term: Term) -> Any:
+        values = quadratics(probes, term.multiply(probes, True))
+        return None, (_unless_weightless(term.weight, values), term.weight)
+
+    return by_batch.fold(A, measure, None)[1]
 
 
 def _from_host(
-    A: OverBatches, seed: jax.Array, blocks: int, width: int, checkpoint: Checkpoint | None
+    A: Operator, seed: jax.Array, blocks: int, width: int, checkpoint: Checkpoint | None
 ) -> jax.Array:
     found: list[tuple[jax.Array, jax.Array]] = []
     if checkpoint and (saved := checkpoint.read_identity()):
@@ -70,22 +77,22 @@ def _from_host(
         # None says that a row is not the same batch in all blocks.
         now["order"] = order if len(found) >= blocks or order == now["order"] else None
     while len(found) < blocks:
-        number = arguments.on_device(np.int32(len(found)), A.space)
-        probes = _probes(A.space, seed, number, width)
-        found.append(A.batch_quadratics(probes) if _is_run_by_host(A) else _quadratics(A, probes))
+        number = arguments.on_device(np.int32(len(found)), interface.space_of(A))
+        probes = _probes(interface.space_of(A), seed, number, width)
+        found.append((_by_batch if by_batch.is_run_by_host(A) else _quadratics)(A, probes))
         if checkpoint and (len(found) == blocks or checkpoint.is_due((len(found) + 1) * width)):
             checkpoint.save(len(found) * width, _beside(seed, found))
     is_mixed = checkpoint is not None and checkpoint.identity["order"] is None
-    return _from_blocks(found, A.keeps_order and not is_mixed)
+    return _from_blocks(found, by_batch.keeps_order(A) and not is_mixed)
 
 
-def _types(A: OverBatches, blocks: int, width: int, seed: jax.Array) -> Any:
+def _types(A: Operator, blocks: int, width: int, seed: jax.Array) -> Any:
     """Of what is known after some blocks."""
 
-    def kind(*shape: int) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(shape, A.space.dtype, sharding=seed.sharding)
+    def kind(*shape: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(shape, interface.space_of(A).dtype, sharding=seed.sharding)
 
-    return [(kind(A.batch_count, width), kind(A.batch_count))] * blocks
+    return [(kind(by_batch.batch_count(A), width), kind(by_batch.batch_count(A)))] * blocks
 
 
 def _beside(seed: jax.Array, arrays: Any) -> Any:
@@ -97,9 +104,9 @@ def _draw(space: Any, seed: jax.Array, number: jax.Array, width: int) -> Any:
     return draws.sign_block(space, seed, arguments.MOST_PRODUCTS + number * width, width)
 
 
-def _measure(A: OverBatches, seed: jax.Array, blocks: int, width: int) -> jax.Array:
+def _measure(A: Operator, seed: jax.Array, blocks: int, width: int) -> jax.Array:
     values, weights = jax.lax.map(
-        lambda number: A.batch_quadratics(_draw(A.space, seed, number, width)),
+        lambda number: _by_batch(A, _draw(interface.space_of(A), seed, number, width)),
         jnp.arange(blocks, dtype=jnp.int32),
     )
     return _spread(list(zip(values, weights, strict=True)), keeps_order=True)
@@ -126,6 +133,7 @@ def _variance(values: jax.Array, weights: jax.Array) -> jax.Array:
 
 
 _probes = jit(_draw, static_argnums=(0, 3))
-_quadratics = jit(lambda A, probes: A.batch_quadratics(probes))
+_quadratics = jit(_by_batch)
 _on_device = jit(_measure, static_argnums=(2, 3))
 _from_blocks = jit(_spread, static_argnums=1)
+_unless_weightless = jit(lambda weight, values: jnp.where(weight == 0, 0, values))

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from hvp._estimators import data_error, probing
-from hvp._operators import interface
+from hvp._operators import by_batch
 from hvp._operators.base import Operator
 from hvp._operators.interface import space_of
 from hvp._operators.traits import Allowance
@@ -129,7 +128,7 @@ def trace(
         if by is None:
             raise ValueError("part_rtol needs by, which says what the parts are. Pass by='leaf'.")
         part_rtol = arguments.real(part_rtol, "part_rtol", A.dtype, least=0)
-    has_batches = interface.traits_of(A).batch_term is not None
+    has_batches = by_batch.batch_count(A) is not None
     budget = arguments.budget(max_products, 1000, least=4 if has_batches else 2)
     detail: probing.Detail = "leaf" if by else "total"
     watch = read_watch(A, "trace", None, progress, checkpoint, checkpoint_every)
@@ -143,10 +142,9 @@ def trace(
     def estimate(A: Operator, inputs: probing.Inputs) -> tuple[probing.Estimate, jax.Array | None]:
         inputs = arguments.on_device(inputs, space_of(A))
         outcome = run(solver, A, inputs, watch=watch)
-        if not blocks or (term := interface.traits_of(A).batch_term) is None:
+        if not blocks:
             return outcome, None
-        error = data_error.data_stderr(term.batches, inputs.seed, blocks, width, watch.checkpoint)
-        return outcome, _scaled(*arguments.on_device((error, term.factors)))
+        return outcome, data_error.data_stderr(A, inputs.seed, blocks, width, watch.checkpoint)
 
     if outcome is None:
         solver, inputs = probing.prepare(A, "trace", detail, budget, rtol, atol, key, saved, groups)
@@ -185,14 +183,6 @@ def _read_parts(by: object, space: Space) -> tuple[list[str], probing.Groups | N
         chosen = subspace(space, list(listed), f"by[{name!r}]")
         groups.append(tuple(map(space.positions.index, chosen.positions)))
     return list(by), tuple(groups)
-
-
-@jit
-def _scaled(error: jax.Array, factors: tuple[jax.Array, ...]) -> jax.Array:
-    factor: Scalar = 1.0
-    for outer in factors:
-        factor = outer * jnp.asarray(factor, outer.dtype)
-    return jnp.abs(jnp.asarray(factor, error.dtype)) * error
 
 
 def _summary(outcome: probing.Estimate, extra: int) -> tuple[PyTree, ...]:

@@ -79,11 +79,14 @@ class Expression(BuiltIn):
             is_compiled=all(x.is_queued for x in operands),
             semidefinite=is_semidefinite,
             gram_like=is_semidefinite,
-            batch_term=fold(parts, lambda x: x.batch_term, lambda x, *y: x.batch_term(*y)),
         )
         if all(isinstance(x, Scaling) for x in operations):
             traits = traits._replace(error_bound=operands[0].error_bound)
         is_entrywise = not any(isinstance(x, Composition) for x in operations)
+        # Two matrices over batches may or may not be over the same data.
+        over_batches = [x for x in self._operands() if _holds_batches(x)]
+        if is_entrywise and len(over_batches) == 1:
+            traits = traits._replace(batches=over_batches[0]._traits().batches)
         if is_entrywise and all(x.diagonal for x in operands):
             traits = traits._replace(diagonal=functools.partial(_diagonal_of_parts, self._parts))
         # Checkpoints hold the scalars in this order.
@@ -157,6 +160,7 @@ class Block(Wrapper):
             is_compiled=self._space.layout.mesh is None,
             semidefinite=inner.semidefinite,
             gram_like=inner.gram_like,
+            batches=inner.batches,
             diagonal=inner.diagonal and self._diagonal,
         )
 
@@ -216,6 +220,10 @@ def _combine(
 
 
 _combined = jit_on_mesh(_combine, (0, 1))
+
+
+def _holds_batches(matrix: Products) -> bool:
+    return bool(matrix._traits().batches) or any(map(_holds_batches, matrix._operands()))
 
 
 def _node_of(matrix: Products) -> Node:

@@ -43,7 +43,7 @@ class _Half(BuiltIn, LinearMap):
         if not isinstance(source := self._both._source, Hosted):
             return _half_product(source.for_compiling(), self._is_transposed, vector)
         host = source.host
-        return host.pull_back(*vector) if self._is_transposed else host.multiply([vector])[0]
+        return host.pull_back(*vector) if self._is_transposed else host.multiply(vector)
 
     def _traits(self) -> Traits:
         both = self._both._traits()

@@ -1,13 +1,13 @@
 """The steps of an expression: sums, products, factors, shifts and scalings.
 
-Each says what it does to a product, a diagonal and a term over batches.
+Each says what it does to a product and to a diagonal.
 """
 
 import abc
 import functools
 from collections.abc import Generator
 from dataclasses import replace
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ import numpy as np
 from hvp._operators import interface
 from hvp._operators.fields import Fields
 from hvp._operators.products import Products
-from hvp._operators.traits import BatchTerm, Diagonal, OverBatches
+from hvp._operators.traits import Diagonal
 from hvp._params import vectors
 from hvp._params.diagonals import is_finite
 from hvp._params.space import Space, Vector
@@ -59,11 +59,6 @@ class Operation(Fields, abc.ABC):
         held = jax.tree.leaves(self)
         is_vector = any(array.ndim for array in held)
         return [vectors.checksum(space, tuple(held))] if is_vector else list(map(checksum, held))
-
-    def batch_term(self, *terms: BatchTerm | None) -> BatchTerm | None:
-        # Two such terms may or may not be over the same data, so their errors cannot be joined.
-        found = [term for term in terms if term]
-        return found[0] if len(found) == 1 else None
 
 
 class Sum(Operation):
@@ -109,9 +104,6 @@ class Composition(Operation):
         )
         return space, image
 
-    def batch_term(self, *terms: BatchTerm | None) -> None:
-        return None
-
 
 class WithScalar(Operation):
     def __init__(self, scalar: Any) -> None:
@@ -126,10 +118,6 @@ class Scaling(WithScalar):
         ((value, stderr, passes),) = operands
         size = jnp.abs(self.scalar)
         return Diagonal(vectors.scale(self.scalar, value), vectors.scale(size, stderr), passes)
-
-    def batch_term(self, *terms: BatchTerm | None) -> BatchTerm | None:
-        (term,) = terms
-        return term and BatchTerm(term.batches, (*term.factors, self.scalar))
 
 
 class Shift(WithScalar):
@@ -168,37 +156,9 @@ class Congruence(Operation):
         squares = vectors.multiply(self.diagonal, self.diagonal)
         return operands[0].changed(functools.partial(vectors.multiply, squares))
 
-    def batch_term(self, *terms: BatchTerm | None) -> BatchTerm | None:
-        (term,) = terms
-        return term and BatchTerm(_ScaledBatches(term.batches, self), term.factors)
-
     def non_finite_hint(self) -> str:
         hint = "The diagonal must be positive wherever it counts."
         return "" if is_finite(self.space, self.diagonal) else hint
-
-
-class _ScaledBatches(Fields):
-    """Each batch's matrix is scaled like their sum."""
-
-    def __init__(self, inner: OverBatches, scaling: Congruence) -> None:
-        self._inner, self._scaling = inner, scaling
-        self.space, self.traceable = inner.space, inner.traceable
-        self.is_compiled = inner.is_compiled
-
-    @property
-    def batch_count(self) -> int:
-        return self._inner.batch_count
-
-    @property
-    def keeps_order(self) -> bool:
-        return self._inner.keeps_order
-
-    def batch_quadratics(self, block: Vector) -> tuple[jax.Array, jax.Array]:
-        diagonal = self.space.convert(self._scaling.diagonal, self._scaling.space)
-        return self._inner.batch_quadratics(_scale_each(diagonal, block))
-
-    def for_compiling(self) -> Self:
-        return self._replace(_inner=self._inner.for_compiling())
 
 
 def read_scalar(value: Scalar, dtype: np.dtype, what: str, least: float = 0.0) -> jax.Array:

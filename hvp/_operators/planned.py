@@ -14,7 +14,8 @@ from hvp._operators import interface
 from hvp._operators.base import Operator
 from hvp._operators.fields import Fields, default
 from hvp._operators.products import BuiltIn
-from hvp._operators.traits import Allowance, BatchTerm, Diagonal, OverBatches, Traits
+from hvp._operators.terms import OverBatches
+from hvp._operators.traits import Allowance, Diagonal, Traits
 from hvp._params import vectors
 from hvp._params.space import Space, Vector, zero_vector
 from hvp._params.trees import list_paths
@@ -167,7 +168,7 @@ class Planned(BuiltIn, Operator):
             semidefinite=self._kind is Curvature.EMPIRICAL_FISHER,  # A criterion may be concave.
             gram_like=self._kind is not Curvature.HESSIAN,
             error_bound=source.error_bound,
-            batch_term=BatchTerm(cast(OverBatches, source)) if source.is_over_batches else None,
+            batches=cast(OverBatches, source) if source.is_over_batches else None,
             diagonal=None if self._kind is Curvature.HESSIAN else source.diagonal,
             add_product=source.add_product,
         )

@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any, Self
@@ -24,13 +24,16 @@ from hvp._operators.fields import Fields
 from hvp._operators.kronecker.squares import Visit, diagonal_over
 from hvp._operators.measuring import measure_asymmetry
 from hvp._operators.planned import ERROR_MARGIN, Planned, Source
+from hvp._operators.terms import Carry, Step, Term, fold_on_host, weighted_product
 from hvp._operators.traits import Allowance, Diagonal
 from hvp._params.space import Space, Vector
 from hvp._problems.contents import of_one_call
 from hvp._problems.protocol import Evidence, Host
 from hvp._results.checkpoints import Contents
 from hvp._runtime.checksums import for_later, for_later_meanwhile
+from hvp._runtime.devices import to_device
 from hvp._runtime.noise import rounding_noise
+from hvp._runtime.types import PyTree
 from hvp._runtime.xla import is_top_level, is_traced
 
 _LEAST_ASYMMETRY = 1e-3
@@ -258,21 +261,31 @@ class Hosted(Source):
         return self._host
 
     def multiply(self, given: Vector, is_block: bool) -> Vector:
-        if not is_block:
-            return self.host.multiply([given])[0]
-        vectors = list(zip(*given, strict=True))
-        return blocks.stacked(self.host.multiply(vectors)) if vectors else given
+        host = self.host
+        if self.is_over_batches:
+            return weighted_product(self.fold, self.space, given, is_block)
+        return blocks.for_each(host.multiply, given, is_block, traceable=False)
 
     def contents(self) -> Contents:
         return self._host.contents()
 
     @property
-    def batch_count(self) -> int | None:
-        return self._host.batch_count
+    def batch_count(self) -> int:
+        return self._host.batch_count or 0
 
     @property
     def keeps_order(self) -> bool:
         return self._host.keeps_order
 
-    def batch_quadratics(self, block: Vector) -> tuple[jax.Array, jax.Array]:
-        return self.host.batch_quadratics(list(zip(*block, strict=True)))
+    @property
+    def total_weight(self) -> float:
+        return self._host.total_weight
+
+    def terms(self, sample: int | None = None) -> Iterator[Term]:
+        for number, (weight, multiply) in enumerate(self.host.terms(sample)):
+            turn, share = map(to_device, (np.int32(number), np.array(weight, self.space.dtype)))
+            yield Term(turn, share, functools.partial(blocks.for_each, multiply, traceable=False))
+            del multiply
+
+    def fold(self, step: Step[Carry], start: Carry) -> tuple[Carry, PyTree]:
+        return fold_on_host(self, step, start)

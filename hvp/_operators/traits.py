@@ -1,39 +1,15 @@
 """The one record of what is known of a matrix, beside its products."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple
 
 import jax
 
 from hvp._compiler.plan.report import Plan
-from hvp._params.space import Space, Vector
+from hvp._operators.terms import OverBatches
+from hvp._params.space import Vector
 from hvp._runtime.types import Array, PyTree, Scalar
 from hvp._runtime.xla import is_traced
-
-
-class OverBatches(Protocol):
-    """A pytree that stands for a matrix Σ w_b·H_b over batches b."""
-
-    space: Space
-    traceable: bool
-    is_compiled: bool  # as in `Traits`
-
-    @property
-    def batch_count(self) -> int: ...
-
-    @property
-    def keeps_order(self) -> bool:
-        """Whether every pass so far has given the same batches in the same order."""
-
-    def batch_quadratics(self, block: Vector) -> tuple[jax.Array, jax.Array]:
-        """zᵀ·H_b·z for each batch b and each vector z of a block, and the weights w_b."""
-
-    def for_compiling(self) -> Self: ...
-
-
-class BatchTerm(NamedTuple):
-    batches: OverBatches
-    factors: tuple[jax.Array, ...] = ()  # The innermost comes first.
 
 
 class Allowance(NamedTuple):
@@ -85,7 +61,7 @@ class Traits(NamedTuple):
     # This gives how far a product can be from the exact one, relative to ‖A‖·‖v‖. It is unknown
     # where operands may cancel.
     error_bound: Callable[[], Scalar | None] = lambda: None
-    batch_term: BatchTerm | None = None  # its one term over batches, if it has exactly one
+    batches: OverBatches | None = None  # if it holds just one such matrix, and only adds to that
     damped_inverse: Callable[[PyTree], Any] = lambda damping: None  # in closed form
     diagonal: ReadDiagonal | None = None
     add_product: Callable[[Vector, Vector], Vector] | None = None  # as `interface.add_product`

@@ -1,6 +1,6 @@
 """What operators and workflows ask of a loss with its parameters, whatever it is written in."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import jax
@@ -41,14 +41,18 @@ class Host(Protocol):
     value: jax.Array  # for a Jacobian, the flat outputs
     gradient: Vector
     batch_count: int | None  # None unless it is over batches
+    total_weight: float  # of its terms
     keeps_order: bool
     has_hooks: bool  # which change gradients, and so may cost it its symmetry
 
-    def multiply(self, vectors: Sequence[Vector]) -> list[Vector]:
-        """The product with each vector, in one pass over the data."""
+    def multiply(self, vector: Vector) -> Vector:
+        """The product, if it is on one batch."""
 
-    def batch_quadratics(self, vectors: Sequence[Vector]) -> tuple[jax.Array, jax.Array]:
-        """zᵀ·H_b·z for each batch b and vector z, and the weights with which H = Σ w_b·H_b."""
+    def terms(self, sample: int | None) -> Iterator[tuple[float, Callable[[Vector], Vector]]]:
+        """The weight w_b and the product with H_b, where H = Σ w_b·H_b, for each batch of a pass.
+
+        With `sample`, it gives at most so many batches that are at hand.
+        """
 
     def pull_back(self, flat: jax.Array) -> Vector:
         """The product with the transpose of a Jacobian."""

@@ -1,7 +1,7 @@
 """A curvature matrix over batches that stay on the device: one loop for each batch shape."""
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -11,14 +11,16 @@ import numpy as np
 
 from hvp._compiler.options import Batching, Options
 from hvp._compiler.plan.linearization import Linearization, LinearPart
-from hvp._operators.blocks import Multiply, for_each, quadratics
+from hvp._operators.blocks import Multiply, for_each
 from hvp._operators.kronecker.squares import Visit
 from hvp._operators.sources import Compiled, Origin, keeps_inputs
+from hvp._operators.terms import Carry, Step, Term, fold_on_host
 from hvp._params import vectors
 from hvp._params.space import Vector, zero_vector
 from hvp._problems.batches.batch import Batch
 from hvp._problems.batches.feeding import bytes_on_a_device, send, stack
 from hvp._problems.batches.problem import BatchProblem, Prepared
+from hvp._problems.batches.sampling import MOST_SAMPLED, rank_of
 from hvp._problems.contents import Ledger
 from hvp._results.checkpoints import Contents
 from hvp._runtime import processes
@@ -54,6 +56,15 @@ class _Group:
             return step(carry, lambda v: self.linear_part(residuals, v, is_exact), weight)
 
         return _over_rows(advance, start, (self.weights, *stacked))
+
+    def at(self, turn: int, is_exact: bool) -> tuple[jax.Array, Multiply]:
+        place = jax.device_put(np.int32(turn))
+
+        def own(x: Any) -> jax.Array:
+            return x[turn] if isinstance(x, list) else _one_batch((x,), place)[0]
+
+        found = [own(x) if y else x for x, y in zip(self.residuals, self.is_stacked, strict=True)]
+        return own(self.weights), lambda v: self.linear_part(found, v, is_exact)
 
 
 @jax.tree_util.register_dataclass
@@ -110,6 +121,7 @@ class Resident(Compiled):
         self._groups, summaries, errors, kept = [], [], [], []
         self._origins: list[_Origins] = []
         self._weighting = problem.weighting
+        self.total_weight = 1.0 if problem.is_mean else float(len(numbers))
         self._values: tuple[list[jax.Array], list[int]] = [], numbers
         for (prepared, members), shares, own in zip(groups, weights, given, strict=True):
             linearization = prepared.linearization
@@ -180,13 +192,32 @@ class Resident(Compiled):
     def batch_count(self) -> int:
         return sum(len(group.weights) for group in self._groups)
 
-    def batch_quadratics(self, block: Vector) -> tuple[jax.Array, jax.Array]:
-        def measure(carry: None, multiply: Multiply, weight: jax.Array) -> tuple[None, jax.Array]:
-            products = for_each(multiply, block, True, self.block_size, not is_top_level())
-            return None, _unless_weightless(weight, quadratics(block, products))
+    def _term(self, number: jax.Array, weight: jax.Array, multiply: Multiply) -> Term:
+        def product(given: Vector, is_block: bool) -> Vector:
+            return for_each(multiply, given, is_block, self.block_size, not is_top_level())
 
-        values = [group.scan(measure, None, self.is_exact)[1] for group in self._groups]
-        return jnp.concatenate(values), jnp.concatenate([group.weights for group in self._groups])
+        return Term(number, weight, product)
+
+    def terms(self, sample: int | None = None) -> Iterator[Term]:
+        listed = list(enumerate((x, turn) for x in self._groups for turn in range(len(x.weights))))
+        if sample is not None:
+            listed = sorted(listed, key=lambda x: rank_of(x[0]))[: min(sample, MOST_SAMPLED)]
+        for number, (group, turn) in listed:
+            yield self._term(jax.device_put(np.int32(number)), *group.at(turn, self.is_exact))
+
+    def fold(self, step: Step[Carry], start: Carry) -> tuple[Carry, PyTree]:
+        if is_top_level():
+            return fold_on_host(self, step, start)
+
+        def advance(carry: PyTree, multiply: Multiply, weight: jax.Array) -> PyTree:
+            found, row = step(carry[0], self._term(carry[1], weight, multiply))
+            return (found, carry[1] + 1), row
+
+        carry, rows = (start, jnp.int32(0)), []
+        for group in self._groups:
+            carry, row = group.scan(advance, carry, self.is_exact)
+            rows.append(row)
+        return carry[0], jax.tree.map(lambda *parts: jnp.concatenate(parts), *rows)
 
 
 def _group(
@@ -231,11 +262,6 @@ def _at(lists: Sequence[Any], turn: Any) -> Sequence[jax.Array]:
     if not lists or is_top_level():
         return [items[turn] for items in lists]
     return jax.lax.switch(turn, [lambda row=row: row for row in zip(*lists, strict=True)])
-
-
-@jit
-def _unless_weightless(weight: jax.Array, values: jax.Array) -> jax.Array:
-    return jnp.where(weight == 0, 0, values)
 
 
 @functools.partial(jit, donate_argnums=0)

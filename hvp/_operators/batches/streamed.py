@@ -5,7 +5,7 @@ Each pass is checked to give the same data as the first.
 
 import collections
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,14 +15,16 @@ import numpy as np
 
 from hvp._compiler.options import Batching, Options
 from hvp._compiler.plan.linearization import Linearization
-from hvp._operators.blocks import for_each, quadratics
+from hvp._operators.blocks import for_each
 from hvp._operators.kronecker.squares import Visit
 from hvp._operators.sources import Compiled
+from hvp._operators.terms import Carry, Step, Term, fold_on_host
 from hvp._params.space import Space, Vector, jit_on_mesh
 from hvp._problems.batches.batch import Batch
 from hvp._problems.batches.feeding import send
 from hvp._problems.batches.problem import MOST_SIGNATURES, BatchProblem, Prepared, no_batches_error
 from hvp._problems.batches.reading import Tally
+from hvp._problems.batches.sampling import Reservoir
 from hvp._problems.contents import Ledger, leaf_of
 from hvp._results.checkpoints import Contents
 from hvp._runtime import processes
@@ -84,7 +86,7 @@ class Passes:
         self.first: Tally | None = None
         self.first_values: list[float] = []  # the losses of the batches in the first pass
         self.order: list[int] = []  # the checksums of the batches in the last pass
-        self.keeps_order = True
+        self.keeps_order, self.sample = True, Reservoir[Sent]()
 
     @property
     def divisor(self) -> float:
@@ -105,13 +107,23 @@ class Passes:
     ) -> _Total:
         """Add up one pass."""
         total, is_half = start(), may_narrow and bool(self._scales)
+        for batch, digests in self.each(is_half):
+            total, digest = add(total, batch)
+            digests.append(digest)
+        # The scales were those of other batches.
+        return self.run(add, start) if is_half and not self.keeps_order else total
+
+    def each(self, is_half: bool = False) -> Iterator[tuple[Sent, list[Digest]]]:
         weights: list[float] = []
         digests: list[Digest] = []
         running: collections.deque[Digest] = collections.deque()
         for turn, batch in enumerate(self.problem.read()):
             scales = self._scales.get((batch.signature, turn)) if is_half else None
-            total, digest = add(total, self._send(batch, scales))
-            running.append(digest)
+            sent, found = self._send(batch, scales), list[Digest]()
+            if self.first is None:
+                self.sample.offer(turn, sent)
+            yield sent, found
+            running.append(found[0])
             weights.append(float(batch.weight))
             if len(running) > _IN_FLIGHT:  # or the whole dataset would queue up on the device
                 digests.append(jax.device_get(running.popleft()))
@@ -130,8 +142,6 @@ class Passes:
         self.order = order
         if not self.keeps_order:
             self._scales = {}
-        # The scales were those of other batches.
-        return self.run(add, start) if is_half and not self.keeps_order else total
 
     def find_scales(self) -> list[jax.Array | None]:
         """Try float16 on each batch, and give the errors. A loader that shuffles gets no scales."""
@@ -244,17 +254,28 @@ class Streamed(Compiled):
     def keeps_order(self) -> bool:
         return self._passes.keeps_order
 
-    def batch_quadratics(self, block: Vector) -> tuple[jax.Array, jax.Array]:
-        how = _ProductKind(True, self.block_size, self.is_exact)
+    @property
+    def total_weight(self) -> float:
+        return 1.0 if self._passes.problem.is_mean else float(self.batch_count)
 
-        def add(rows: list[PyTree], batch: Sent) -> tuple[list[PyTree], Digest]:
-            row, digest = _quadratics(batch, how, block)
-            rows.append((row, batch.weight))
-            return rows, digest
+    def terms(self, sample: int | None = None) -> Iterator[Term]:
+        def term(number: int, batch: Sent, digests: list[Digest]) -> Term:
+            def multiply(given: Vector, is_block: bool) -> Vector:
+                how = _ProductKind(is_block, self.block_size if is_block else 1, self.is_exact)
+                product, digest = _one_product(batch, how, given)
+                digests.append(digest)
+                return product
 
-        rows = processes.to_host(self._passes.run(add, list, may_narrow=not self.is_exact))
-        values, shares = (to_device(np.stack(column)) for column in zip(*rows, strict=True))
-        return values, self._divided(shares)
+            return Term(to_device(np.int32(number)), self._divided(batch.weight), multiply)
+
+        if sample is not None:
+            yield from (term(*pair, []) for pair in self._passes.sample.first(sample))
+            return
+        for number, (batch, digests) in enumerate(self._passes.each()):
+            yield term(number, batch, digests)
+
+    def fold(self, step: Step[Carry], start: Carry) -> tuple[Carry, PyTree]:
+        return fold_on_host(self, step, start)
 
     def _divided(self, tree: PyTree) -> PyTree:
         return _divide(tree, to_device(np.array(self._passes.divisor, self.space.dtype)))
@@ -287,11 +308,6 @@ def _product_step(
     return _accumulate(total, batch.weight, product), digest
 
 
-def _quadratics_step(batch: Sent, how: _ProductKind, block: Vector) -> tuple[jax.Array, Digest]:
-    products, digest = _product(batch, how, block)
-    return quadratics(block, products), digest
-
-
 def _summary_of_nothing(space: Space) -> tuple[jax.Array, Vector]:
     return jnp.zeros((), space.dtype), space.zeros()
 
@@ -304,7 +320,7 @@ def _one_program(step: Callable[..., PyTree], **options: Any) -> Callable[..., P
 
 _add_gradient = _one_program(_gradient_step, donate_argnums=1)
 _add_product = _one_program(_product_step, static_argnums=1, donate_argnums=3)
-_quadratics = _one_program(_quadratics_step, static_argnums=1)
+_one_product = _one_program(_product, static_argnums=1)
 _first = jit(lambda values: values.ravel()[0])
 _zero_summary = jit_on_mesh(_summary_of_nothing)
 _zeros_like = jit_on_mesh(lambda space, v: space.constrain(tuple(map(jnp.zeros_like, v))))

@@ -1,10 +1,10 @@
 """A curvature matrix whose products PyTorch computes, on the snapshot of a loss."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 import torch
 
 from hvp._compiler.frontend.differentiation import Mode, central_difference
@@ -13,15 +13,16 @@ from hvp._compiler.plan.report import Plan
 from hvp._params.space import Vector
 from hvp._problems.batches.problem import Data, no_batches_error
 from hvp._problems.batches.reading import Tally
+from hvp._problems.batches.sampling import Reservoir
 from hvp._problems.contents import Ledger, leaf_of
 from hvp._problems.torch import vectors
 from hvp._problems.torch.containers import Tensor, is_plain, tensors_of
 from hvp._problems.torch.double_backward import Derivatives, require_differentiable
-from hvp._problems.torch.loss import Loss, Passes
+from hvp._problems.torch.loss import Loss, Passes, Weighted
 from hvp._problems.torch.transcript import Transcript
 from hvp._problems.torch.vectors import Sums
 from hvp._results.checkpoints import Contents
-from hvp._runtime.devices import default_memory_limit, to_device
+from hvp._runtime.devices import default_memory_limit
 from hvp._runtime.noise import BFLOAT16_NOISE, rounding_noise
 from hvp._runtime.tensors import to_array, to_tensor
 
@@ -42,6 +43,7 @@ class TorchHost:
         self._is_over_batches = is_over_batches
         self._kept: tuple[list[int], Derivatives] | None = None  # with its tensors' versions
         self._first: Tally | None = None
+        self._sample = Reservoir[Weighted]()
         self._order: list[int] = []
         self._transcript: Transcript | None = None
         self._tested: set[object] = set()  # the kinds of step in autograd's graphs
@@ -50,47 +52,41 @@ class TorchHost:
         if not is_over_batches:
             loss.remember(list(passes()))
         sums = Sums(is_mean)
-        self._pass(self._first_run, lambda x, weight: sums.add(weight, [x.value, *x.gradient]))
+        for found, weight in self._pass(self._first_run):
+            sums.add(weight, [found.value, *found.gradient])
+            del found
+        self._divisor, self.total_weight = sums.divisor, sums.weight / sums.divisor
         loss.require_connected()
         value, *gradient = sums.totals()
         self.value, self.gradient = to_array(value), vectors.to_vector(self.space, gradient)
         self.batch_count = len(self._order) if is_over_batches else None
         self.plan = self._plan(options, note)
 
-    def multiply(self, block: Sequence[Vector]) -> list[Vector]:
-        if self._by_differences:
-            self._pass(self._later_run, lambda *_: None)  # which notices a changed loss
-            return list(map(self._difference, block))
-        leaves = [vectors.to_leaves(self.space, vector, self._chosen) for vector in block]
-        totals = [Sums(self._is_mean) for _ in block]
+    def multiply(self, vector: Vector) -> Vector:
+        ((found, _),) = self._pass(self._later_run)  # which notices a changed loss
+        return self._difference(vector) if self._by_differences else self._product(found, vector)
 
-        def add(found: Derivatives, weight: float) -> None:
-            for sums, v in zip(totals, leaves, strict=True):
-                sums.add(weight, found.multiply(v))
+    def terms(self, sample: int | None) -> Iterator[tuple[float, Callable[[Vector], Vector]]]:
+        if sample is not None:
+            for _, (batch, weight) in self._sample.first(sample):
+                yield weight / self._divisor, functools.partial(self._product_on, batch)
+            return
+        for found, weight in self._pass(self._later_run):
+            yield weight / self._divisor, functools.partial(self._product, found)
+            del found
 
-        self._pass(self._later_run, add)
+    def _product_on(self, batch: Sequence[Any], vector: Vector) -> Vector:
+        return self._product(self._later_run(batch), vector)
+
+    def _product(self, found: Derivatives, vector: Vector) -> Vector:
+        product = found.multiply(vectors.to_leaves(self.space, vector, self._chosen))
         if self._loss.curvature is Curvature.JACOBIAN:
-            return [(to_array(sums.totals()[0]).astype(self.space.dtype),) for sums in totals]
-        return [vectors.to_vector(self.space, sums.totals()) for sums in totals]
-
-    def batch_quadratics(self, block: Sequence[Vector]) -> tuple[jax.Array, jax.Array]:
-        leaves = [vectors.to_leaves(self.space, vector, self._chosen) for vector in block]
-        rows, weights = [], []
-
-        def add(found: Derivatives, weight: float) -> None:
-            pairs = (zip(v, found.multiply(v), strict=True) for v in leaves)
-            rows.append([sum((a * b).sum().item() for a, b in pair) for pair in pairs])
-            weights.append(weight)
-
-        self._pass(self._later_run, add)
-        shares = np.array(weights) / (sum(weights) if self._is_mean else 1)
-        dtype = self.space.dtype
-        return to_device(np.array(rows, dtype)), to_device(shares.astype(dtype))
+            return (to_array(product[0]).astype(self.space.dtype),)
+        return vectors.to_vector(self.space, product)
 
     def pull_back(self, flat: jax.Array) -> Vector:
-        u, leaves = [to_tensor(flat, self._chosen[0])], list[Tensor]()
-        self._pass(self._later_run, lambda found, _: leaves.extend(found.pull_back(u)))
-        return vectors.to_vector(self.space, leaves)
+        ((found, _),) = self._pass(self._later_run)
+        return vectors.to_vector(self.space, found.pull_back([to_tensor(flat, self._chosen[0])]))
 
     def contents(self) -> Contents:
         ledger = Ledger(self._weighting)
@@ -103,18 +99,18 @@ class TorchHost:
         return ledger.contents()
 
     def _pass(
-        self,
-        differentiate: Callable[[Sequence[Any]], Derivatives],
-        use: Callable[[Derivatives, float], None],
-    ) -> None:
+        self, differentiate: Callable[[Sequence[Any]], Derivatives]
+    ) -> Iterator[tuple[Derivatives, float]]:
         """It raises if the data or the loss are not those of the first pass."""
         if self._kept is not None and self._kept[0] == self._versions():
-            use(self._kept[1], 1.0)
+            yield self._kept[1], 1.0
             return
-        self._kept, kept, weights, values, order = None, None, [], [], []
+        self._kept, kept, weights, values, order = None, None, list[float](), [], []
         for batch, weight in self._passes():
             found = differentiate(batch)
-            use(found, weight)
+            if self._first is None and self._is_over_batches:
+                self._sample.offer(len(weights), Weighted(batch, weight))
+            yield found, weight
             weights.append(weight)
             values.append(found.value.sum().item())
             # A single batch is in the snapshot, and cannot change.

@@ -1,0 +1,28 @@
+"""A sample of a data set's batches, which can be taken while they go by for the first time."""
+
+import math
+from typing import Generic, TypeVar
+
+MOST_SAMPLED = 16
+
+_GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
+
+Item = TypeVar("Item")
+
+
+def rank_of(number: int) -> float:
+    """However many of the lowest are taken, they lie evenly apart, and follow no short period."""
+    return (number + 1) * _GOLDEN_RATIO % 1
+
+
+class Reservoir(Generic[Item]):
+    def __init__(self) -> None:
+        self._items: dict[int, Item] = {}
+
+    def offer(self, number: int, item: Item, most: int = MOST_SAMPLED) -> None:
+        self._items[number] = item
+        self._items = dict(self.first(min(most, MOST_SAMPLED)))
+
+    def first(self, count: int) -> list[tuple[int, Item]]:
+        """With their numbers."""
+        return sorted(self._items.items(), key=lambda pair: rank_of(pair[0]))[:count]
