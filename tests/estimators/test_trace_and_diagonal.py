@@ -8,9 +8,8 @@ import pytest
 import hvp
 from hvp import ConvergenceWarning, diagonal, trace
 from hvp._estimators import data_error
-from hvp._operators.products import BuiltIn, by_vector
-from hvp._operators.traits import BatchTerm, Traits
-from hvp._params.space import Space
+from tests.data_sets import Counted
+from tests.scaling.runs import quadratic
 from tests.solvers.planted import TF32_EPS, N, host, matrix, noisy, over_tree, spectrum, vector
 
 pytestmark = pytest.mark.filterwarnings("error::hvp.ConvergenceWarning")
@@ -139,29 +138,6 @@ def test_non_finite_operator(estimate):
     assert np.isnan(result.stderr).all()
 
 
-class OverBatches(BuiltIn, hvp.Operator):
-    keeps_order, is_compiled, batch_count, eps = True, False, 6, 1e-6
-    space = _space = Space.flat(N, np.float32)
-
-    def __init__(self, matrices, weights, traceable=True):
-        self._matrices, self._weights = jnp.asarray(matrices), jnp.asarray(weights, jnp.float32)
-        self.traceable = traceable
-
-    @by_vector
-    def _apply(self, v):
-        return (jnp.einsum("b,bij,j->i", self._weights, self._matrices, v[0], precision="highest"),)
-
-    def _traits(self):
-        return Traits(batch_term=BatchTerm(self))
-
-    def for_compiling(self):
-        return self
-
-    def batch_quadratics(self, block):
-        values = jnp.einsum("bij,ki,kj->bk", self._matrices, *block * 2, precision="highest")
-        return values, self._weights
-
-
 @pytest.mark.usefixtures("may_run_out")
 def test_error_from_sampling_the_data():
     # The probes' noise, left in, would nearly double the variance between these batches.
@@ -169,19 +145,19 @@ def test_error_from_sampling_the_data():
     matrices = [matrix(with_trace(spectrum(rest=(-1.5, 1.5)), t), i) for i, t in enumerate(traces)]
     expected = np.std(traces, ddof=1) / np.sqrt(6)
 
-    def run(weights, traceable=True, **options):
-        return trace(
-            OverBatches(np.stack(matrices), weights, traceable), max_products=132, **options
-        )
+    def over(batches, **options):
+        return hvp.Hessian.from_batches(quadratic, np.zeros(N, np.float32), batches, **options)
 
-    runs = over_keys(run, np.full(6, 1 / 6), count=200, rtol=0)
+    def data_stderr(H, key):
+        return trace(H, max_products=132, key=key).data_stderr
+
+    runs = over_keys(trace, over(matrices), count=200, rtol=0, max_products=132)
     assert (runs.products == 132).all()
     np.testing.assert_allclose(np.sqrt(np.mean(runs.data_stderr**2)), expected, rtol=0.12)
-    first = runs.data_stderr[np.argmax(runs.data_stderr)], KEYS[np.argmax(runs.data_stderr)]
-    np.testing.assert_allclose(run(np.ones(6), key=first[1]).data_stderr, 6 * first[0], rtol=1e-4)
-    streamed = run(np.full(6, 1 / 6), traceable=False, key=first[1])
-    np.testing.assert_allclose(streamed.data_stderr, first[0], rtol=1e-4)
-    assert np.isnan(run(np.eye(6)[0]).data_stderr)
+    largest, key = runs.data_stderr.max(), KEYS[np.argmax(runs.data_stderr)]
+    np.testing.assert_allclose(data_stderr(over(matrices, reduction="sum"), key), 6 * largest, 1e-4)
+    np.testing.assert_allclose(data_stderr(over(Counted(matrices)), key), largest, rtol=1e-4)
+    assert np.isnan(data_stderr(over(matrices[:1]), key))
 
 
 @pytest.mark.parametrize(
