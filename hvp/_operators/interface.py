@@ -34,6 +34,15 @@ def traits_of(A: Products) -> Traits:
     return A._traits()
 
 
+def passes_of(A: Products) -> int:
+    """How many passes over batches one product takes. A block takes no more than a vector."""
+    traits = A._traits()
+    # A curvature matrix has no operands, and searching it for some would wait for its checksums.
+    if traits.batches or traits.add_product:
+        return int(traits.batches is not None)
+    return sum(map(passes_of, A._operands()))
+
+
 def diagonal_of(A: Products, allowance: Allowance) -> Diagonal | None:
     """None if only products can give it."""
     read = A._traits().diagonal
@@ -66,8 +75,10 @@ def apply(A: Products, given: Vector, is_block: bool = False, space: Space | Non
         return converted(space, product, A._image, is_block)
     if not (is_top_level() and A.traceable):
         return A._apply(given, is_block)
-    if A._traits().is_compiled and (not is_block or _goes_by_columns(A)):
+    if A._traits().is_compiled and (not is_block or _queues_blocks(A)):
         refuse_host_work(A)
+        if is_block and passes_of(A):
+            return A._apply(given, True)
         return for_each(lambda v: A._apply(v, False), given, is_block, traceable=False)
     # With flat forms this is the very program of `A @ v`, which may be compiled already.
     is_flat = not is_block and A._space.is_one_flat_array and A._image.is_one_flat_array
@@ -105,7 +116,7 @@ def multiply(A: Products, v: PyTree) -> PyTree:
     forms, is_block = (form, form if is_same else ArrayForm.FLAT), form is ArrayForm.BLOCK
     if not A.traceable:
         return rebuild(forms[1], _multiply(A, forms, is_block, arrays))
-    if is_block and is_top_level() and _goes_by_columns(A):
+    if is_block and is_top_level() and _queues_blocks(A):
         return image.from_vector(apply(A, space.from_accepted(form, arrays), True), forms[1])
     if not is_block and (traits := A._traits()).is_compiled:
         if space.is_one_flat_array and space.is_flat_already(form, arrays):
@@ -115,10 +126,11 @@ def multiply(A: Products, v: PyTree) -> PyTree:
     return rebuild(forms[1], _multiply_compiled(A._for_compiling(), forms, is_block, arrays))
 
 
-def _goes_by_columns(A: Products) -> bool:
+def _queues_blocks(A: Products) -> bool:
     """Whether a block gains nothing from a program of its own, which would take long to compile."""
     traits = A._traits()
-    return traits.is_queued and any(x.has_long_products and x.block_size == 1 for x in traits.plans)
+    is_narrow = any(x.has_long_products and x.block_size == 1 for x in traits.plans)
+    return traits.is_compiled and (is_narrow or passes_of(A) > 0)
 
 
 def _multiply(

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from hvp._params.space import Space, Vector, jit_on_mesh
 from hvp._problems.batches.feeding import stack
+from hvp._results.progress import begin_pass
 from hvp._runtime.caches import light_jit
 from hvp._runtime.types import PyTree
 
@@ -52,13 +53,15 @@ class OverBatches(Protocol):
 def fold_on_host(
     batches: OverBatches, step: Step[Carry], start: Carry, sample: int | None = None
 ) -> tuple[Carry, PyTree]:
-    rows = []
+    rows, show = [], begin_pass(batches.batch_count) if sample is None else None
     for term in batches.terms(sample):
         start, row = step(start, term)
         rows.append(row)
         del term  # or two linearizations would be held at once
         if len(rows) % _QUEUED_BATCHES == 0:  # or a CPU would allocate for all batches at once
             jax.block_until_ready((start, row))
+        if show:
+            show(len(rows))
     return start, jax.tree.map(lambda *column: stack(column), *rows)
 
 

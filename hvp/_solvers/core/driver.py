@@ -4,7 +4,6 @@ Cheap and exact products have a loop each. Outside `jit` the host goes from one 
 so the second is compiled only if the solver ever asks for it.
 """
 
-import contextlib
 import functools
 from dataclasses import dataclass
 from typing import cast
@@ -28,7 +27,7 @@ from hvp._solvers.core.arguments import affordable_vectors, is_traced, on_device
 from hvp._solvers.core.derivatives import Rule, with_derivative
 from hvp._solvers.core.in_place import InPlace, OneChain, suits
 from hvp._solvers.core.solver import Solver, when
-from hvp._solvers.core.stepping import Standing, Steps, finish, init, standing_of
+from hvp._solvers.core.stepping import Standing, Steps, finish, init, is_one_call, standing_of
 from hvp._solvers.core.watch import Stride, Watch, spans_processes
 
 _NO_LIMIT = np.iinfo(np.int32).max
@@ -63,7 +62,7 @@ def run(
             A, exact = interface.for_compiling(A), exact and interface.for_compiling(exact)
             state = _to_the_end(solver, A, exact, inputs, init(solver, inputs, start))
         else:
-            with watch.checkpoint.claimed() if watch.checkpoint else contextlib.nullcontext():
+            with watch.entered():
                 state = _HostRun(solver, A, inputs, start, watch, no_limit).to_the_end()
     with notice.wanted(watch.bar is not None):
         return solver.hand_over(state, finish(solver, inputs, state))
@@ -71,9 +70,10 @@ def run(
 
 def probes_at_once(A: Operator, probes: int, each: int, most: int) -> int:
     """The largest divisor of `probes` that fits, at `each` vectors a probe, and leaves room to step
-    from the host if that pays.
+    from the host if that pays. Over batches there is no `most`, since all share each pass.
     """
-    is_by_columns = A.traceable and _would_step(A)
+    is_by_columns = is_one_call(A) and _would_step(A)
+    most = probes if interface.passes_of(A) else most
     fitting = max(1, min(affordable_vectors(A) // (each + is_by_columns * _in_flight(A)), most))
     return max(count for count in range(1, fitting + 1) if probes % count == 0)
 
@@ -163,27 +163,27 @@ class _HostRun:
         width = solver.block_width or 1
         # Unwatched, the first loop need not wait for the host to look at the state.
         standing = standing_of(solver, state) if stride else Standing()
-        try:
-            while not standing.done:
-                state = self._stretch(state, standing, stride)
-                done, products, *_ = standing = standing_of(solver, state)
-                if checkpoint is not None:
-                    is_good_end = done and not jax.device_get(_is_lost(solver, self.inputs, state))
-                    # A review can end a stretch without a product.
-                    is_due = (
-                        not done
-                        and checkpoint.is_due(products + width)
-                        and products > checkpoint.saved_at
-                    )
-                    # A finished run that was opened again can end without another product.
-                    is_new = self._saved is None or products > checkpoint.saved_at
-                    if is_due or (is_good_end and is_new and not checkpoint.is_of_a_part):
-                        checkpoint.save(products, stored_format.to_stored(solver.name, state))
-                if bar is not None:
-                    bar.show(products)
-        finally:
+        if bar is not None and bar.total is not None:
+            bar.expect_passes(
+                (bar.total - standing.products) // width * interface.passes_of(self.A)
+            )
+        while not standing.done:
+            state = self._stretch(state, standing, stride)
+            done, products, *_ = standing = standing_of(solver, state)
+            if checkpoint is not None:
+                is_good_end = done and not jax.device_get(_is_lost(solver, self.inputs, state))
+                # A review can end a stretch without a product.
+                is_due = (
+                    not done
+                    and checkpoint.is_due(products + width)
+                    and products > checkpoint.saved_at
+                )
+                # A finished run that was opened again can end without another product.
+                is_new = self._saved is None or products > checkpoint.saved_at
+                if is_due or (is_good_end and is_new and not checkpoint.is_of_a_part):
+                    checkpoint.save(products, stored_format.to_stored(solver.name, state))
             if bar is not None:
-                bar.close()
+                bar.show(products)
         return state
 
     def _stretch(self, state: PyTree, standing: Standing, stride: Stride | None) -> PyTree:

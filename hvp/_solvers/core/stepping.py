@@ -37,6 +37,11 @@ def standing_of(solver: Solver, state: PyTree) -> Standing:
     return read(_flags_compiled(solver, state))
 
 
+def is_one_call(A: Operator) -> bool:
+    """Whether a product runs on the device, and takes no pass over batches."""
+    return A.traceable and not interface.passes_of(A)
+
+
 @dataclass(frozen=True)
 class Steps:
     """Their matmuls are worth timing, unless the solver is one of several that compile together."""
@@ -82,7 +87,7 @@ class Steps:
         how = _How.of(solver, A, is_exact)
         is_block = solver.takes_blocks and not how.by_columns
         # A product that is queued in vain is lost, so that is risked only for a single cheap one.
-        queues_ahead = A.traceable and not is_exact and not solver.takes_blocks
+        queues_ahead = is_one_call(A) and not is_exact and not solver.takes_blocks
 
         def multiply(state: PyTree, requests: list[Vector]) -> list[Vector]:
             requests = requests or (_requested if how.is_held else _request)(how, inputs, state)
@@ -115,8 +120,8 @@ class _How(NamedTuple):
 
     @staticmethod
     def of(solver: Solver, A: Operator, is_exact: bool) -> "_How":
-        # A block is one pass over a loader's data. On the device its columns can share a program.
-        return _How(solver, interface.space_of(A), is_exact, solver.takes_blocks and A.traceable)
+        # A block is one pass over the batches. Without those, its columns can share a program.
+        return _How(solver, interface.space_of(A), is_exact, solver.takes_blocks and is_one_call(A))
 
     @property
     def is_held(self) -> bool:

@@ -1,8 +1,10 @@
 """What makes a run stop now and then at the host: a progress bar, or checkpoints."""
 
+import contextlib
 import dataclasses
 import math
 import time
+from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeVar, cast
 
 from hvp._operators.base import Operator
@@ -26,6 +28,17 @@ class Watch(NamedTuple):
     def saved_options(self) -> dict[str, Any]:
         return self.checkpoint.peek().get("options", {}) if self.checkpoint else {}
 
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        """Meanwhile the folder is this run's alone, and the bar shows the passes over batches."""
+        with contextlib.ExitStack() as stack:
+            if self.bar is not None:
+                stack.callback(self.bar.close)
+                self.bar.follow_passes()
+            if self.checkpoint is not None:
+                stack.enter_context(self.checkpoint.claimed())
+            yield
+
 
 def sized_as_before(solver: S, saved: dict[str, Any], *sizes: str) -> S:
     """A resumed run keeps the sizes that free memory set, which another release or device, or
@@ -47,12 +60,14 @@ def read_watch(
     """From a caller's `progress`, `checkpoint` and `checkpoint_every`."""
     is_global = spans_processes(A)
     has_bar = wants_bar(progress) and (processes.is_first() or not is_global)
-    bar = Bar(label, total, at_once=progress is True) if has_bar else None
     if every is not None:
         every = arguments.count(every, "checkpoint_every")
         if checkpoint is None:
             raise ValueError("checkpoint_every needs checkpoint, the folder to write to.")
-    return Watch(bar, None if checkpoint is None else Checkpoint(checkpoint, every, is_global))
+    folder = None if checkpoint is None else Checkpoint(checkpoint, every, is_global)
+    if bar := Bar(label, total, at_once=progress is True) if has_bar else None:
+        bar.follow_passes()
+    return Watch(bar, folder)
 
 
 def spans_processes(A: Operator) -> bool:
