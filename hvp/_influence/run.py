@@ -20,12 +20,13 @@ from hvp._influence.solving import Solved, System, joined
 from hvp._operators.interface import space_of
 from hvp._params import vectors
 from hvp._params.layout import Layout
-from hvp._params.space import Space, jit_on_mesh
+from hvp._params.space import Space, Vector, jit_on_mesh
 from hvp._problems.batches.batch import leaf_signature
 from hvp._problems.batches.examples import Dataset, Examples, Stretch
 from hvp._problems.protocol import Gradients
 from hvp._results.checkpoints import Checkpoint, Contents, Identity
 from hvp._runtime import processes
+from hvp._runtime.caches import jit
 from hvp._runtime.xla import is_top_level
 from hvp._solvers.core import arguments, identity, stored_format
 from hvp._solvers.core.watch import Watch
@@ -66,42 +67,59 @@ class Run:
 
     def to_the_end(self) -> Rows:
         with contextlib.closing(self._scorer), self._resumable():
-            for stretch in self._test.stretches(self._width, 1, self._now.solved):
+            for group in self._groups():
                 waiting = sum(len(part.status) for part in self._now.waiting)
-                if self._now.tally.seen or waiting + len(stretch) > self._pass_width:
+                if self._now.tally.seen or waiting + sum(map(len, group)) > self._pass_width:
                     self._score_waiting()
-                self._take(stretch)
+                self._take(group)
             self._score_waiting()
         return joined(self._now.finished)
 
     def _new_tally(self) -> Tally:
         return Tally(self._scorer.space, self._scorer.top)
 
-    def _take(self, stretch: Stretch) -> None:
-        scorer = self._scorer
+    def _groups(self) -> Iterator[list[Stretch]]:
+        """What is solved together: one stretch, or whole batches that can share their passes."""
+        group: list[Stretch] = []
+        for stretch in self._test.stretches(self._width, 1, self._now.solved):
+            may_join = self._system.shares_passes and len(stretch) == len(stretch.examples)
+            if group and not (may_join and sum(map(len, group)) + len(stretch) <= self._width):
+                yield group
+                group = []
+            if may_join:  # It is copied, since a loader may use its arrays again.
+                group.append(replace(stretch, examples=stretch.examples.first(len(stretch))))
+            else:
+                yield [stretch]
+        if group:
+            yield group
+
+    def _take(self, group: list[Stretch]) -> None:
+        scorer, count, checkpoint = self._scorer, sum(map(len, group)), self._checkpoint
         with self._test.batches.explaining():
-            gradients_of = scorer.test_gradients.gradients(stretch.examples, stretch.size)
-        now, checkpoint = self._now, self._checkpoint
-        part = checkpoint and checkpoint.part(f"{now.solved}+{stretch.size}")
-        watch = Watch(self._bar, part)
+            programs = [scorer.test_gradients.gradients(x.examples, x.size) for x in group]
+        name = "+".join(map(str, [self._now.solved, *(x.size for x in group)]))
+        part = checkpoint and checkpoint.part(name)
 
-        def solve(arrays: list[jax.Array]) -> Solved:
-            solved = self._system.solve(tuple(gradients_of(*arrays)), watch)
-            if self._is_self and (scorer.has_test_losses or scorer.gradients.has_tokens):
-                own = scorer.own_overlaps(stretch.examples, arrays, solved.solutions)
-                return solved._replace(own_overlaps=own)
-            return solved
+        def solve(first: list[jax.Array]) -> Solved:
+            chunks: list[list[Any]] = [first, *(x.examples.arrays for x in group[1:])]
+            gradients = joined([tuple(f(*x)) for f, x in zip(programs, chunks, strict=True)])
+            solved = self._system.solve(gradients, Watch(self._bar, part))
+            if not (self._is_self and (scorer.has_test_losses or scorer.gradients.has_tokens)):
+                return solved
+            cut = _split_rows(solved.solutions, tuple(x.size for x in group))
+            own = map(scorer.own_overlaps, (x.examples for x in group), chunks, cut)
+            return solved._replace(own_overlaps=joined(list(own)))
 
-        now = replace(now, solved=now.solved + len(stretch))
+        now = replace(self._now, solved=self._now.solved + count)
         if self._is_self or not is_top_level():
-            rows = stretch.map(lambda arrays: self._rows(solve(arrays), self._new_tally()))
+            rows = group[0].map(lambda arrays: self._rows(solve(arrays), self._new_tally()))
             self._now, solved = replace(now, finished=[*now.finished, rows]), rows[0]
-            self._scorer.show(len(stretch), solved.status)
+            self._scorer.show(count, solved.status)
         else:
-            solved = stretch.map(solve)
+            solved = group[0].map(solve)
             self._now = replace(now, waiting=[*now.waiting, solved])
         if part is not None:
-            self._count(int(arguments.fetch(solved.products)[0]) + len(stretch), part.saved_at > 0)
+            self._count(int(arguments.fetch(solved.products)[0]) + count, part.saved_at > 0)
 
     def _score_waiting(self) -> None:
         if self._now.waiting:
@@ -248,6 +266,13 @@ class Run:
 
 
 _block_of_zeros = jit_on_mesh(vectors.zeros, (0, 1))
+
+
+def _split_rows(block: Vector, sizes: tuple[int, ...]) -> list[Vector]:
+    return [block] if len(sizes) == 1 else list(zip(*_split_each(block, sizes), strict=True))
+
+
+_split_each = jit(lambda block, sizes: [jax.lax.split(x, sizes) for x in block], static_argnums=1)
 
 
 def migrated(saved: Identity, train: Dataset, test: Dataset | None) -> Identity:

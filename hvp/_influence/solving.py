@@ -13,7 +13,7 @@ from hvp._operators.base import Operator
 from hvp._params import vectors
 from hvp._params.diagonals import is_diagonal, read_diagonal
 from hvp._params.forms import ArrayForm
-from hvp._params.space import Space, Vector
+from hvp._params.space import Space, Vector, jit_on_mesh
 from hvp._results.status import Status
 from hvp._runtime.caches import jit
 from hvp._runtime.devices import default_memory_limit, devices_of
@@ -23,6 +23,7 @@ from hvp._solvers import linear
 from hvp._solvers.core import arguments
 from hvp._solvers.core.watch import Watch
 from hvp._solvers.minres import MinimalResidual
+from hvp._solvers.sample_preconditioner import Sampled, from_sample
 
 _WIDEST_SOLVE, _WIDEST_PASS = 64, 256
 _VECTORS_A_SOLVE = MinimalResidual.work_vectors + 4  # a gradient and a solution, in two forms
@@ -57,21 +58,27 @@ class System:
         self.damped, self.shift = arguments.damped(A, damping)
         self.A, self.preconditioner = A, preconditioner
         self.tol, self.max_products = tol, max_products
-        self._space, self._damping = space, damping
+        self._space, own = space, interface.space_of(A)
         self._inverse = interface.traits_of(A).damped_inverse(damping)
-        # A block is one (n, k) array, which would gather sharded parameters, or be too large.
-        is_unwieldy = bool(space.layout.apart) or space.is_large
-        self._takes_trees = space is interface.space_of(A) and is_unwieldy
+        self._is_unwieldy = space is own and (bool(space.layout.apart) or space.is_large)
+        # Solves that go together share their passes over A's batches.
+        self.shares_passes = is_top_level() and interface.passes_of(A) > 0
+        self._preconditioner: Operator | Sampled | None = linear.read_preconditioner(
+            None if self._inverse else preconditioner, own, ArrayForm.BLOCK, damping
+        )
+        self._held = 0  # the most vectors that solves and waiting solutions take
 
     def widths(self, block_size: int | None) -> tuple[int, int]:
         """How many test examples to solve together, and to score in one pass."""
         each = _VECTORS_A_SOLVE if self._inverse is None else _VECTORS_A_CLOSED_FORM
         room = self._room()
         width = block_size or max(1, min(_WIDEST_SOLVE, room // each))
-        width = 1 if self._takes_trees else width
+        width = 1 if self._is_unwieldy and not self.shares_passes else width
         # Waiting solutions lie beside a solve, and are copied once to be joined.
         fitting = min(_WIDEST_PASS, room - each * width + width, room // 3)
-        return width, block_size or max(width, fitting)
+        pass_width = block_size or max(width, fitting)
+        self._held = (each - 1) * width + pass_width
+        return width, pass_width
 
     def _room(self) -> int:
         if self._inverse is None or not is_top_level() or self._space.is_global:
@@ -83,32 +90,26 @@ class System:
         space = self._space
         if self._inverse is not None:
             return _closed(gradients, _times(self._inverse, space, gradients))
-        form = space.template if self._takes_trees else ArrayForm.BLOCK
-        found = linear.solve(
-            MinimalResidual,
-            self.A,
-            space.from_vector(
-                vectors.only_row(gradients) if self._takes_trees else gradients, form
-            ),
-            damping=self._damping,
-            tol=self.tol,
-            x0=None,
-            preconditioner=self.preconditioner,
-            radius=None,
-            max_products=self.max_products,
-            key=None,
-            watching=watch,
+        own, M = interface.space_of(self.A), self._preconditioner
+        if M is None:
+            M = from_sample(
+                self.damped, self.shift, len(gradients[0]), self._held, self.max_products
+            )
+            self._preconditioner = M and M._replace(products=np.zeros((), np.int32))  # paid once
+        b = gradients if space is own else _converted(own, gradients, space, True)
+        is_vector = self._is_unwieldy and len(b[0]) == 1  # as checkpoints hold it
+        b = vectors.only_row(b) if is_vector else b
+        found = linear.solution(
+            MinimalResidual, self.damped, b, self.shift, self.tol, self.max_products, M, watch
         )
-        if self._takes_trees:
-            solutions = vectors.as_block(space.to_vector(found.x, "x")[0])
-        else:
-            solutions = _as_rows(space, found.x)
+        x = vectors.as_block(found.x) if is_vector else found.x
+        x = x if space is own else _converted(space, x, own, True)
         ending = tuple(map(jnp.atleast_1d, (found.residual, found.converged, found.status)))
-        own = _own_overlaps(gradients, solutions)
-        return Solved(found.products, ending[0], ending[1], ending[2], solutions, own)
+        overlaps = _own_overlaps(gradients, x)
+        return Solved(found.products, ending[0], ending[1], ending[2], x, overlaps)
 
 
-_as_rows = jit(lambda space, columns: space.from_form(ArrayForm.BLOCK, [columns]), static_argnums=0)
+_converted = jit_on_mesh(interface.converted, (0, 2, 3))
 _own_overlaps = jit(jax.vmap(vectors.dot))
 
 

@@ -111,7 +111,8 @@ def cg(
         x0: A first guess.
         preconditioner: A positive definite approximation of the damped system's inverse: an
             `Operator` (see `nystrom`), a matrix, or a function of one vector in the form of `b`.
-            A `KFAC` stands for its own inverse at this damping.
+            A `KFAC` stands for its own inverse at this damping. Over 64 batches or more, the
+            default is one that is built on a sample of them, where that saves time.
         radius: A bound on the Euclidean ‖x‖. The iteration ends where it meets the boundary, and
             follows negative curvature up to it.
         max_products: For each right-hand side, with the product that recomputes the residual.

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,7 @@ from hvp._solvers.core import arguments, derivatives
 from hvp._solvers.core.driver import run
 from hvp._solvers.core.watch import Watch, read_watch
 from hvp._solvers.refinement import Inputs, LinearSolver, Solution
+from hvp._solvers.sample_preconditioner import Sampled, from_sample
 
 Preconditioner = Operator | Array | Callable[[PyTree], PyTree] | None
 
@@ -68,41 +69,66 @@ def solve(
     radius: Scalar | None,
     max_products: int | None,
     key: Key | None,
-    watching: tuple[Any, Any, Any] | Watch,
+    watching: tuple[Any, Any, Any],
 ) -> SolveResult:
-    """A run of many solves passes its own `Watch`, and reports on them all itself."""
     A = arguments.operator(A)
     space = space_of(A)
     arguments.seed(key)
-    watch = watching if isinstance(watching, Watch) else read_watch(A, method.name, None, *watching)
+    watch = read_watch(A, method.name, None, *watching)
     (A, shift), tol = arguments.damped(A, damping), arguments.tolerance(tol, A)
-    has_exact, usual = interface.exact(A) is not None, min(max(10 * space.size, 100), 10_000)
-    limit = arguments.budget(max_products, 2 * usual if has_exact else usual)
+    limit = None if max_products is None else arguments.budget(max_products, 0)
     radius = _radius(radius, space)
     vector, form, columns = arguments.right_hand_side(space, b)
     start = None if x0 is None else _first_guess(space, x0, vector)
+    M: Operator | Sampled | None = read_preconditioner(preconditioner, space, form, damping)
+    if M is None and radius is None:  # A preconditioner bends the path to a boundary.
+        M = from_sample(A, shift, columns or 1, method.work_vectors * (columns or 1), limit)
+    outcome = solution(method, A, vector, shift, tol, limit, M, watch, start, radius)
+    x = space.from_vector(outcome.x, form)
+    direction = None if outcome.direction is None else space.from_vector(outcome.direction, form)
+    _, _, residual, converged, status, ok, products = outcome
+    report(method.name, A, (ok, status, residual, tol), radius, preconditioner)
+    return SolveResult(ok, products, x, direction, residual, converged, status)
+
+
+def solution(
+    method: type[LinearSolver],
+    A: Operator,
+    b: Vector,
+    damping: Array,
+    tol: Array,
+    max_products: int | None,
+    preconditioner: Operator | Sampled | None,
+    watch: Watch,
+    start: Vector | None = None,
+    radius: Array | None = None,
+) -> Solution:
+    """For arguments that have been read, and a vector or a block as A's space stores it."""
+    space = space_of(A)
+    columns = len(b[0]) if b[0].ndim > len(space.piece_shapes[0]) else None
+    has_exact, usual = interface.exact(A) is not None, min(max(10 * space.size, 100), 10_000)
+    limit = arguments.budget(max_products, 2 * usual if has_exact else usual)
+    is_sampled, cost = isinstance(preconditioner, Sampled) or None, None
+    if saved := watch.saved_options():
+        is_sampled = saved.get("is_sampled")
+    if isinstance(preconditioner, Sampled):
+        preconditioner, cost = preconditioner if is_sampled else (None, None)
     inputs = Inputs(
-        b=vector,
-        damping=shift,
+        b=b,
+        damping=damping,
         tol=tol,
         eps=np.array(arguments.least_noise(A), space.dtype),
         noise=np.array(A.eps, space.dtype),
         max_products=np.array(min(limit, arguments.MOST_PRODUCTS // (columns or 1)), np.int32),
         patience=np.array(max(usual, limit // 2), np.int32),
         radius=radius,
-        preconditioner=_preconditioner(preconditioner, space, form, damping),
+        preconditioner=preconditioner,
+        sample_cost=cost,
     )
     remedy = "pass fewer right-hand sides at once" if columns else "choose fewer entries with wrt"
     interface.reserve(A, method.work_vectors * (columns or 1), method.name, remedy)
-
-    solver = method(space, columns, has_exact)
-    outcome = run(solver, A, inputs, start, watch, functools.partial(_tangent, solver))
-    x = space.from_vector(outcome.x, form)
-    direction = None if outcome.direction is None else space.from_vector(outcome.direction, form)
-    _, _, residual, converged, status, ok, products = outcome
-    if watch is not watching:
-        report(method.name, A, (ok, status, residual, tol), radius, preconditioner)
-    return SolveResult(ok, products, x, direction, residual, converged, status)
+    solver = method(space, columns, has_exact, is_sampled)
+    return cast(Solution, run(solver, A, inputs, start, watch, functools.partial(_tangent, solver)))
 
 
 def _radius(radius: Scalar | None, space: Space) -> Any:
@@ -118,7 +144,7 @@ def _first_guess(space: Space, x0: PyTree, b: Vector) -> Vector:
     return start
 
 
-def _preconditioner(
+def read_preconditioner(
     given: Preconditioner, space: Space, form: Form, damping: PyTree
 ) -> Operator | None:
     if given is None:

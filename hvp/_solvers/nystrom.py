@@ -19,6 +19,8 @@ from hvp._solvers.core import arguments, derivatives
 from hvp._solvers.core.driver import run
 from hvp._solvers.core.solver import Solver
 
+VECTORS_A_PROBE = 8
+
 
 class Inputs(NamedTuple):
     damping: Scalar
@@ -104,7 +106,7 @@ def nystrom(
     if rank > space.size:
         raise ValueError(f"rank is {rank}, but cannot exceed the operator's size, {space.size}.")
     inputs = Inputs(arguments.real(damping, "damping", A.dtype, least=0), arguments.seed(key))
-    interface.reserve(A, 8 * rank + 1, "nystrom", "lower rank")
+    interface.reserve(A, VECTORS_A_PROBE * rank + 1, "nystrom", "lower rank")
     # A solution does not depend on its preconditioner, so no derivative needs to pass here.
     A, inputs = derivatives.as_constants((A, inputs))
     return LowRankUpdate(space, *run(Sketch(space, rank), A, inputs))

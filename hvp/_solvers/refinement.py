@@ -37,6 +37,11 @@ class Inputs(NamedTuple):
     patience: Array  # the steps after which true products take over in any case
     radius: Array | None
     preconditioner: Operator | None
+    sample_cost: Array | None = None  # in products, if the preconditioner is the solve's own
+
+    @property
+    def given_preconditioner(self) -> Operator | None:
+        return self.preconditioner if self.sample_cost is None else None
 
 
 class Iterate(NamedTuple):
@@ -95,6 +100,8 @@ class LinearSolver(Solver[Inputs, State]):
     space: Space
     columns: int | None  # None for a single vector
     has_exact: bool = False
+    # Whether the run began with a preconditioner of its own. Earlier checkpoints have None for no.
+    is_sampled: bool | None = None
 
     @abc.abstractmethod
     def blank(self, zero: Vector) -> PyTree:
@@ -136,9 +143,10 @@ class LinearSolver(Solver[Inputs, State]):
 
     def init(self, inputs: Inputs, start: Vector | None) -> State:
         columns = self._each(lambda b, x0: self._begin(inputs._replace(b=b), x0))(inputs.b, start)
-        zero = jnp.zeros((), jnp.int32)
+        products = jnp.asarray(0 if inputs.sample_cost is None else inputs.sample_cost, jnp.int32)
+        steps = -(-products // (self.columns or 1))
         is_exact = jnp.zeros((), bool) if self.has_exact else None
-        return State(columns, zero, zero, jnp.all(columns.status != RUNNING), is_exact)
+        return State(columns, steps, products, jnp.all(columns.status != RUNNING), is_exact)
 
     def _begin(self, inputs: Inputs, x0: Vector | None) -> Column:
         scale = vectors.norm(inputs.b)
@@ -268,7 +276,9 @@ class LinearSolver(Solver[Inputs, State]):
         """A column that converged while others went on may have done so to a looser tol."""
         columns = state.columns
         is_loose = (columns.status == Status.CONVERGED) & (columns.residual > inputs.tol)
-        return _with_reopened(state, is_loose)
+        # The saved recurrences may be those of another sample's preconditioner.
+        starts_afresh = (columns.status == RUNNING) & bool(self.is_sampled)
+        return _with_reopened(state, is_loose | starts_afresh)
 
     def checked_again(self, inputs: Inputs, state: State, product: Vector) -> State:
         def true_residual(b: Vector, column: Column, product: Vector) -> jax.Array:

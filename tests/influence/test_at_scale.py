@@ -168,9 +168,9 @@ def test_an_interrupted_run_resumes_and_repeats_no_solve(H, options, tmp_path, m
     expected = influence(H, train=counting, checkpoint=tmp_path / "whole", **options)
     with pytest.raises(KeyboardInterrupt):
         influence(H, train=Interrupted(counting.read - 2), checkpoint=tmp_path / "cut", **options)
-    solves, solve = [], hvp._solvers.linear.solve
+    solves, solve = [], hvp._solvers.linear.solution
     monkeypatch.setattr(
-        hvp._solvers.linear, "solve", lambda *a, **k: solves.append(1) or solve(*a, **k)
+        hvp._solvers.linear, "solution", lambda *a, **k: solves.append(1) or solve(*a, **k)
     )
     for _ in range(2):
         found = influence(H, train=Interrupted(None), checkpoint=tmp_path / "cut", **options)

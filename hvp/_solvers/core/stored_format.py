@@ -52,8 +52,8 @@ def _linear(recurrence: Names) -> Format:
     column |= _within("retreat-", "retreat.", _same("is_trying x"))
     return Format(
         _within("columns-", "columns.", column) | _same("steps products done is_exact"),
-        _same("columns"),
-        _same("b damping tol eps max_products radius preconditioner"),
+        _same("columns is_sampled"),
+        _same("b damping tol eps max_products radius") | {"preconditioner": "given_preconditioner"},
     )
 
 
