@@ -18,7 +18,7 @@ from typing import NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
-from hvp._params import draws
+from hvp._params import draws, vectors
 from hvp._params.space import Space, Vector
 from hvp._results.status import RUNNING, Status
 from hvp._runtime.caches import jit
@@ -132,9 +132,10 @@ class DistinctValues(OneChain[Inputs, State]):
         values, links = jnp.append(state.values, values), jnp.append(state.links, links)
         noise = self._noise(inputs, state, values)
         is_distinct = _distinct(values, links, noise, self.wanted + state.steps)
-        best = jnp.argsort(rank(self.which, values, is_distinct, self.wanted))[: self.wanted]
-        is_found = is_distinct[best]
-        state = state._replace(values=values[best], links=jnp.where(is_found, links[best], jnp.inf))
+        is_rough = self._are_rough(inputs, state, values, links, is_distinct)
+        so_far = self._with_best(state, values, links, is_distinct | is_rough)
+        state = self._with_best(state, values, links, is_distinct)
+        is_found = jnp.isfinite(state.links)
 
         residuals, targets = self._residuals_and_targets(inputs, state)
         noise = self._noise(inputs, state, state.values)
@@ -155,10 +156,37 @@ class DistinctValues(OneChain[Inputs, State]):
             (is_full | (state.products >= inputs.max_products), Status.MAX_PRODUCTS),
         )
         later = jnp.minimum(state.products + 2 + state.steps // 16, inputs.max_products)
-        state = state._replace(status=status, next_review=later)
+        best = (so_far.values, so_far.links), (state.values, state.links)
+        values, links = vectors.select(status == Status.MAX_PRODUCTS, *best)
+        state = state._replace(values=values, links=links, status=status, next_review=later)
         if not self.has_cheap:
             return state
         return when(switches & is_finite, lambda s: self._begin(inputs, s.products, True), state)
+
+    def _with_best(
+        self, state: State, values: jax.Array, links: jax.Array, counts: jax.Array
+    ) -> State:
+        best = jnp.argsort(rank(self.which, values, counts, self.wanted))[: self.wanted]
+        links = jnp.where(counts[best], links[best], jnp.inf)
+        return state._replace(values=values[best], links=links)
+
+    def _are_rough(
+        self, inputs: Inputs, state: State, values: jax.Array, links: jax.Array, kept: jax.Array
+    ) -> jax.Array:
+        """The Ritz values that are too inaccurate to tell from a kept one, and yet lie beside it.
+
+        In a crowded spectrum, a run that is cut short would else give values from far inside.
+        """
+        _, targets = self._residuals_and_targets(inputs, state._replace(values=values, links=links))
+        reach = _PAIGE * links + self._noise(inputs, state, values)
+
+        def lies_apart(pair: tuple[jax.Array, jax.Array]) -> jax.Array:
+            # A ghost is far nearer to the value that it closes in on than its residual says.
+            return (~kept | (jnp.abs(values - pair[0]) > jnp.maximum(reach, pair[1] / 4))).all()
+
+        is_apart = jax.lax.map(lies_apart, (values, links))
+        is_present = jnp.arange(len(values), dtype=jnp.int32) >= self.wanted
+        return is_present & is_apart & jnp.isfinite(links) & (links > targets)
 
     def _rounding(self, inputs: Inputs, state: State, values: jax.Array) -> jax.Array:
         """The products' errors add up like a random walk, and a value's ghosts spread steadily."""

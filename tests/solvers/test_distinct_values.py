@@ -148,6 +148,15 @@ def test_a_checkpoint_goes_on_with_more_products_and_a_lower_tol(tmp_path):
         hvp.eigsh(matrix(values), 3, checkpoint=tmp_path)
 
 
+def test_a_run_that_is_cut_short_in_a_crowded_spectrum_stays_at_its_edge():
+    values = np.r_[160, 157 * np.cos(np.pi * np.arange(31, 3030) / 3060) ** 3, np.zeros(5000)]
+    with pytest.warns(hvp.ConvergenceWarning, match="reached max_products"):
+        found = hvp.eigsh(diagonal_operator(values), 5, vectors=False, max_products=110)
+    assert found.converged.tolist() == [True] + [False] * 4
+    assert (abs(host(found.values) - values[:5]) <= 2.5 * host(found.residuals)).all()
+    assert found.values.min() > 150
+
+
 def test_nan_and_bad_calls():
     A = matrix(spectrum(9, 7, 5))
     with pytest.warns(hvp.ConvergenceWarning, match="met NaN"):
