@@ -1,14 +1,16 @@
 """`eigsh`: the extreme eigenvalues of an operator."""
 
+import functools
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hvp._operators import interface
+from hvp._operators import by_batch, interface
 from hvp._operators.base import Operator
 from hvp._operators.interface import space_of
 from hvp._params import packing, vectors
@@ -18,12 +20,16 @@ from hvp._results import plots
 from hvp._results.archive import FilePath
 from hvp._results.base import Result, Table, to_residual
 from hvp._results.status import Status, warn
+from hvp._runtime import notice, processes
 from hvp._runtime.caches import jit
 from hvp._runtime.types import Array, Key, PyTree, Scalar
+from hvp._solvers import data_spread
+from hvp._solvers.block_passes import saving
+from hvp._solvers.block_passes.solver import BlockPasses, pays
 from hvp._solvers.certification import CertifiedRestart
-from hvp._solvers.core import arguments, derivatives, in_place
+from hvp._solvers.core import arguments, derivatives, identity, in_place
 from hvp._solvers.core.driver import run
-from hvp._solvers.core.watch import read_watch, sized_as_before
+from hvp._solvers.core.watch import Watch, read_watch, sized_as_before, spans_processes
 from hvp._solvers.distinct_values import MOST_STEPS, DistinctValues
 from hvp._solvers.ritz import WHICH
 from hvp._solvers.thick_restart import Eigenpairs, Inputs, ThickRestart, rows_kept
@@ -40,7 +46,8 @@ _SMALL_VECTOR = 2**20  # entries; up to here a pass over the basis costs less th
 class EigshResult(Result):
     """Eigenpairs (λ, v), each with its residual ‖Av − λv‖ and the flags `converged` and `resolved`.
 
-    A true eigenvalue lies within its residual of each value.
+    A true eigenvalue lies within its residual of each value. For an operator over batches,
+    `data_stderr` is each value's standard error from sampling the data. Otherwise it is None.
     """
 
     _kind = "eigsh"
@@ -52,6 +59,7 @@ class EigshResult(Result):
     status: jax.Array
     _block: Vector | None
     _space: Space = field(metadata={"static": True})
+    data_stderr: jax.Array | None = None
 
     @property
     def resolved(self) -> jax.Array:
@@ -105,14 +113,19 @@ class EigshResult(Result):
             (i, to_residual(value, residual), f"{residual:.1e}", *flags)
             for i, (value, residual, *flags) in enumerate(zip(*self._columns(), strict=True))
         ]
-        return Table(("", "values", "residuals", "converged", "resolved"), rows)
+        names = ("", "values", "residuals", "converged", "resolved")
+        if self.data_stderr is None:
+            return Table(names, rows)
+        errors = jax.device_get(self.data_stderr)
+        rows = [(*row, f"{error:.1e}") for row, error in zip(rows, errors, strict=True)]
+        return Table((*names, "data_stderr"), rows)
 
     def _described(self) -> dict[str, str]:
         texts = super()._described()
         if not self._is_single() or texts["values"].startswith("<"):
             return texts
-        _, *columns = zip(*self._table().rows, strict=True)
-        names = ("values", "residuals", "converged", "resolved")
+        table = self._table()
+        (_, *names), (_, *columns) = table.columns, zip(*table.rows, strict=True)
         shown = {
             name: f"[{', '.join(map(str, x))}]" for name, x in zip(names, columns, strict=True)
         }
@@ -124,6 +137,10 @@ class EigshResult(Result):
     @classmethod
     def _unpack(cls, saved: dict[str, Any]) -> dict[str, Any]:
         return packing.unpack_block("vectors", saved)
+
+    @classmethod
+    def _restore(cls, saved: dict[str, Any]) -> Self:
+        return super()._restore({"data_stderr": None} | saved)  # which earlier releases lack
 
 
 def _resolved(values: Any, residuals: Any) -> Any:
@@ -158,6 +175,9 @@ def eigsh(
     of its own, `A.eps` takes the place of 1e-6.) Repeated eigenvalues come with their multiplicity.
     `.values` can be differentiated, by dλ = vᵀ(dA)v.
 
+    Over many batches it starts on a sample of them, and corrects that in a few passes over all the
+    data, each with a block of vectors. The residuals are those of all the data.
+
     Args:
         A: An `Operator` or a symmetric matrix.
         k: How many eigenvalues.
@@ -169,9 +189,10 @@ def eigsh(
         max_products: By default 2,000, plus 100 for each eigenvalue. With cheap products, twice
             as many.
         basis_size: The most Lanczos vectors to hold. By default 2k + 12 or more, if they fit.
+            Giving it also chooses Lanczos over many batches.
         verify: Whether to search from a second, random start for eigenvalues that the first one
             missed. Without it, a repeated eigenvalue may come only once, and a warm start may stay
-            at the wrong one.
+            at the wrong one, as may a start on a sample of the batches.
         vectors: False finds only values and residuals, in the memory of two or three vectors. A
             repeated eigenvalue then comes once, and two that are closer than twice the tolerance
             may too.
@@ -212,10 +233,26 @@ def eigsh(
     )
     watch = read_watch(A, "eigsh", None, progress, checkpoint, checkpoint_every)
     if arguments.flag(vectors, "vectors"):
-        solver = _fitted(A, wanted, which, basis_size)
-        set_by_memory = ("capacity", "keeps_tail") if basis_size is None else ("keeps_tail",)
-        solver = sized_as_before(solver, watch.saved_options(), *set_by_memory)
-        outcome = run(solver, A, inputs, _warm_start(space, init), watch, _tangent)
+        start, method = _warm_start(space, init), watch.saved_options().get("the method")
+        if method is None:
+            is_free = basis_size is None and not arguments.is_traced((A, inputs, start))
+            in_blocks = is_free and pays(A, wanted, which, budget, start)
+        else:  # A run goes on as it began.
+            in_blocks = method == saving.METHOD and by_batch.batch_count(A) is not None
+        lanczos = functools.partial(_lanczos, _fitted(A, wanted, which, basis_size), basis_size)
+
+        def solve(A: Operator, inputs: Inputs, start: Vector | None) -> Eigenpairs:
+            if by_batch.batch_count(A) is None:
+                return lanczos(A, inputs, start, watch)
+            # An error that is not known is NaN.
+            with jax.debug_nans(False), jax.debug_infs(False), notice.wanted(watch.bar is not None):
+                if in_blocks:
+                    found = _in_blocks(BlockPasses(A, wanted, which, inputs, watch), start, lanczos)
+                else:
+                    found = lanczos(A, inputs, start, watch)
+                return data_spread.completed(A, found, inputs.max_products)
+
+        outcome = derivatives.with_derivative(solve, _tangent, A, inputs, start)
     else:
         if init is not None or basis_size is not None:
             raise ValueError(
@@ -231,8 +268,39 @@ def eigsh(
             chain, A, inputs, None, watch, derivatives.refused("eigsh with vectors=False")
         )
     _report(A, inputs.tol, outcome)
-    values, residuals, converged, block, status, ok, products = outcome
-    return EigshResult(ok, products, values, residuals, converged, status, block or None, space)
+    values, residuals, converged, block, status, ok, products, stderr = outcome
+    return EigshResult(
+        ok, products, values, residuals, converged, status, block or None, space, stderr
+    )
+
+
+def _lanczos(
+    solver: ThickRestart,
+    basis_size: int | None,
+    A: Operator,
+    inputs: Inputs,
+    start: Vector | None,
+    watch: Watch,
+) -> Eigenpairs:
+    set_by_memory = ("capacity", "keeps_tail") if basis_size is None else ("keeps_tail",)
+    solver = sized_as_before(solver, watch.saved_options(), *set_by_memory)
+    return run(solver, A, inputs, start, watch)
+
+
+def _in_blocks(
+    passes: BlockPasses, start: Vector | None, lanczos: Callable[..., Eigenpairs]
+) -> Eigenpairs:
+    A, inputs, (bar, checkpoint) = passes.A, passes.inputs, passes.watch
+    if spans_processes(A):
+        for name, value in identity.arguments_of(A, inputs, start).items():
+            processes.require_same(jax.tree.leaves(value), identity.shown(name))
+    found = passes.run(start)
+    if isinstance(found, Eigenpairs):
+        return found
+    rest = inputs._replace(max_products=np.array(inputs.max_products - found.products, np.int32))
+    outcome = lanczos(A, rest, found.start, Watch(bar, checkpoint and checkpoint.next_phase({})))
+    products = np.int32(processes.to_host(outcome.products) + found.products)
+    return outcome._replace(products=arguments.on_device(products, space_of(A)))
 
 
 def _default_tol(which: str) -> float:

@@ -84,6 +84,7 @@ class Eigenpairs(NamedTuple):
     status: jax.Array
     ok: jax.Array
     products: jax.Array
+    data_stderr: jax.Array | None = None
 
 
 def targets_of(inputs: Inputs, values: jax.Array, norm: jax.Array) -> jax.Array:

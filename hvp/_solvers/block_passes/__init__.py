@@ -1,0 +1,1 @@
+"""`eigsh` of a matrix over many batches, in a few passes that each multiply a block."""
