@@ -124,7 +124,7 @@ def measure(method: Any, loss: Callable[..., Any], model: Any, *args: Any) -> It
 def parser_with(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("model", choices=[*_TRANSFORMERS, *_IMAGE_MODELS])
-    parser.add_argument("method", choices=["mixed", "fast", "pytorch"])
+    parser.add_argument("method", choices=["auto", "mixed", "fast", "pytorch"])
     for size in ("--layers", "--batch", "--length"):
         parser.add_argument(size, type=int)
     return parser

@@ -15,7 +15,7 @@ BATCHES, SIZE = 128, 14
 
 def loss(params, batch):
     x, y = batch
-    logits = jnp.tanh(x @ params["hidden"] + params["bias"]) @ params["head"]
+    logits = jnp.tanh(x @ params["hidden"] + params["bias"][None]) @ params["head"]
     return optax.softmax_cross_entropy(logits, y).mean()
 
 

@@ -41,7 +41,7 @@ class Program:
         self.graph, self.callbacks = graph.detached(), callbacks_in(graph)
         self._executable: Executable | Queue
         context = context or Context(Target.of())
-        self._context, settings = context, Settings(overlaps_kernels, is_timed)
+        self._context, self._settings = context, (settings := Settings(overlaps_kernels, is_timed))
         self._whole: Callable[[], Graph] = partial(pipeline.run, passes, self.graph, context)
         if has_blocks(graph):
             self._executable = queue_of(self.graph, context, passes, settings)
@@ -62,11 +62,12 @@ class Program:
         graph = Interpreter().traced(trace(function, inputs))
         return Program(graph), [to_device(item) for item in graph.closure]
 
-    def only(self, *names: Name) -> "Program":
+    def only(self, *names: Name, passes: Sequence[pipeline.Pass] = ()) -> "Program":
         """The program for some of the results."""
-        graph = self._whole()
-        outputs = [var for name in names for var in graph.outputs_named(name)]
-        return Program(graph.between(graph.inputs, outputs), self._context)
+        graph, (overlaps, is_timed, _) = self._whole(), self._settings
+        outputs = {name: graph.outputs_named(name) for name in names}
+        graph = graph.between(graph.inputs, outputs, effects=graph.has_mutable_state)
+        return Program(graph, self._context, passes, overlaps_kernels=overlaps, is_timed=is_timed)
 
     def __hash__(self) -> int:
         return id(self._executable)

@@ -55,6 +55,9 @@ class Thresholds(NamedTuple):
     # A smaller tensor saves nothing in float16.
     smallest_narrowed_factor: int = 2**16  # entries
     smallest_narrowed_depthwise: int = 2**22
+    # Less work in the loss of one batch, and of all, does not repay the trial of cheaper products.
+    least_work_in_a_batch: float = 2e10  # multiplications
+    least_work_in_a_pass: float = 8e12
     # Copying a scan's operands out of their stacks costs more than compiling a few large steps.
     longest_unrolled: int = 8
     most_unrolled_equations: int = 20_000

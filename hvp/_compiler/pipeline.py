@@ -67,8 +67,8 @@ _ACCURACY = (
 _ROUNDING = Pass("fixed-rounding", fixed_rounding.fix_rounding, is_required=True)
 LOSS = (
     Pass("checkpoints", inlining.inline_checkpoints, lambda c: c.is_kept),
-    # It comes before merging, which unites the blocks' masks. Float16 needs scales for each block.
-    Pass("equal-blocks", equal_blocks.roll, lambda c: c.precision != "fast"),
+    # It comes before merging, which unites the blocks' masks.
+    Pass("equal-blocks", equal_blocks.roll),
     _MERGE,
     Pass("attention", Patterns(attention.RULES)),
     Pass("row-blocks", row_blocks.compute_in_blocks, lambda c: c.saves_memory),
@@ -90,7 +90,7 @@ PRODUCT = (
     Pass("precision", precision.set_precision, is_required=True),
     Pass("channels-last", channels_last.with_channels_last, lambda c: c.is_kept and c.is_gpu),
     Pass("derived-sums", derived_sums.derive_sums, lambda c: c.is_kept and c.is_gpu),
-    Pass("factors", factors.collect_factors, lambda c: c.is_kept and c.precision == "fast"),
+    Pass("factors", factors.collect_factors, lambda c: c.is_kept and c.may_narrow),
 )
 LOOPS = (
     Pass("block-calls", block_calls.call_each_block, lambda c: bool(c.findings.called_blocks)),
@@ -101,6 +101,7 @@ LOOPS = (
 )
 
 # The planner now cuts the product into stages: what runs once, and what runs for each vector.
+ROUNDED = (Pass("rounded", precision.round_all, is_required=True),)
 FLOAT16 = (Pass("float16", float16.narrow),)
 ORDER = (
     Pass("between-blocks", between_blocks.hand_over_the_least),
@@ -108,7 +109,7 @@ ORDER = (
 )
 BACKEND = (Pass("column-sums", column_sums.set_apart, lambda c: c.is_gpu),)
 
-_ALL = PREPARE + LOSS + PRODUCT + LOOPS + FLOAT16 + ORDER + BACKEND
+_ALL = PREPARE + LOSS + PRODUCT + LOOPS + ROUNDED + FLOAT16 + ORDER + BACKEND
 OPTIONAL = tuple(step.name for step in _ALL if not step.is_required)
 
 _dumps = itertools.count()

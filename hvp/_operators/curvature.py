@@ -47,14 +47,12 @@ def _from_batches(
     weight: Callable[[PyTree], Scalar] | None = None,
     sharding: jax.NamedSharding | None = None,
     wrt: Wrt = None,
-    precision: Precision | Literal["auto"] = "auto",
+    precision: Precision = "auto",
     memory_limit: int | str | None = None,
     has_aux: bool = False,
     method: Method = "autodiff",
 ) -> Matrix:
-    is_auto = isinstance(precision, str) and precision == "auto"
-    chosen = None if is_auto else precision
-    options = read_options(cls._kind, chosen, memory_limit, has_aux, method, True)
+    options = read_options(cls._kind, precision, memory_limit, has_aux, method, True)
     data = Data(batches, args, reduction, weight, sharding)
 
     def build(problem: BatchProblem, options: Options) -> Compiled:
@@ -62,9 +60,8 @@ def _from_batches(
             return Streamed(problem, options)
         if not (listed := list(problem.read())):
             raise no_batches_error()
-        resident = replace(options, precision="mixed") if is_auto else options
         try:
-            return Resident(problem, listed, resident)
+            return Resident(problem, listed, options)
         except MemoryError:
             problem.batches.freeze()
             return Streamed(problem, options, ", because they do not fit on the device")
@@ -152,7 +149,8 @@ class Hessian(Planned):
                 such as that of the real tokens, or else the leading size of the batch's arrays.
             sharding: Splits each batch's leading axis over a mesh. With several processes, each
                 then passes its own batches, and those at the same position are joined into one.
-            precision: "auto" is "mixed" on the device, and None when streamed.
+            precision: "auto" is "mixed", but a large job linearizes in TF32 and multiplies in
+                float16 if a trial shows that this is about as accurate.
             method: "pytorch" is as for `hvp`.
         """
         return _from_batches(cls, {"loss": loss}, params, batches, **options)

@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any, Self
@@ -138,20 +138,14 @@ class Origin(Fields):
         self._stand_ins, self.shared, self.written = stand_ins, shared, written
 
     @classmethod
-    def of(
-        cls,
-        linearization: Linearization,
-        inputs: Sequence[Any],
-        axes: Mapping[int, int] | None = None,
-    ) -> Self:
-        """`axes` has, by place, the leading axes that an input's checksums shall keep."""
+    def of(cls, linearization: Linearization, inputs: Sequence[Any]) -> Self:
         shared, written = linearization.shared, linearization.written
         others = [None if place in shared else x for place, x in enumerate(inputs)]
         is_large = is_top_level() and sum(x.size for x in inputs) >= cls._FEWEST_ENTRIES
         if not is_large or any(isinstance(x.sharding, jax.NamedSharding) for x in inputs):
-            return cls(for_later(others, axes), shared, written)
+            return cls(for_later(others), shared, written)
         room = linearization.plan.memory_limit - linearization.plan.peak_bytes
-        return cls(for_later_meanwhile(others, axes, room), shared, written)
+        return cls(for_later_meanwhile(others, room), shared, written)
 
     def inputs(self, residuals: Sequence[jax.Array]) -> list[Any]:
         found = dict(zip(self.shared, residuals, strict=False))

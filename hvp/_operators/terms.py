@@ -15,7 +15,7 @@ from hvp._runtime.types import PyTree
 
 Carry = TypeVar("Carry")
 
-_QUEUED_BATCHES = 4
+QUEUED_BATCHES = 4
 
 
 class Term(NamedTuple):
@@ -58,7 +58,7 @@ def fold_on_host(
         start, row = step(start, term)
         rows.append(row)
         del term  # or two linearizations would be held at once
-        if len(rows) % _QUEUED_BATCHES == 0:  # or a CPU would allocate for all batches at once
+        if len(rows) % QUEUED_BATCHES == 0:  # or a CPU would allocate for all batches at once
             jax.block_until_ready((start, row))
         if show:
             show(len(rows))

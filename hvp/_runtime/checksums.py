@@ -5,7 +5,7 @@ their values must never change.
 """
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple, cast
 
@@ -55,13 +55,10 @@ def checksums(array: Any, axes: int) -> np.ndarray:
             return np.asarray(_sums(np.asarray(processes.to_host(array)), axes))
 
 
-def for_later(arrays: Sequence[Any], axes: Mapping[int, int] | None = None) -> list[Any]:
-    """Small stand-ins that give the same `checksums`, even after the arrays have been donated.
-
-    `axes` has the argument of `checksums` by an array's place, where that is not 0.
-    """
-    small, large = _by_size(arrays, axes)
-    found = {place: Condensed(_sums_on_device(*given)) for place, given in large.items()}
+def for_later(arrays: Sequence[Any]) -> list[Any]:
+    """Small stand-ins that give the same `checksums`, even after the arrays have been donated."""
+    small, large = _by_size(arrays)
+    found = {place: Condensed(_sums_on_device(x, 0)) for place, x in large.items()}
     found |= zip(
         small,
         _copies([*small.values()]) if small and is_top_level() else small.values(),
@@ -70,16 +67,14 @@ def for_later(arrays: Sequence[Any], axes: Mapping[int, int] | None = None) -> l
     return [found.get(place) for place in range(len(arrays))]
 
 
-def for_later_meanwhile(
-    arrays: Sequence[Any], axes: Mapping[int, int] | None, most_bytes: int
-) -> list[Any] | Future[list[Any]]:
+def for_later_meanwhile(arrays: Sequence[Any], most_bytes: int) -> list[Any] | Future[list[Any]]:
     """`for_later` outside jit, with no wait for XLA if copies of the arrays fit in `most_bytes`.
 
     The first time, another thread compiles the programs and runs them on those copies.
     """
     kinds = tuple(x if x is None else (x.aval, x.committed) for x in arrays)
-    if _compiled_for.get(key := (kinds, *(axes or {}).items())):
-        return for_later(arrays, axes)
+    if _compiled_for.get(kinds):
+        return for_later(arrays)
     # Each thread has settings of its own, and JAX compiles again for other ones.
     values: Any = jax.config
     settings = [
@@ -89,23 +84,21 @@ def for_later_meanwhile(
     ]
 
     def compile_and_run(arrays: Sequence[Any]) -> list[Any]:
-        small, large = _by_size(arrays, axes)
-        distinct = {(x.aval, x.committed, kept): (x, kept) for x, kept in large.values()}
+        small, large = _by_size(arrays)
+        distinct = {(x.aval, x.committed): (x, 0) for x in large.values()}
         jobs = [Job(cast(Jitted, _sums_on_device), given) for given in distinct.values()]
         with settings[0], settings[1], settings[2], notice.wanted(False):
             compile_ahead([*jobs, Job(cast(Jitted, _copies), [[*small.values()]])])
-            _compiled_for.put(key, True)
-            return for_later(arrays, axes)
+            _compiled_for.put(kinds, True)
+            return for_later(arrays)
 
     if sum(x.nbytes for x in arrays if x is not None) > most_bytes:
         return compile_and_run(arrays)
     return _thread.submit(compile_and_run, jax.device_put(list(arrays), may_alias=False))
 
 
-def _by_size(
-    arrays: Sequence[Any], axes: Mapping[int, int] | None
-) -> tuple[dict[int, Any], dict[int, tuple[Any, int]]]:
-    """By place, those that are copied, and the arguments of `_sums` for the others."""
+def _by_size(arrays: Sequence[Any]) -> tuple[dict[int, Any], dict[int, Any]]:
+    """By place, those that are copied, and the others."""
     small, large = {}, {}
     for place, array in enumerate(arrays):
         if array is None:
@@ -113,7 +106,7 @@ def _by_size(
         if _is_key(array) or array.size * array.dtype.itemsize <= _SMALL_BYTES:
             small[place] = array
         else:
-            large[place] = array, (axes or {}).get(place, 0)
+            large[place] = array
     return small, large
 
 

@@ -294,3 +294,39 @@ def test_blocks_with_fused_attention_on_a_gpu(memory, share, configure):
     assert rolled(H) == 6
     assert error(H @ v, expected) < 1.5e-3
     assert error(interface.exact(H) @ v, expected) < 2e-5
+
+
+@pytest.mark.parametrize("name", quick_and_system(["plain"], [x for x in LOSSES if x != "plain"]))
+def test_blocks_in_float16(name):
+    loss, fewest = LOSSES[name]
+    H = hvp.Hessian(loss, PARAMS, X, precision="fast")
+    assert rolled(H) >= fewest
+    assert H.plan.arithmetic == "scaled float16"
+    expected = dense_hessian(loss, PARAMS, X)
+    miss = H @ flat(V).astype(np.float32) - jnp.asarray(expected @ flat(V), np.float32)
+    assert np.linalg.norm(miss) < H.eps * np.linalg.norm(expected, 2) * np.linalg.norm(flat(V))
+    assert error(interface.exact(H) @ V, expected @ flat(V)) < 2e-5
+
+
+@pytest.mark.parametrize("memory", quick_and_system(["keep"], ["lean", "recompute"]))
+def test_each_block_has_its_own_scales(memory, configure):
+    def loss(p, x):
+        for i in range(len(p)):
+            x = x + 1e-3 * (x @ layer(p, i)["w"]) @ layer(p, i)["u"]
+            x = 100 * x
+        return jnp.mean(jnp.sin(1e-16 * x))
+
+    configure(memory=memory)
+    H = hvp.Hessian(loss, PARAMS, X, precision="fast")
+    assert rolled(H) >= 7
+    assert H.plan.arithmetic == "scaled float16"
+    assert error(H @ V, exact_product(loss, PARAMS, V, X)) < 1.5e-3
+
+
+@pytest.mark.parametrize("deliver", quick_and_system([Loader], [list]))
+def test_blocks_in_float16_over_batches(deliver):
+    batches = [X, X / 2, 2 * X]
+    H = hvp.Hessian.from_batches(PLAIN, PARAMS, deliver(batches), precision="fast")
+    assert rolled(H) >= 7
+    assert H.plan.arithmetic == "scaled float16"
+    assert error(H @ V, exact_product(PLAIN, PARAMS, V, np.concatenate(batches))) < 2e-3

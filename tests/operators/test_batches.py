@@ -118,17 +118,19 @@ def test_the_other_operators(deliver):
 
 
 @pytest.mark.system
-def test_a_list_works_under_jit_and_in_float16(dense):
+def test_a_list_under_jit_does_without_float16(dense):
     @jax.jit
     def multiply(params, batches):
-        return hvp.Hessian.from_batches(loss, params, batches, precision="fast") @ V
+        H = hvp.Hessian.from_batches(loss, params, batches, precision="fast")
+        assert any("outside jit" in note for note in H.plan.notes)
+        return H @ V
 
-    assert 1e-6 < error(multiply(PARAMS, split(250)), dense @ V) < 2e-3
+    assert error(multiply(PARAMS, split(250)), dense @ V) < 1e-3
 
 
 @pytest.mark.system
 @pytest.mark.parametrize("first_shuffled", [None, 2, 4])
-def test_a_stream_is_in_float16_while_its_batches_stay_the_same(first_shuffled):
+def test_a_stream_is_in_float16_in_any_order(first_shuffled):
     # The scales of either batch would overflow or underflow the other.
     y = np.concatenate([Y[:250], 1e6 * Y[250:]])
     batches, expected = split(250, y=y), dense_hessian(squared_loss, PARAMS, X, y)
@@ -137,12 +139,8 @@ def test_a_stream_is_in_float16_while_its_batches_stay_the_same(first_shuffled):
         return batches[::-1] if number >= (first_shuffled or np.inf) else batches
 
     H = hvp.Hessian.from_batches(loss, PARAMS, Loader(deliver), precision="fast")
-    assert (H.plan.arithmetic == "scaled float16") == (first_shuffled != 2)
-    assert any("not shuffled" in note for note in H.plan.notes) == (first_shuffled == 2)
-    misses = [error(H @ V, expected @ V), error(H.to_dense(), expected)]
-    assert max(misses) < 2e-3
-    if jax.default_backend() == "cpu":  # where "mixed" is true float32
-        assert [miss > 1e-5 for miss in misses] == [first_shuffled != 2, first_shuffled is None]
+    assert H.plan.arithmetic == "scaled float16"
+    assert max(error(H @ V, expected @ V), error(H.to_dense(), expected)) < 2e-3
     top = hvp.eigsh(H, 1, tol=1e-5)
     assert top.ok
     assert error(top.values, np.linalg.eigvalsh(expected)[-1:]) < 1e-5
@@ -178,11 +176,12 @@ def test_streaming_compiles_once_for_each_shape_and_allows_shuffling(dense, comp
         return split(*range(64, 500, 64), x=X[order], y=Y[order])
 
     H = hvp.Hessian.from_batches(loss, PARAMS, Loader(shuffled))
-    assert H.plan.precision is None
+    assert H.plan.precision == "mixed"
+    H @ V
     compilations.clear()
     for _ in range(3):
         assert error(H @ V, dense @ V) < 10 * H.eps
-    assert sum("_product_step" in name for name in compilations) == 2
+    assert not compilations
 
 
 @pytest.mark.system

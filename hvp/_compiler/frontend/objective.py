@@ -24,7 +24,7 @@ from hvp._compiler.frontend.written import Written
 from hvp._compiler.ir.calls import inline_calls, is_plain_call
 from hvp._compiler.ir.dependence import downstream
 from hvp._compiler.ir.graph import Graph, Name, trace, types_of, variables
-from hvp._compiler.ir.primitives import runs_a_body
+from hvp._compiler.ir.primitives import MATMULS, runs_a_body
 from hvp._compiler.options import Curvature, Options
 from hvp._compiler.passes.context import Context
 from hvp._compiler.passes.loss.cudnn import has_cudnn_attention
@@ -106,6 +106,11 @@ class Objective:
     def context(self, **changes: Any) -> Context:
         """For one more way through the passes, with the notes on the loss so far."""
         return replace(self._context, findings=self._context.findings.copy(), **changes)
+
+    @property
+    def multiplications(self) -> int:
+        """In the loss itself."""
+        return sum(graph.multiplications(MATMULS) for graph in self._graphs)
 
     def keep_in_one_program(self) -> None:
         """From now on, no blocks are queued."""

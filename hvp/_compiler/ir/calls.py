@@ -44,6 +44,16 @@ def is_block(equation: Equation) -> bool:
     return equation.primitive.name == "jit" and equation.params["name"] == BLOCK
 
 
+def as_block(function: Callable[..., Any]) -> Callable[..., Any]:
+    """All its calls with the same types share one body, and so one program."""
+
+    def block(*operands: Any) -> Any:
+        return function(*operands)
+
+    block.__name__ = BLOCK
+    return jax.jit(block)
+
+
 def library_function(equation: Equation) -> str | None:
     """The name, such as "jax.logaddexp", of a function whose custom rule is JAX's or optax's."""
     if equation.primitive.name not in CUSTOM_CALLS:

@@ -49,6 +49,11 @@ class Context:
         return self.memory in ("keep", "lean")
 
     @property
+    def may_narrow(self) -> bool:
+        """Whether products may run in float16."""
+        return self.precision in ("fast", "auto")
+
+    @property
     def is_gpu(self) -> bool:
         return self.target.platform == "gpu"
 

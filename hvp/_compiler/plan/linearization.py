@@ -14,6 +14,8 @@ from hvp._compiler.frontend.written import Written
 from hvp._compiler.ir.graph import Graph
 from hvp._compiler.passes.context import Context
 from hvp._compiler.plan.report import Plan
+from hvp._compiler.plan.shortcuts import Shortcuts
+from hvp._compiler.plan.stages import Keeping
 from hvp._compiler.plan.trial import Narrowing
 from hvp._compiler.regions.parts import has_blocks
 from hvp._params.space import Vector
@@ -99,9 +101,10 @@ class Linearization:
     read: tuple[int, ...]  # the inputs that are float32 residuals too, before the computed ones
     narrowing: Narrowing | None
     each: LinearPart  # whose residuals are the shared inputs, and then the computed ones
-    varying: tuple[bool, ...]  # for each computed residual, whether it depends on the batch
+    keeping: Keeping  # of the float32 residuals
     plan: Plan = field(compare=False)  # another memory limit need not mean another program
     written: Written = field(compare=False)
+    shortcuts: Shortcuts | None = field(compare=False)
     _compiled_for: set[object] = field(default_factory=set, compare=False, init=False)
 
     @functools.cached_property
@@ -110,9 +113,22 @@ class Linearization:
         return self.once.only("gradient")
 
     @functools.cached_property
-    def is_queued(self) -> bool:
-        """Whether it is quick to compile only if the host calls its programs."""
-        return has_blocks(self.each.program.graph)
+    def again(self) -> Program:
+        """`once` without the gradient."""
+        return self.once.only("value", "residuals")
+
+    @functools.cached_property
+    def rounded(self) -> tuple[Program, Program]:
+        """`again` and the product, with the linearization in TF32."""
+        each = self.each.program
+        if self.plan.memory != "keep":
+            each = each.only("product", passes=pipeline.ROUNDED)
+        return self.once.only("value", "residuals", passes=pipeline.ROUNDED), each
+
+    @functools.cached_property
+    def is_run_by_host(self) -> bool:
+        """Whether a loop over batches is quicker to compile or to run if the host runs it."""
+        return has_blocks(self.each.program.graph) or self.shortcuts is not None
 
     @functools.cached_property
     def shared(self) -> tuple[int, ...]:
@@ -129,7 +145,7 @@ class Linearization:
         # The product takes longest, and a solver can compile its own steps in the meantime.
         if any(jobs := self.jobs(inputs)):
             scheduler.compile_ahead(*jobs, on_a_gpu=self.plan.device == "gpu")
-        if self.narrowing is not None and not _are_off_any_mesh(inputs):
+        if self.narrowing is not None and not are_off_any_mesh(inputs):
             return _in_one_program(self, inputs, pieces)  # so that XLA shards the trial's vectors
         return self._run(inputs, pieces)
 
@@ -139,14 +155,14 @@ class Linearization:
         if self.narrowing is None:
             return Linearized(None, value, gradient, computed)
         float32 = [*(inputs[position] for position in self.read), *computed]
-        error, residuals = self.narrowing(self.each.program, float32, gradient)
+        error, residuals = self.narrowing(float32, gradient)
         return Linearized(error, value, gradient, residuals[len(self.shared) :])
 
     def jobs(self, inputs: Sequence[jax.Array]) -> tuple[list[Job], list[Job]]:
         """What to compile for `run_once` and for products. The caller must compile it."""
         if self.narrowing is None and not self.plan.has_long_products:
             return [], []  # a solver compiles a short product into its own loop
-        if (place := tied_sharding(inputs)) in self._compiled_for or not _are_off_any_mesh(inputs):
+        if (place := tied_sharding(inputs)) in self._compiled_for or not are_off_any_mesh(inputs):
             return [], []
         self._compiled_for.add(place)
 
@@ -160,7 +176,7 @@ class Linearization:
         return [*once, *each, *trial], []
 
 
-def _are_off_any_mesh(inputs: Sequence[jax.Array]) -> bool:
+def are_off_any_mesh(inputs: Sequence[jax.Array]) -> bool:
     shardings = (x.sharding for x in inputs if isinstance(x, jax.Array))
     is_single = all(not isinstance(x, jax.NamedSharding) and x.num_devices == 1 for x in shardings)
     return is_single and jax.sharding.get_abstract_mesh().empty

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import jax
@@ -12,12 +12,12 @@ from hvp._compiler.backend import Program
 from hvp._compiler.frontend.call import Call
 from hvp._compiler.frontend.differentiation import Mode
 from hvp._compiler.frontend.objective import Objective
-from hvp._compiler.ir.dependence import among, downstream
+from hvp._compiler.ir.calls import is_block
 from hvp._compiler.ir.graph import Atom, Graph, bodies
 from hvp._compiler.ir.loops import flat_equations, open_as_written
 from hvp._compiler.ir.primitives import MATMULS, callbacks_in
 from hvp._compiler.kernels.check import beside_checks
-from hvp._compiler.options import Batching, Curvature, MemoryPlan, Options
+from hvp._compiler.options import Curvature, MemoryPlan, Options
 from hvp._compiler.plan.linearization import ExactPart, Linearization, LinearPart
 from hvp._compiler.plan.memory import (
     RECOMPUTED_SHARES,
@@ -28,6 +28,8 @@ from hvp._compiler.plan.memory import (
     workspace_bytes,
 )
 from hvp._compiler.plan.report import Plan
+from hvp._compiler.plan.shortcuts import Shortcuts
+from hvp._compiler.plan.stages import Keeping
 from hvp._compiler.plan.trial import TRIAL_VECTORS, Narrowing
 from hvp._compiler.plan.variants import Split, Variants
 from hvp._compiler.regions.parts import has_blocks
@@ -46,7 +48,7 @@ def linearize(call: Call, options: Options) -> tuple[Linearization, list[jax.Arr
 
     def jobs_of(found: tuple[Linearization, list[jax.Array]]) -> list[Job]:
         # A loop over batches takes the other programs into its own.
-        if not (is_top_level() and (options.batching == Batching() or found[0].is_queued)):
+        if not (is_top_level() and (options.batches_held is None or found[0].is_run_by_host)):
             return []
         once, each = found[0].jobs([*found[1], *call.arrays])
         return [*each, *once]
@@ -66,7 +68,7 @@ class _Candidate:
     once: Graph
     each: Graph
     trial: tuple[Graph, ...]  # what measures for float16, and what converts to it
-    varying: tuple[bool, ...]
+    keeping: Keeping
     residual_bytes: int
     building: int  # bytes at the peak
     multiplying: int
@@ -85,7 +87,11 @@ class _Planner:
         self._precision = None if call.space.dtype == "float64" else options.precision
         self._limit = options.memory_limit or call.target.memory
         self._objective, self._tuned = Objective(call, options), call.target.tuned
-        self._variants = Variants(self._objective, self._precision, options.batching)
+        self._is_one_batch = options.batches_held is None
+        is_large = self._objective.multiplications >= self._tuned.least_work_in_a_batch
+        if self._precision == "auto" and not (is_large and call.target.has_tf32 and is_top_level()):
+            self._precision = "mixed"
+        self._variants = Variants(self._objective, self._precision, self._is_one_batch)
 
     def choose(self) -> tuple[Linearization, list[jax.Array]]:
         tried = []
@@ -116,10 +122,16 @@ class _Planner:
                 self._call.target,
             )
         if split.trial is not None:
-            narrowing = Narrowing(trial[0], trial[1], split.last.shared, split.trial[1])
+            narrowing = Narrowing(trial[0], trial[1], each, split.last.shared, split.trial[1])
+        shortcuts = None
+        if split.context.may_narrow and not self._is_one_batch and is_top_level():
+            work = self._objective.multiplications
+            shortcuts = Shortcuts(split, candidate.keeping, work, program, is_timed)
         linear, read = LinearPart(each, split.is_half, exact), split.stages.shared
-        written, varying = self._objective.written(once, data), candidate.varying
-        linearization = Linearization(once, read, narrowing, linear, varying, plan, written)
+        written = self._objective.written(once, data)
+        linearization = Linearization(
+            once, read, narrowing, linear, candidate.keeping, plan, written, shortcuts
+        )
         return linearization, [to_device(item) for item in data]
 
     def _leaves_room(self, candidate: _Candidate, vectors: int) -> bool:
@@ -138,9 +150,9 @@ class _Planner:
 
     def _candidates(self) -> Iterator[_Candidate]:
         """From the fastest to the smallest."""
-        batching, is_autodiff = self._options.batching, self._options.method == "autodiff"
-        can_keep = is_autodiff and not batching.is_streamed
-        can_narrow = is_autodiff and batching.is_repeated and self._precision == "fast"
+        can_keep = self._options.method == "autodiff"
+        # Over batches, float16 is one of the `Shortcuts`.
+        can_narrow = can_keep and self._is_one_batch and self._precision == "fast"
         halves = (True, False) if can_narrow else (False,)
         kept: list[tuple[MemoryPlan, bool]] = [("keep", False), ("keep", True), ("lean", True)]
         for ways in [kept] * can_keep + [[("recompute", True)]]:
@@ -148,15 +160,14 @@ class _Planner:
                 is_allowed = self._call.target.config.memory in (None, memory)
                 if is_allowed and (split := self._variants.get(memory, is_half, saves)):
                     yield self._measure(split, memory, ordered)
-            # For one batch, blocks that keep nothing need as much at the peak as "lean" does.
-            if batching == Batching() and self._variants.has_blocks:
+            # Blocks that keep nothing need as much at the peak as "lean" does.
+            if self._variants.has_blocks:
                 return
 
     def _smaller_than(self, tried: list[_Candidate]) -> list[_Candidate]:
         """Computing blocks again is slow, so it only makes room for a modest solver."""
         modest = min(self._tuned.solver_vectors, self._limit // 4 // self._space.vector_bytes)
-        found, batching = list[_Candidate](), self._options.batching
-        ways: list[MemoryPlan] = ["recompute"] if batching.is_streamed else ["lean", "recompute"]
+        found, ways = list[_Candidate](), list[MemoryPlan](["lean", "recompute"])
         for memory, share, saves in itertools.product(ways, RECOMPUTED_SHARES, (False, True)):
             if any(self._leaves_room(x, modest) for x in (*tried, *found)):
                 break
@@ -166,31 +177,28 @@ class _Planner:
         if not any(self._leaves_room(x, modest) for x in (*tried, *found)):
             # Only as one program does the rest of the network follow the user's checkpoints.
             self._objective.keep_in_one_program()
-            self._variants = Variants(self._objective, self._precision, batching)
+            self._variants = Variants(self._objective, self._precision, self._is_one_batch)
             found += self._candidates()
         return found
 
     def _measure(self, split: Split, memory: MemoryPlan, ordered: bool) -> _Candidate:
         may_overlap = not ordered and self._call.target.platform == "gpu"
         ordered = ordered and not split.graph.has_mutable_state
-        batching, vector = self._options.batching, self._space.vector_bytes
-        target, context = self._call.target, replace(split.context, is_ordered=ordered)
+        target, vector = self._call.target, self._space.vector_bytes
+        split = replace(split, context=replace(split.context, is_ordered=ordered))
         bytes_of = target.shares.bytes_of
         safety = SAFETY_IN_ORDER if ordered else SAFETY_WHEN_OVERLAPPING
-        schedule = functools.partial(pipeline.run, pipeline.ORDER, context=context)
+        schedule = functools.partial(pipeline.run, pipeline.ORDER, context=split.context)
         once, each = schedule(split.stages.once), schedule(split.last.each)
         inputs = split.stages.once.inputs
-        owners = zip(inputs[len(split.graph.closure) :], self._call.owners, strict=True)
-        batch = [var for var, owner in owners if owner == 1]
-        kept, varying = _computed_residuals(split, batch)
-
-        one_copy = sum(map(bytes_of, kept))
-        each_batch = sum(map(bytes_of, itertools.compress(kept, varying)))
-        residuals = one_copy + int(each_batch * (batching.copies - 1))
+        is_batch = [False] * len(split.graph.closure) + [x == 1 for x in self._call.owners]
+        keeping = split.stages.keeping(is_batch, target)
+        residuals = sum(map(bytes_of, _computed_residuals(split)))
         held = sum(map(bytes_of, inputs)) + residuals
-        if batching != Batching():
+        if (batches := self._options.batches_held) is not None:
             # A loop over batches also holds the sums, and a copy of the batch it is at.
-            held += int(sum(map(bytes_of, batch)) * (batching.copies + 1)) + each_batch + 2 * vector
+            batch = sum(map(bytes_of, itertools.compress(inputs, is_batch)))
+            held += int(batch * (batches + 1)) + 2 * vector
         working = working_bytes(each, target)
         at_most = int(safety * working)
         if self._adds_in_place(each, memory):
@@ -204,27 +212,24 @@ class _Planner:
         building = safety * max(0, working_bytes(once, target) - in_float32)
         if has_blocks(once):
             building = max(0, working_bytes(once, target, safety) - in_float32)
-        trial: tuple[Graph, ...] = ()
-        if split.trial is not None:
-            convert = split.last.once.between(split.last.once.inputs, split.last.residuals)
-            trial = schedule(split.trial[0]), convert
+        if trial := split.trial_graphs():
             # The float32 residuals stay until the trial is over.
             trying = safety * max(working, working_bytes(trial[0], target)) + TRIAL_VECTORS * vector
             converted = sum(map(bytes_of, split.last.residuals))
-            building = in_float32 - one_copy + max(building, converted + trying)
+            building = in_float32 - residuals + max(building, converted + trying)
         per_vector = per_exact_vector = at_most + vector
         if split.from_snapshot is not None:
             per_exact_vector = working_bytes(split.from_snapshot, target, SAFETY_IN_ORDER) + vector
         # One program cuts all the leaves out of the flat vector at once.
         held_for_product = held + (0 if has_blocks(each) else self._space.joined_bytes)
         return _Candidate(
-            replace(split, context=context),
+            split,
             memory,
             overlaps,
             once,
             each,
             trial,
-            varying,
+            keeping,
             residuals,
             held + int(building),
             held_for_product + max(per_vector, per_exact_vector),
@@ -235,7 +240,7 @@ class _Planner:
 
     def _adds_in_place(self, each: Graph, memory: MemoryPlan) -> bool:
         """Whether memory is short, and the vectors are so large that their leaves lie apart."""
-        is_large = bool(self._space.layout.apart) and self._options.batching == Batching()
+        is_large = bool(self._space.layout.apart) and self._is_one_batch
         return is_large and memory != "keep" and has_blocks(each)
 
     def _plan(self, chosen: _Candidate, passed_over: list[_Candidate]) -> Plan:
@@ -263,10 +268,9 @@ class _Planner:
             notes.append(target.memory_guess)
         if split.mode is Mode.REVERSE:
             notes.append("a custom_vjp in the loss has no forward mode")
-        if self._precision == "fast" and not is_half:
+        if self._precision == "fast" and self._is_one_batch and not is_half:
             notes.append(
-                "float16 needs batches that are not shuffled, memory for its trial, and float32 "
-                "matmuls that it can reach"
+                "float16 needs memory for its trial, and float32 matmuls that it can reach"
             )
         elif is_half and _has_float32_matmul_in_a_body(chosen.each, chosen.memory):
             notes.append(
@@ -279,7 +283,7 @@ class _Planner:
         return Plan(
             device=target.platform,
             mode=split.mode.value,
-            precision=self._options.precision,
+            precision="mixed" if self._options.precision == "auto" else self._options.precision,
             arithmetic="scaled float16" if is_half else arithmetic or "16 bits",
             eps=split.noise,
             rewrites=split.context.findings.lines,
@@ -308,24 +312,20 @@ class _Planner:
         )
 
 
-def _computed_residuals(split: Split, batch: Sequence[Atom]) -> tuple[list[Atom], tuple[bool, ...]]:
-    """The residuals that are not inputs, and whether each depends on the batch."""
-    stages = split.stages
-    kept, varying = stages.residuals, among(stages.residuals, downstream(stages.once, batch))
+def _computed_residuals(split: Split) -> list[Atom]:
+    """The residuals that are not inputs."""
     if split.half is None:
-        return list(kept), tuple(varying)
-    # Each batch has its own scales, and so its own copy of all that is narrowed.
-    first, wide = len(stages.shared), split.half.once.inputs
-    flags = [*varying, True, True]
-    passed_on = [position for position in split.half.shared if position >= first]
-    atoms = [*(wide[position] for position in passed_on), *split.half.residuals]
-    return atoms, (*(flags[i - first] for i in passed_on), *[True] * len(split.half.residuals))
+        return list(split.stages.residuals)
+    first, wide = len(split.stages.shared), split.half.once.inputs
+    return [*(wide[i] for i in split.half.shared if i >= first), *split.half.residuals]
 
 
 def _has_float32_matmul_in_a_body(graph: Graph, memory: MemoryPlan) -> bool:
     # Recomputing, the outermost scans also hold the gradient's matmuls, which stay in float32.
     outer = flat_equations((open_as_written(graph) if memory == "recompute" else graph).equations)
-    inner = (step for eq in outer for body in bodies(eq) for step in body.walk())
+    inner = (
+        step for eq in outer if not is_block(eq) for body in bodies(eq) for step in body.walk()
+    )
     return any(x.primitive.name in MATMULS and x.invars[0].aval.dtype == "float32" for x in inner)
 
 

@@ -3,14 +3,14 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax import lax
 
 from hvp._compiler.config import Target
 from hvp._compiler.ir.calls import is_block
-from hvp._compiler.ir.dependence import downstream
+from hvp._compiler.ir.dependence import among, downstream
 from hvp._compiler.ir.graph import (
     Atom,
     Graph,
@@ -37,18 +37,33 @@ class Stages:
     def residuals(self) -> tuple[Atom, ...]:
         return self.once.outputs_named("residuals")
 
+    def keeping(self, varying: Sequence[bool], target: Target) -> "Keeping":
+        """`varying` says which inputs of `once` differ from batch to batch."""
+        reached = downstream(self.once, list(itertools.compress(self.once.inputs, varying)))
+        flags = among(self.residuals, reached)
+        sizes = list(map(target.shares.bytes_of, self.residuals))
+        own = sum(itertools.compress(sizes, flags))
+        return Keeping((*(varying[i] for i in self.shared), *flags), sum(sizes) - own, own)
+
+
+class Keeping(NamedTuple):
+    """What it takes to keep the linearizations of several batches."""
+
+    varying: tuple[bool, ...]  # for each residual of `each`, whether it depends on the batch
+    common_bytes: int  # These two leave out the inputs.
+    own_bytes: int
+
 
 def cut(
     graph: Graph,
     context: Context,
     snapshot: Sequence[Atom] = (),
     *,
-    with_value: bool = False,
     owns_inputs: bool = False,
 ) -> Stages:
     """The inputs in `snapshot` are kept whether `each` reads them or not.
 
-    `with_value` has `each` give the value too. `owns_inputs` says that no input is the user's.
+    `owns_inputs` says that the caller holds on to the inputs, which then need no copy.
     """
     memory, vector = context.memory, graph.vector
     inputs = graph.inputs[: -len(vector)]
@@ -56,10 +71,7 @@ def cut(
         "value": graph.outputs_named("value"),
         "gradient": graph.outputs_named("gradient"),
     }
-    results: dict[Name, Sequence[Atom]] = {
-        "value": summary["value"] if with_value else (),
-        "product": graph.product,
-    }
+    results: dict[Name, Sequence[Atom]] = {"product": graph.product}
     needs_effects = memory == "recompute" and graph.has_mutable_state
     needed = graph.between(graph.inputs, results, effects=needs_effects)
     if memory == "recompute":

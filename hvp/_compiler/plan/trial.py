@@ -49,30 +49,28 @@ class Narrowing:
 
     measure: Program  # (float32 residuals, vector) -> magnitudes, true product
     convert: Program  # wide values -> new residuals
+    multiply: Program  # (residuals, vector) -> product
     passed_on: tuple[int, ...]  # the wide values that stay residuals, before the new ones
     scaling: Scaling
 
+    def residuals(
+        self, float32: Sequence[jax.Array], scales: jax.Array, factor: jax.Array
+    ) -> list[jax.Array]:
+        """Those that `multiply` takes."""
+        wide = [*float32, scales, factor]
+        return [*(wide[position] for position in self.passed_on), *self.convert(*wide)]
+
     def __call__(
-        self, multiply: Program, float32: Sequence[jax.Array], like: Vector
+        self, float32: Sequence[jax.Array], like: Vector
     ) -> tuple[jax.Array, list[jax.Array]]:
         """The error that the trial found, and the residuals for `multiply`."""
-
-        def residuals(scales: jax.Array, factor: jax.Array) -> list[jax.Array]:
-            wide = [*float32, scales, factor]
-            return [*(wide[position] for position in self.passed_on), *self.convert(*wide)]
-
-        def in_float16(scales: jax.Array, factor: jax.Array, z: Vector) -> Vector:
-            return tuple(multiply(*residuals(scales, factor), *z)[-len(z) :])
-
-        # A trial may overflow. Its verdict says so.
-        with jax.debug_nans(False), jax.debug_infs(False):
-            scales, error, factor = run_trial(
-                self.scaling,
-                like,
-                lambda z: self.measure(*float32, *z),
-                in_float16,
-            )
-        return error, residuals(scales, factor)
+        scales, error, factor = run_trial(
+            self.scaling,
+            like,
+            lambda z: self.measure(*float32, *z),
+            lambda scales, one, z: tuple(self.multiply(*self.residuals(float32, scales, one), *z)),
+        )
+        return error, self.residuals(float32, scales, factor)
 
 
 def run_trial(
@@ -93,14 +91,16 @@ def run_trial(
         return _compared(trial._replace(largest=largest), z, tuple(product), half)
 
     trial = _begin(scaling, like)
-    if is_top_level():
-        for _ in range(_ROUNDS):
-            # Or the buffers of several rounds could be allocated at once.
-            trial = jax.block_until_ready(attempt(trial))
-    else:
-        trial, _ = jax.lax.scan(lambda trial, _: (attempt(trial), None), trial, length=_ROUNDS)
-    scales = _scaled(scaling, trial.largest, trial.largest)[1]
-    return Verdict(scales, *_judged(trial.error, trial.norm))
+    # A trial may overflow. Its verdict says so.
+    with jax.debug_nans(False), jax.debug_infs(False):
+        if is_top_level():
+            for _ in range(_ROUNDS):
+                # Or the buffers of several rounds could be allocated at once.
+                trial = jax.block_until_ready(attempt(trial))
+        else:
+            trial, _ = jax.lax.scan(lambda trial, _: (attempt(trial), None), trial, length=_ROUNDS)
+        scales = _scaled(scaling, trial.largest, trial.largest)[1]
+        return Verdict(scales, *_judged(trial.error, trial.norm))
 
 
 def _first_state(scaling: Scaling, like: Vector) -> _Trial:

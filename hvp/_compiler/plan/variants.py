@@ -7,7 +7,7 @@ from hvp._compiler import pipeline
 from hvp._compiler.frontend.differentiation import Mode
 from hvp._compiler.frontend.objective import Ends, Objective
 from hvp._compiler.ir.graph import Graph
-from hvp._compiler.options import Batching, MemoryPlan, Precision
+from hvp._compiler.options import MemoryPlan, Precision
 from hvp._compiler.passes.context import Context
 from hvp._compiler.passes.loss.widening import has_narrower
 from hvp._compiler.passes.stage.scales import Scaling
@@ -39,11 +39,27 @@ class Split:
         """The stages whose `each` gives the products."""
         return self.half or self.stages
 
+    def in_float16(self) -> "Split | None":
+        """None if it has no matmul to narrow."""
+        context, stages = self.context, self.stages
+        if (graph := pipeline.run(pipeline.FLOAT16, stages.each, context)) is stages.each:
+            return None
+        snapshot = [graph.inputs[position] for position in stages.snapshot]
+        half = cut(graph, context, snapshot, owns_inputs=True)
+        noise = max(self.noise, FLOAT16_NOISE)
+        return replace(self, noise=noise, half=half, trial=context.findings.trial)
+
+    def trial_graphs(self) -> tuple[Graph, ...]:
+        """What measures for float16, and what converts to it."""
+        if self.half is None or self.trial is None:
+            return ()
+        convert = self.half.once.between(self.half.once.inputs, self.half.residuals)
+        return pipeline.run(pipeline.ORDER, self.trial[0], self.context), convert
+
 
 class Variants:
-    def __init__(self, objective: Objective, precision: Precision, batching: Batching) -> None:
-        self._objective, self._precision = objective, precision
-        self._is_streamed, self._is_one_batch = batching.is_streamed, batching == Batching()
+    def __init__(self, objective: Objective, precision: Precision, is_one_batch: bool) -> None:
+        self._objective, self._precision, self._is_one_batch = objective, precision, is_one_batch
         self._traced, self._with_loops = functools.cache(self._trace), functools.cache(self._loops)
         self.get = functools.cache(self._split)
         self.has_blocks = False  # in any variant so far
@@ -53,12 +69,11 @@ class Variants:
             found = self._traced("keep", saves_memory)
             if not found[2].findings.stacks_weights:
                 return found
-        # Over batches, less is kept because there are many, and not because one is large.
         context = self._objective.context(
             precision=self._precision,
             memory=memory,
             saves_memory=saves_memory,
-            is_short_of_memory=memory != "keep" and self._is_one_batch,
+            is_short_of_memory=memory != "keep",
         )
         return *self._objective.product(Ends.of(self._objective.call.space), context), context
 
@@ -88,18 +103,9 @@ class Variants:
         is_coarse = has_exact and is_kept and self._precision is None
         alone = _product_alone(graph) if is_half or is_coarse else None
         snapshot = alone.inputs[: -len(graph.vector)] if alone else ()
-        stages = cut(graph, context, snapshot, with_value=self._is_streamed)
+        stages = cut(graph, context, snapshot, owns_inputs=not self._is_one_batch)
         split = Split(graph, mode, context, noise, has_exact or is_half, stages, alone)
-        return self._in_float16(split) if is_half else split
-
-    def _in_float16(self, split: Split) -> Split | None:
-        context, stages = split.context, split.stages
-        if (graph := pipeline.run(pipeline.FLOAT16, stages.each, context)) is stages.each:
-            return None
-        snapshot = [graph.inputs[position] for position in stages.snapshot]
-        half = cut(graph, context, snapshot, with_value=self._is_streamed, owns_inputs=True)
-        noise = max(split.noise, FLOAT16_NOISE)
-        return replace(split, noise=noise, half=half, trial=context.findings.trial)
+        return split.in_float16() if is_half else split
 
 
 def _product_alone(graph: Graph) -> Graph:

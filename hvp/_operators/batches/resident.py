@@ -1,22 +1,26 @@
-"""A curvature matrix over batches that stay on the device: one loop for each batch shape."""
+"""A curvature matrix over batches that stay on the device, in one group for each shape.
 
-import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Self
+As many batches as fit keep their linearization, and the others are linearized again in each pass.
+"""
+
+import itertools
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hvp._compiler.options import Batching, Options
-from hvp._compiler.plan.linearization import Linearization, LinearPart
-from hvp._operators.blocks import Multiply, for_each
+from hvp._compiler.options import Options
+from hvp._compiler.plan.linearization import Linearization
+from hvp._compiler.plan.stages import Keeping
+from hvp._operators.batches.group import Group
+from hvp._operators.batches.one_batch import Shortcut, try_shortcuts
+from hvp._operators.batches.source import OverBatches
 from hvp._operators.kronecker.squares import Visit
-from hvp._operators.sources import Compiled, Origin, keeps_inputs
-from hvp._operators.terms import Carry, Step, Term, fold_on_host
-from hvp._params import vectors
-from hvp._params.space import Vector, zero_vector
+from hvp._operators.sources import keeps_inputs
+from hvp._operators.terms import Carry, Step, Term
 from hvp._problems.batches.batch import Batch
 from hvp._problems.batches.feeding import bytes_on_a_device, send, stack
 from hvp._problems.batches.problem import BatchProblem, Prepared
@@ -25,291 +29,159 @@ from hvp._problems.contents import Ledger
 from hvp._results.checkpoints import Contents
 from hvp._runtime import processes
 from hvp._runtime.caches import jit
-from hvp._runtime.checksums import Condensed, checksums
+from hvp._runtime.devices import to_device
 from hvp._runtime.types import PyTree
 from hvp._runtime.xla import is_top_level
 
-_QUEUED_BATCHES = 4
+_SOLVER_VECTORS = 24  # which must be left for all batches to be kept
+_BLOCK_SOLVER_VECTORS = 96  # and for some, since passes that are few save more than kept batches
+
+_Shape = tuple[Prepared, list[Batch]]
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class _Group:
-    """Batches of one shape. A residual that differs among them is stacked, or else listed."""
-
-    residuals: list[Any]
-    weights: jax.Array
-    is_stacked: tuple[bool, ...] = field(metadata={"static": True})
-    linear_part: LinearPart = field(metadata={"static": True})
-
-    def scan(
-        self, step: Callable[[PyTree, Multiply, jax.Array], PyTree], start: PyTree, is_exact: bool
-    ) -> tuple[PyTree, PyTree]:
-        """`lax.scan` of `step(carry, multiply, weight)`, where `multiply` is one batch's."""
-        common, varying = (_only(self.residuals, self.is_stacked, flag) for flag in (False, True))
-        is_listed = [isinstance(x, list) for x in varying]
-        stacked, listed = (_only(varying, is_listed, flag) for flag in (False, True))
-
-        def advance(carry: PyTree, batch: Sequence[jax.Array], turn: Any) -> PyTree:
-            weight, *own = batch
-            residuals = _merge(self.is_stacked, _merge(is_listed, _at(listed, turn), own), common)
-            return step(carry, lambda v: self.linear_part(residuals, v, is_exact), weight)
-
-        return _over_rows(advance, start, (self.weights, *stacked))
-
-    def at(self, turn: int, is_exact: bool) -> tuple[jax.Array, Multiply]:
-        place = jax.device_put(np.int32(turn))
-
-        def own(x: Any) -> jax.Array:
-            return x[turn] if isinstance(x, list) else _one_batch((x,), place)[0]
-
-        found = [own(x) if y else x for x, y in zip(self.residuals, self.is_stacked, strict=True)]
-        return own(self.weights), lambda v: self.linear_part(found, v, is_exact)
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class _Origins:
-    """What a checkpoint needs to know of a group."""
-
-    origin: Origin
-    weights: jax.Array  # as they were given
-    shapes: tuple[tuple[int, tuple[int, ...]], ...] = field(metadata={"static": True})  # by place
-    derived: tuple[int, ...] = field(metadata={"static": True})  # places
-
-    @staticmethod
-    def of(
-        linearization: Linearization,
-        inputs: list[jax.Array],
-        weights: jax.Array,
-        span: range,
-        first: Batch,
-    ) -> "_Origins":
-        """`span` has the places of the stacks."""
-        derived = tuple(x for x, i in zip(span, first.positions, strict=True) if i in first.derived)
-        shapes = tuple((place, inputs[place].shape[1:]) for place in span if place not in derived)
-        axes = dict.fromkeys(derived, 1) | {place: 1 + len(x[:1]) for place, x in shapes}
-        return _Origins(Origin.of(linearization, inputs, axes), weights, shapes, derived)
-
-    def enter(self, ledger: Ledger, residuals: list[jax.Array]) -> None:
-        inputs, shapes = self.origin.inputs(residuals), dict(self.shapes)
-        rows = {place: checksums(inputs[place], 1 + len(x[:1])) for place, x in self.shapes}
-        derived = {place: checksums(inputs[place], 1) for place in self.derived}
-        for turn, weight in enumerate(processes.to_host(self.weights)):
-            for place, sums in derived.items():
-                inputs[place] = Condensed(sums[turn])
-            reading = ledger.read(self.origin.written, inputs, shapes)
-            ledger.add(reading, [(shapes[x], rows[x][turn]) for x in reading.batch], weight)
-
-
-class Resident(Compiled):
-    is_over_batches = keeps_order = True
-    # These lie outside the pytree: each group's inputs, and its losses with the batches' numbers.
+class Resident(OverBatches):
+    keeps_order = True
+    # Outside the pytree lie a mark of the original, and the losses with their batches' numbers.
     __slots__ = ("_inputs", "_values")
 
     def __init__(self, problem: BatchProblem, batches: Sequence[Batch], options: Options) -> None:
         """Raises MemoryError, before it allocates, if the batches do not fit."""
-        groups, numbers = _group(problem, batches, options)
+        shapes, numbers = _by_shape(problem, batches, options)
         space = problem.space
-        self.is_compiled = any(prepared.linearization.is_queued for prepared, _ in groups)
+        is_by_host = any(prepared.linearization.is_run_by_host for prepared, _ in shapes)
+        self.is_compiled = is_by_host and not space.is_global
         if self.is_compiled:  # A trial gives no weight to the batches that it does not compare.
             numbers = [number for number in numbers if batches[number].weight]
-            groups = [(x, [batch for batch in y if batch.weight]) for x, y in groups]
-            groups = [(prepared, members) for prepared, members in groups if members]
-        given = [stack([batch.weight for batch in members]) for _, members in groups]
-        weights = _normalize(given, problem.is_mean, space.dtype)
-        self._groups, summaries, errors, kept = [], [], [], []
-        self._origins: list[_Origins] = []
-        self._weighting = problem.weighting
-        self.total_weight = 1.0 if problem.is_mean else float(len(numbers))
-        self._values: tuple[list[jax.Array], list[int]] = [], numbers
-        for (prepared, members), shares, own in zip(groups, weights, given, strict=True):
-            linearization = prepared.linearization
-            columns = zip(*(batch.arrays for batch in members), strict=True)
-            stacked = [stack(leaves, members[0].sharding) for leaves in columns]
-            error, values, summary, computed = (
-                _scan_batches if self.is_compiled else _linearize_all
-            )(
-                linearization,
-                len(space.piece_shapes),
-                prepared.before,
-                stacked,
-                prepared.after,
-                shares,
-            )
-            errors.append(error)
-            self._values[0].append(values)
-            inputs = [*prepared.before, *stacked, *prepared.after]
-            span = range(len(prepared.before), len(prepared.before) + len(stacked))
-            residuals = [inputs[position] for position in linearization.shared] + computed
-            is_stacked = (*(i in span for i in linearization.shared), *linearization.varying)
-            self._groups.append(_Group(residuals, shares, is_stacked, linearization.each))
-            self._origins.append(_Origins.of(linearization, inputs, own, span, members[0]))
+            shapes = [(x, [batch for batch in y if batch.weight]) for x, y in shapes]
+            shapes = [(prepared, members) for prepared, members in shapes if members]
+        ways = [(x.linearization, self._shortcut(problem, x, y, shapes)) for x, y in shapes]
+        counts, kept_bytes = _kept(ways, [len(x) for _, x in shapes], space.vector_bytes)
+        parts = [
+            (prepared, part, shortcut, is_kept)
+            for (prepared, members), (_, shortcut), count in zip(shapes, ways, counts, strict=True)
+            for part, is_kept in ((members[:count], True), (members[count:], False))
+            if part
+        ]
+        given = [stack([batch.weight for batch in part[1]]) for part in parts]
+        shares = _normalize(given, problem.is_mean, space.dtype)
+        self._groups, values, summaries = list[Group](), [], []
+        for part, share, weights in zip(parts, shares, given, strict=True):
+            prepared, members, shortcut, is_kept = part
+            group = Group.of(prepared, members, share, weights, shortcut)
+            group, own, summary = group.linearized(space, is_kept, self.is_compiled)
+            self._groups.append(group)
+            values.append(own)
             summaries.append(summary)
-            kept.append((prepared, stacked))
+        self._values, self._weighting = (values, numbers), problem.weighting
         if keeps_inputs(options):
-            self._inputs = kept
+            self._inputs = True
         value, gradient = _total(summaries)
-        note = f"{len(batches)} batches stay on the device; loops over them: {len(groups)}"
-        linearizations = [prepared.linearization for prepared, _ in groups]
-        super().__init__(space, value, problem.like_params(gradient), linearizations, errors, note)
+        note = (
+            f"{len(batches)} batches stay on the device, {sum(counts)} with their linearization; "
+            f"loops over them: {len(parts)}"
+        )
+        summary = value, problem.like_params(gradient)
+        super().__init__(problem, summary, ways, note, kept_bytes if any(counts) else None)
 
-    def _batch_values(self) -> list[float]:
-        values, numbers = self._values
-        return list(np.concatenate(jax.device_get(values))[np.argsort(numbers)])
-
-    def _each_batch(self, visit: Visit) -> None:
-        for (prepared, stacked), group in zip(self._inputs, self._groups, strict=True):
-            for turn, weight in enumerate(processes.to_host(group.weights)):
-                batch = _one_batch(tuple(stacked), jax.device_put(np.int32(turn)))
-                inputs = [*prepared.before, *batch, *prepared.after]
-                visit(prepared.linearization, inputs, float(weight))
-
-    def for_compiling(self) -> Self:
-        return super().for_compiling()._replace(_origins=[], _weighting=None)
-
-    def contents(self) -> Contents:
-        if not self._origins:
-            return {"is_computed": True}
-        ledger = Ledger(self._weighting)
-        for origins, group in zip(self._origins, self._groups, strict=True):
-            origins.enter(ledger, group.residuals)
-        return ledger.contents()
-
-    def multiply(self, given: Vector, is_block: bool) -> Vector:
-        return for_each(self._product, given, is_block, self.block_size, not is_top_level())
-
-    def _product(self, vector: Vector) -> Vector:
-        def add(total: Vector, multiply: Multiply, weight: jax.Array) -> tuple[Vector, None]:
-            return _add(total, weight, multiply(vector)), None
-
-        total = zero_vector(self.space) if is_top_level() else self.space.zeros()
-        for group in self._groups:
-            total, _ = group.scan(add, total, self.is_exact)
-        return self.space.follow(total, self.gradient)
+    def _shortcut(
+        self, problem: BatchProblem, prepared: Prepared, members: list[Batch], shapes: list[_Shape]
+    ) -> Shortcut | None:
+        linearization, space = prepared.linearization, problem.space
+        shortcuts = linearization.shortcuts
+        if not (self.is_compiled and shortcuts and shortcuts.are_worth_trying(len(members))):
+            return None
+        plain, sizes = [(x.linearization, None) for x, _ in shapes], [len(x) for _, x in shapes]
+        is_kept = _kept(plain, sizes, space.vector_bytes)[0] == sizes
+        middle = map(to_device, send(members[len(members) // 2]).arrays)
+        inputs = [*prepared.before, *middle, *prepared.after]
+        return try_shortcuts(linearization, inputs, space, is_kept)
 
     @property
     def batch_count(self) -> int:
         return sum(len(group.weights) for group in self._groups)
-
-    def _term(self, number: jax.Array, weight: jax.Array, multiply: Multiply) -> Term:
-        def product(given: Vector, is_block: bool) -> Vector:
-            return for_each(multiply, given, is_block, self.block_size, not is_top_level())
-
-        return Term(number, weight, product)
 
     def terms(self, sample: int | None = None) -> Iterator[Term]:
         listed = list(enumerate((x, turn) for x in self._groups for turn in range(len(x.weights))))
         if sample is not None:
             listed = sorted(listed, key=lambda x: rank_of(x[0]))[: min(sample, MOST_SAMPLED)]
         for number, (group, turn) in listed:
-            yield self._term(jax.device_put(np.int32(number)), *group.at(turn, self.is_exact))
+            yield group.term(number, turn, self.is_exact)
 
     def fold(self, step: Step[Carry], start: Carry) -> tuple[Carry, PyTree]:
         if is_top_level():
-            return fold_on_host(self, step, start)
-
-        def advance(carry: PyTree, multiply: Multiply, weight: jax.Array) -> PyTree:
-            found, row = step(carry[0], self._term(carry[1], weight, multiply))
-            return (found, carry[1] + 1), row
-
-        carry, rows = (start, jnp.int32(0)), []
-        for group in self._groups:
-            carry, row = group.scan(advance, carry, self.is_exact)
+            return super().fold(step, start)
+        firsts, rows = itertools.accumulate((len(x.weights) for x in self._groups), initial=0), []
+        for group, first in zip(self._groups, firsts, strict=False):
+            start, row = group.scan(step, start, first, self.is_exact)
             rows.append(row)
-        return carry[0], jax.tree.map(lambda *parts: jnp.concatenate(parts), *rows)
+        return start, jax.tree.map(lambda *parts: jnp.concatenate(parts), *rows)
+
+    def _batch_values(self) -> list[float]:
+        values, numbers = self._values
+        return list(np.concatenate(processes.to_host(values))[np.argsort(numbers)])
+
+    def _each_batch(self, visit: Visit) -> None:
+        for group in self._groups:
+            for turn, weight in enumerate(processes.to_host(group.weights)):
+                visit(group.linearization, group.inputs(turn), float(weight))
+
+    def for_compiling(self) -> Self:
+        groups = [group.for_compiling() for group in self._groups]
+        return super().for_compiling()._replace(_groups=groups, _weighting=None)
+
+    def contents(self) -> Contents:
+        if self._weighting is None:
+            return {"is_computed": True}
+        ledger = Ledger(self._weighting)
+        for group in self._groups:
+            group.enter(ledger)
+        return ledger.contents()
 
 
-def _group(
+def _by_shape(
     problem: BatchProblem, batches: Sequence[Batch], options: Options
-) -> tuple[list[tuple[Prepared, list[Batch]]], list[int]]:
-    """The groups, and the number of each of their batches."""
+) -> tuple[list[_Shape], list[int]]:
+    """The batches that share their programs, and the number of each."""
     everything = sum(map(bytes_on_a_device, batches))
     by_signature: dict[Hashable, Prepared] = {}
-    groups: dict[Hashable, tuple[Prepared, list[Batch]]] = {}
+    shapes: dict[Hashable, _Shape] = {}
     numbers: dict[Hashable, list[int]] = {}
     # Only now is it known which leaves vary, also for the first batch.
     for number, batch in enumerate(map(problem.drop_unread, batches)):
         if (signature := batch.signature) not in by_signature:
-            # Each shape is planned as if all the data had it, so that together they fit.
-            batching = Batching(copies=everything / max(bytes_on_a_device(batch), 1))
-            by_signature[signature] = problem.prepare(send(batch), options, batching)
+            held = everything / max(bytes_on_a_device(batch), 1)
+            by_signature[signature] = problem.prepare(
+                send(batch), replace(options, batches_held=held)
+            )
         prepared = by_signature[signature]
         # Signatures that differ only in what the loss never reads share a loop.
         same = (prepared.linearization, batch.sharding, *map(id, prepared.before))
-        groups.setdefault(same, (prepared, []))[1].append(batch)
+        shapes.setdefault(same, (prepared, []))[1].append(batch)
         numbers.setdefault(same, []).append(number)
-    return list(groups.values()), [x for members in numbers.values() for x in members]
+    return list(shapes.values()), [x for members in numbers.values() for x in members]
 
 
-def _over_rows(
-    advance: Callable[[PyTree, Sequence[jax.Array], Any], PyTree], start: PyTree, stacks: Vector
-) -> tuple[PyTree, PyTree]:
-    """`lax.scan`, which also hands over the turn. Outside a trace, the host runs the loop."""
-    turns = np.arange(len(stacks[0]), dtype=np.int32)
-    if not is_top_level():
-        return jax.lax.scan(lambda carry, x: advance(carry, *x), start, (stacks, turns))
-    found = []
-    for turn in turns:
-        start, row = advance(start, _one_batch(stacks, jax.device_put(turn)), turn)
-        found.append(row)
-        if len(found) % _QUEUED_BATCHES == 0:  # or a CPU would allocate for all batches at once
-            jax.block_until_ready(start)
-    return start, jax.tree.map(lambda *rows: stack(rows), *found)
+def _kept(
+    ways: Sequence[tuple[Linearization, Shortcut | None]], sizes: list[int], vector_bytes: int
+) -> tuple[list[int], int]:
+    """How many batches of each shape keep their linearization, and the bytes that they take."""
 
+    def bytes_of(keeping: Keeping, count: int) -> int:
+        return count and keeping.common_bytes + count * keeping.own_bytes
 
-def _at(lists: Sequence[Any], turn: Any) -> Sequence[jax.Array]:
-    if not lists or is_top_level():
-        return [items[turn] for items in lists]
-    return jax.lax.switch(turn, [lambda row=row: row for row in zip(*lists, strict=True)])
-
-
-@functools.partial(jit, donate_argnums=0)
-def _add(total: PyTree, weight: jax.Array, term: PyTree) -> PyTree:
-    # Under jit a batch without weight cannot be left out beforehand, and its mean may be NaN.
-    return jax.tree.map(lambda t, x: t + jnp.where(weight == 0, 0, weight * x), total, term)
-
-
-def _only(items: Sequence[jax.Array], flags: Sequence[bool], wanted: bool) -> list[jax.Array]:
-    return [item for item, flag in zip(items, flags, strict=True) if flag == wanted]
-
-
-def _merge(
-    flags: Sequence[bool], flagged: Sequence[jax.Array], others: Sequence[jax.Array]
-) -> list[jax.Array]:
-    sources = {True: iter(flagged), False: iter(others)}
-    return [next(sources[flag]) for flag in flags]
-
-
-def _scan_batches(
-    linearization: Linearization,
-    pieces: int,
-    before: list[jax.Array],
-    stacked: list[jax.Array],
-    after: list[jax.Array],
-    weights: jax.Array,
-) -> tuple[jax.Array | None, jax.Array, PyTree, list[jax.Array]]:
-    """The worst float16 error, the values, the weighted value and gradient, and the residuals."""
-    varying, listed = linearization.varying, list[list[jax.Array]]()
-
-    def linearize(arrays: Sequence[jax.Array]) -> tuple[PyTree, list[jax.Array], PyTree]:
-        error, value, gradient, residuals = linearization.run_once(
-            [*before, *arrays, *after], pieces
-        )
-        summary = (value.astype(weights.dtype), gradient)
-        return summary, _only(residuals, varying, False), (error, _only(residuals, varying, True))
-
-    def advance(carry: PyTree, batch: Sequence[jax.Array], turn: Any) -> PyTree:
-        summary, common, (error, own) = linearize(batch[1:])
-        if is_top_level():
-            listed.append(own)
-        total = _add(carry[0] or _zeros_like(summary), batch[0], summary)
-        return (total, common), (summary[0], error, None if listed else own)
-
-    start = (None,) if is_top_level() else _zeros_like(linearize([x[0] for x in stacked])[:2])
-    (summary, common), (values, errors, own) = _over_rows(advance, start, (weights, *stacked))
-    own = list(map(list, zip(*listed, strict=True))) if listed else own
-    return None if errors is None else errors.max(), values, summary, _merge(varying, own, common)
+    plans, keepings = [x.plan for x, _ in ways], [Group.keeping_of(*way) for way in ways]
+    sizes = [size * (plan.memory != "recompute") for size, plan in zip(sizes, plans, strict=True)]
+    spare = min(min(x.spare_bytes, x.memory_limit - x.peak_bytes) for x in plans)
+    spare -= max((x.plan.residual_bytes for x, y in ways if y and y.scales is not None), default=0)
+    everything = sum(map(bytes_of, keepings, sizes))
+    if everything <= max(spare - _SOLVER_VECTORS * vector_bytes, spare // 8):
+        return sizes, everything
+    room, counts = spare - _BLOCK_SOLVER_VECTORS * vector_bytes, list[int]()
+    for keeping, size in zip(keepings, sizes, strict=True):
+        fitting = (room - keeping.common_bytes) // max(keeping.own_bytes, 1)
+        counts.append(min(max(fitting, 0), size))
+        room -= bytes_of(keeping, counts[-1])
+    return counts, sum(map(bytes_of, keepings, counts))
 
 
 def _shares(weights: list[jax.Array], is_mean: bool, dtype: np.dtype) -> list[jax.Array]:
@@ -318,8 +190,5 @@ def _shares(weights: list[jax.Array], is_mean: bool, dtype: np.dtype) -> list[ja
     return [part / total for part in weights]
 
 
-_zeros_like = jit(lambda tree: jax.tree.map(jnp.zeros_like, tree))
-_one_batch = jit(vectors.row)
-_linearize_all = jit(_scan_batches, static_argnums=(0, 1))
 _normalize = jit(_shares, static_argnums=(1, 2))
 _total = jit(lambda summaries: jax.tree.map(lambda *terms: sum(terms), *summaries))

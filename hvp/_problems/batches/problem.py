@@ -9,7 +9,7 @@ import numpy as np
 
 from hvp._compiler.frontend import returns
 from hvp._compiler.frontend.call import Call
-from hvp._compiler.options import Batching, Options
+from hvp._compiler.options import Options
 from hvp._compiler.plan.linearization import Linearization
 from hvp._compiler.plan.planner import linearize
 from hvp._params.space import Vector
@@ -80,7 +80,7 @@ class BatchProblem:
         # Large arrays are shared instead, and fail loudly if the caller donates them.
         is_small = 16 * sum(array.nbytes for array in call.arrays) < call.target.memory
         self._params, *self._args = call.rebuild(_copy(call.arrays) if is_small else call.arrays)
-        self.space, self._is_prepared = call.space, False
+        self.space, self.memory, self._is_prepared = call.space, call.target.memory, False
         self.batches.refuse_parts_of_one(self._evaluate)
         self.drop_unread = UnreadLeaves(self._evaluate, feeding.send).drop
 
@@ -154,13 +154,13 @@ class BatchProblem:
         """One pass, with each batch's weight."""
         return ((self.call(feeding.send(batch)), float(batch.weight)) for batch in self.read())
 
-    def prepare(self, batch: Batch, options: Options, batching: Batching) -> Prepared:
+    def prepare(self, batch: Batch, options: Options) -> Prepared:
         """For a batch that has been sent. The first also settles `space`, if it brings a mesh."""
         call = self.call(batch)
         if not self._is_prepared:
             self.space, self._is_prepared = call.space, True
         with self.batches.explaining():
-            linearization, data = linearize(call, replace(options, batching=batching))
+            linearization, data = linearize(call, options)
         first = call.owners.index(1)
         after = call.arrays[first + len(batch.arrays) :]
         return Prepared(linearization, [*data, *call.arrays[:first]], after)

@@ -68,8 +68,8 @@ def _would_fuse(
 
 def _kernel_obstacle(context: Context, found: Attention) -> str | None:
     sizes = found.q.strides.shape[-1], found.v.strides.shape[-1]
-    # With a precision, all that does not depend on the vector is true float32.
-    parts = tuple(x for x in COUNTS if not (context.precision and x in ("survey", "sums")))
+    is_linearized_exactly = context.precision not in (None, "auto")
+    parts = tuple(x for x in COUNTS if not (is_linearized_exactly and x in ("survey", "sums")))
     specimen = Specimen(found.mask, tuple(map(_kind_of, found.leaves)), sizes, parts)
     return kernel_obstacle(context.target, specimen)
 

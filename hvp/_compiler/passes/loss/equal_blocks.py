@@ -60,7 +60,8 @@ def _is_worth_a_scan(run: Run, context: Context) -> bool:
     tuned, block = context.target.tuned, Graph((), tuple(run.equations), ())
     is_slow = block.multiplications({"conv_general_dilated"}) >= tuned.long_convolutions
     is_long = len(run.places) >= tuned.fewest_scanned_blocks
-    return context.memory == "keep" and is_long and not is_slow
+    # In float16 all steps of a scan share their scales.
+    return context.memory == "keep" and is_long and not is_slow and context.precision != "fast"
 
 
 class _Roller(Editor):

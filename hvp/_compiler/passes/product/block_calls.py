@@ -8,7 +8,7 @@ the flat product, so that none of these is ever held twice.
 import collections
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -18,11 +18,11 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Literal
 
+from hvp._compiler.ir.calls import as_block
 from hvp._compiler.ir.editor import Draft, Editor
 from hvp._compiler.ir.graph import Atom, Equation, Graph, Operand, size_of, variables
 from hvp._compiler.ir.interpreter import Interpreter, Known, evaluate, lookup
 from hvp._compiler.ir.loops import Loop, flat_equations, run_all
-from hvp._compiler.ir.primitives import BLOCK
 from hvp._compiler.ir.structure import kind_of
 from hvp._compiler.passes.context import Context
 from hvp._compiler.passes.product.stacks import restack
@@ -229,12 +229,7 @@ class _Block:
         self._goals = [self._joinings.index(goal.joining) for goal in goals]
         starts = [x.starts for x in self._columns.values() if x.starts] + [x.starts for x in goals]
         self._starts = jnp.unstack(np.array(starts, np.int32).T) if starts else None
-
-        def block(*operands: Operand) -> tuple[list[Operand], list[Operand]]:
-            return self._run(*operands)
-
-        block.__name__ = BLOCK
-        self._jitted: Callable[..., tuple[list[Operand], list[Operand]]] = jax.jit(block)
+        self._jitted = as_block(self._run)
 
     def call(
         self, index: int, filling: dict[Equation, Operand], operands: list[Operand]

@@ -5,28 +5,33 @@ with Gaussian probes z. A tangent entry is a·v for some a, so over all unit vec
 ‖a‖, which is the typical size of a·z. Each vector is normalized, and the probes' magnitudes then
 bound every tangent.
 
-Only storage is narrowed: matmuls accumulate, and everything else computes, in float32. A value in
-an open loop has one scale for all steps.
+Equal blocks stay one program, which takes each block's own scales. They hand each other float32.
 """
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+import collections
+import functools
+import itertools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
+from hvp._compiler.ir.calls import as_block, called, is_block
+from hvp._compiler.ir.dependence import among, downstream
 from hvp._compiler.ir.graph import (
     Atom,
+    Body,
     Equation,
     Graph,
     Name,
+    Operand,
+    from_jaxpr,
     size_of,
     trace,
     types_of,
 )
-from hvp._compiler.ir.interpreter import Known, bind, evaluate, evaluate_in, lookup
+from hvp._compiler.ir.interpreter import Interpreter, Known, bind, lookup
 from hvp._compiler.ir.loops import (
     Loop,
     close,
@@ -35,13 +40,12 @@ from hvp._compiler.ir.loops import (
     has_scans,
     open_as_written,
 )
-from hvp._compiler.ir.primitives import ATTENTION, VIEWS
+from hvp._compiler.passes import residuals
 from hvp._compiler.passes.context import Context
 from hvp._compiler.passes.product.stacks import restack
-from hvp._compiler.passes.stage.scales import Sites, find_sites
+from hvp._compiler.passes.stage.float16_runs import HalfRun, measure
+from hvp._compiler.passes.stage.scales import Scaling, find_sites
 from hvp._params import vectors
-
-HALF = jnp.float16
 
 
 def narrow(graph: Graph, context: Context) -> Graph:
@@ -59,179 +63,110 @@ def narrow(graph: Graph, context: Context) -> Graph:
 def _narrowed(graph: Graph, context: Context) -> Graph:
     vector, count = graph.vector, len(graph.inputs) - len(graph.vector)
     tangents, equations = dependents_in_loops(graph.equations, vector), graph.equations
-    size = sum(map(size_of, vector))
-    sites = find_sites(list(flat_equations(equations)), tangents, size, context.target.tuned)
-    if not sites.matmuls:
+    sites = find_sites(list(flat_equations(equations)), tangents, context.target.tuned)
+    blocks = _blocks_in(graph, tangents, context)
+    calls = {call: block for block in blocks for call in block.calls}
+    scopes = [(sites.scope, 1)] * bool(sites.matmuls)
+    scopes += [(block.sites.scope, len(block.calls)) for block in blocks]
+    if not scopes:
         return graph
+    scaling = Scaling(tuple(scopes), sum(map(size_of, vector)))
 
-    def measure(*arrays: jax.Array) -> dict[Name, list[jax.Array]]:
-        known = dict(zip(graph.inputs, arrays, strict=True))
-        found = _measuring_run(equations, graph.inputs, known, sites, {})
-        sizes = jnp.stack([found[var] for var in (*sites.roots, *sites.matmuls)])
+    def measuring(*arrays: jax.Array) -> dict[Name, list[jax.Array]]:
+        def call_block(call: Equation, operands: list[Operand]) -> list[Operand]:
+            if call not in calls:
+                return bind(call, operands)
+            results, inner[call] = calls[call].measuring(*operands)
+            return list(results)
+
+        known, inner = dict(zip(graph.inputs, arrays, strict=True)), dict[Equation, jax.Array]()
+        own = measure(equations, known, sites, call_block)
+        sizes = jnp.concatenate([jnp.array(own, np.float32), *map(inner.__getitem__, calls)])
         return {"sizes": [sizes], "product": [lookup(known, atom) for atom in graph.product]}
 
     def in_float16(*arrays: jax.Array) -> dict[Name, list[jax.Array]]:
+        def call_block(call: Equation, operands: list[Operand]) -> list[Operand]:
+            if call not in calls:
+                return bind(call, operands)
+            return calls[call].in_float16(scales[slice(*stretches[call])], operands)
+
         scales, factor, *pieces = arrays[count:]
         norm = vectors.norm(tuple(pieces))
         unit = vectors.scale(1 / jnp.where(norm == 0, 1, norm), tuple(pieces))
         known = dict(zip(graph.inputs, [*arrays[:count], *unit], strict=True))
-        half = _HalfRun(sites, tangents, scales, known)
+        half = HalfRun(sites, tangents, scales, known, call_block=call_block)
         half.run(equations)
-        value = list(map(half.read, graph.outputs_named("value")))
-        return {"value": value, "product": [half.read(x) * (norm * factor) for x in graph.product]}
+        return {"product": [half.read(x) * (norm * factor) for x in graph.product]}
 
+    lengths = (block.sites.scope.scale_count for block in calls.values())
+    starts = itertools.accumulate(lengths, initial=sites.scope.scale_count)
+    stretches = dict(zip(calls, itertools.pairwise(starts), strict=True))
     types, names = types_of(graph.inputs), list(graph.input_names)
-    context.findings.trial = trace(measure, types, names).pruned(), sites.scaling
-    types[count:count] = (
-        jax.ShapeDtypeStruct(x, np.float32) for x in ((sites.scaling.scale_count,), ())
-    )
+    context.findings.trial = trace(measuring, types, names).pruned(), scaling
+    types[count:count] = (jax.ShapeDtypeStruct(x, np.float32) for x in ((scaling.scale_count,), ()))
     names[count:count] = "scales", "scales"
     return trace(in_float16, types, names).pruned()
 
 
-def _measuring_run(
-    equations: Sequence[Equation],
-    inputs: Sequence[Atom],
-    known: Known,
-    sites: Sites,
-    earlier: dict[Atom, jax.Array],
-) -> dict[Atom, jax.Array]:
-    """Run in true float32, and give the magnitudes that were not measured `earlier`."""
-    found = _magnitudes(inputs, known, sites, earlier)
-    for equation in equations:
-        if isinstance(equation, Loop):
-            found |= _measuring_loop(equation, known, sites, earlier | found)
-        else:
-            evaluate_in(_in_true_float32(equation, sites), known)
-        # Measured at once, so that none is held for later.
-        found |= _magnitudes(equation.outvars, known, sites, earlier, found)
-    return found
+def _blocks_in(graph: Graph, tangents: set[Atom], context: Context) -> list["_Block"]:
+    """The distinct ones that multiply tangents."""
+    calls = collections.defaultdict[Body, list[Equation]](list)
+    for equation in graph.equations:
+        if not isinstance(equation, Loop) and is_block(equation):
+            calls[called(equation)].append(equation)
+    blocks = (_Block(own, tangents, context) for own in calls.values())
+    return [block for block in blocks if block.sites.matmuls]
 
 
-def _measuring_loop(
-    loop: Loop, known: Known, sites: Sites, earlier: dict[Atom, jax.Array]
-) -> dict[Atom, jax.Array]:
-    names: list[Atom] = []
+class _Block:
+    def __init__(self, calls: list[Equation], tangents: set[Atom], context: Context) -> None:
+        self.calls, self._body, self._context = calls, from_jaxpr(called(calls[0])), context
+        # The first call adds to zeros where the others add to tangents.
+        flags = (among(call.invars, tangents) for call in calls)
+        self._moves = [any(column) for column in zip(*flags, strict=True)]
+        body, moving = self._body, itertools.compress(self._body.inputs, self._moves)
+        self._tangents = dependents_in_loops(body.equations, moving)
+        self.sites = find_sites(body.equations, self._tangents, context.target.tuned)
+        self.measuring = as_block(self._measure)
 
-    def run_body(inner: Known) -> list[jax.Array]:
-        found = _measuring_run(loop.equations, loop.step_inputs, inner, sites, earlier)
-        names[:] = found
-        return list(found.values())
+    def _measure(self, *operands: Operand) -> tuple[list[Operand], jax.Array]:
+        known = dict(zip(self._body.inputs, operands, strict=True))
+        sizes = measure(self._body.equations, known, self.sites)
+        return [lookup(known, atom) for atom in self._body.outputs], jnp.stack(sizes)
 
-    by_step = loop.run(known, run_body)
-    return dict(zip(names, map(jnp.max, by_step), strict=True))
+    def in_float16(self, scales: jax.Array, operands: Sequence[Operand]) -> list[Operand]:
+        """Narrowing the residuals is a call of its own, which can then run once for all vectors."""
+        inputs, convert, multiply = self._halves
+        known = dict(zip(inputs, [scales, *operands], strict=True))
+        if convert.graph.outputs:
+            known.update(zip(convert.graph.outputs, convert.on(known), strict=True))
+        return multiply.on(known)
 
+    @functools.cached_property
+    def _halves(self) -> tuple[Sequence[Atom], "_Callee", "_Callee"]:
+        body, context = self._body, self._context
 
-def _magnitudes(
-    atoms: Iterable[Atom], known: Known, sites: Sites, *earlier: dict[Atom, jax.Array]
-) -> dict[Atom, jax.Array]:
-    """The largest entry of each new root or matmul result. A view can stand for its root."""
-    found: dict[Atom, jax.Array] = {}
-    for var in atoms:
-        name = var if var in sites.matmuls else sites.root_of.get(var)
-        if name is not None and not any(name in done for done in (found, *earlier)):
-            found[name] = jnp.max(jnp.abs(known[var]))
-    return found
+        def run(scales: jax.Array, *operands: Operand) -> list[Operand]:
+            known = dict(zip(body.inputs, operands, strict=True))
+            half = HalfRun(self.sites, self._tangents, scales, known)
+            half.run(body.equations)
+            return list(map(half.read, body.outputs))
 
-
-def _in_true_float32(equation: Equation, sites: Sites) -> Equation:
-    """TF32 rounds as float16 does, so it would make the same errors."""
-    is_site = equation.outvars and equation.outvars[0] in sites.matmuls
-    if not is_site and equation.primitive.name != ATTENTION:
-        return equation
-    return equation.replace(params=equation.params | {"precision": (lax.Precision.HIGHEST,) * 2})
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class _Half:
-    array: jax.Array
-    place: int = field(metadata={"static": True})  # of its scale
-
-
-@dataclass(frozen=True)
-class _HalfRun:
-    """One product. Once a tangent is narrowed all its readers use that copy, the only one kept."""
-
-    sites: Sites
-    tangents: set[Atom]
-    scales: jax.Array
-    known: Known
-    narrowed_residuals: dict[Atom, _Half] = field(default_factory=dict)
-
-    def read(self, atom: Atom) -> jax.Array:
-        return self._widen(lookup(self.known, atom))
-
-    def run(self, equations: Iterable[Equation]) -> None:
-        for equation in equations:
-            if isinstance(equation, Loop):
-                self._loop(equation)
-            else:
-                self.known.update(zip(equation.outvars, self._results(equation), strict=True))
-            self._narrow_tangents(equation.outvars)
-
-    def _loop(self, loop: Loop) -> None:
-        def run_body(inner: Known) -> None:
-            residuals = dict(self.narrowed_residuals)
-            _HalfRun(self.sites, self.tangents, self.scales, inner, residuals).run(loop.equations)
-
-        loop.run(self.known, run_body, self._widen)
-
-    def _narrow_tangents(self, results: Iterable[Atom]) -> None:
-        for var in results:
-            if var in self.sites.roots and var in self.tangents:
-                self._half(var)
-
-    def _results(self, equation: Equation) -> list[jax.Array] | list[_Half]:
-        sites, out = self.sites, next(iter(equation.outvars), None)
-        if out in sites.matmuls:
-            return [self._matmul(equation, sites.matmuls[out])]
-        if out in sites.factors:
-            arrays = [
-                self.read(var) if var in self.tangents else self._widen(self._half(var))
-                for var in equation.invars
-            ]
-            return evaluate(equation, arrays)
-        if equation.primitive.name in (*VIEWS, "reduce_sum"):
-            source = lookup(self.known, equation.invars[0])
-            if isinstance(source, _Half) and equation.primitive.name in VIEWS:
-                return [_viewed(equation, source)]
-            if isinstance(source, _Half):
-                # Scaled afterwards, or XLA joins the sum with other kernels that read the scales.
-                return [self._widen(_viewed(equation, source, np.float32))]
-        return evaluate(equation, [self.read(atom) for atom in equation.invars])
-
-    def _matmul(self, equation: Equation, index: int) -> jax.Array:
-        kind = HALF if self.sites.scaling.has_half_result[index] else np.float32
-        operands = [self._half(var).array for var in equation.invars]
-        with equation.ctx.manager:
-            (result,) = bind(
-                equation, operands, preferred_element_type=np.dtype(kind), precision=None
-            )
-        return result.astype(np.float32) * self._scale(2 * len(self.sites.roots) + index)
-
-    def _half(self, var: Atom) -> _Half:
-        root = self.sites.root_of[var]
-        place, store = self.sites.roots[root], self.known
-        if var not in self.tangents:
-            store = self.narrowed_residuals
-        # A loop can be handed a stack that has another scale, or a view without its source.
-        if not (isinstance(store.get(var), _Half) and store[var].place == place):
-            view = None if var is root else self.sites.producers[var]
-            if view is not None and view.invars[0] in self.known:
-                store[var] = _viewed(view, self._half(view.invars[0]))
-            else:
-                store[var] = _Half((self.read(var) * self._scale(place)).astype(HALF), place)
-        return store[var]
-
-    def _widen(self, value: jax.Array | _Half) -> jax.Array:
-        if not isinstance(value, _Half):
-            return value
-        return value.array.astype(np.float32) * self._scale(len(self.sites.roots) + value.place)
-
-    def _scale(self, index: int) -> jax.Array:
-        return lax.index_in_dim(self.scales, index, keepdims=False)
+        scales = jax.ShapeDtypeStruct((self.sites.scope.scale_count,), np.float32)
+        whole = trace(run, [scales, *types_of(body.inputs)]).pruned()
+        moving = list(itertools.compress(whole.inputs[1:], self._moves))
+        kept = fixed = [var for var in whole.inputs if var not in moving]
+        if context.memory == "keep" and not context.target.config.recomputed_share:
+            kept = residuals.choose(whole, downstream(whole, moving), (), context)
+        convert = whole.between(fixed, [var for var in kept if var not in fixed])
+        multiply = whole.between([*kept, *moving], whole.outputs)
+        return whole.inputs, _Callee(convert), _Callee(multiply)
 
 
-def _viewed(linear: Equation, source: _Half, dtype: type = HALF) -> _Half:
-    return _Half(evaluate(linear, [source.array.astype(dtype)])[0], source.place)
+class _Callee:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self._call = as_block(lambda *operands: Interpreter()(graph, operands))
+
+    def on(self, known: Known) -> list[Operand]:
+        return list(self._call(*(known[var] for var in self.graph.inputs)))

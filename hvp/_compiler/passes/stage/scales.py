@@ -1,5 +1,6 @@
 """Which tensors of a product are held in float16, and the power-of-two scale of each."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,14 +13,15 @@ from hvp._compiler.config import Thresholds
 from hvp._compiler.ir.graph import Atom, Equation, size_of, variables
 from hvp._compiler.ir.primitives import MATMULS, VIEWS, viewed
 
+_HEADROOM = 3  # bits, for the residuals of other batches
 
-class Scaling(NamedTuple):
-    """All that the scales depend on, apart from the tensors' magnitudes."""
+
+class Scope(NamedTuple):
+    """What the scales of one block depend on, apart from magnitudes. The rest is a scope too."""
 
     is_tangent: tuple[bool, ...]  # for each root
     operands: tuple[tuple[int, ...], ...]  # for each matmul, the places of its two roots
     has_half_result: tuple[bool, ...]
-    vector_size: int
 
     @property
     def magnitude_count(self) -> int:
@@ -31,6 +33,22 @@ class Scaling(NamedTuple):
         return len(self.is_tangent) + self.magnitude_count
 
 
+class Scaling(NamedTuple):
+    """Magnitudes and scales are flat arrays, with one stretch for each call of each scope."""
+
+    scopes: tuple[tuple[Scope, int], ...]  # with the numbers of their calls
+    vector_size: int
+    is_shared: bool = False  # with other batches, whose products are tested for overflow
+
+    @property
+    def magnitude_count(self) -> int:
+        return sum(scope.magnitude_count * calls for scope, calls in self.scopes)
+
+    @property
+    def scale_count(self) -> int:
+        return sum(scope.scale_count * calls for scope, calls in self.scopes)
+
+
 class Sites(NamedTuple):
     """A *root* is a value before any reshaping or transposing. Its views share its scale."""
 
@@ -38,13 +56,11 @@ class Sites(NamedTuple):
     roots: dict[Atom, int]  # each with its place among the scales
     root_of: dict[Atom, Atom]  # for the roots, and their views on the way to a reader
     matmuls: dict[Atom, int]  # by result
-    scaling: Scaling
+    scope: Scope
     factors: set[Atom]  # the results of products of a tangent and a narrowed residual
 
 
-def find_sites(
-    equations: Sequence[Equation], tangents: set[Atom], vector_size: int, tuned: Thresholds
-) -> Sites:
+def find_sites(equations: Sequence[Equation], tangents: set[Atom], tuned: Thresholds) -> Sites:
     producers = {var: equation for equation in equations for var in equation.outvars}
     roots: dict[Atom, int] = {}
     root_of: dict[Atom, Atom] = {}
@@ -82,9 +98,11 @@ def find_sites(
             if size_of(residual) >= tuned.smallest_narrowed_factor and not is_spread:
                 factors.add(out)
                 place(residual)
+    if not matmuls:
+        roots, root_of, factors = {}, {}, set()
     is_tangent = tuple(root in tangents for root in roots)
-    scaling = Scaling(is_tangent, tuple(operands), tuple(has_half_result), vector_size)
-    return Sites(producers, roots, root_of, matmuls, scaling, factors)
+    scope = Scope(is_tangent, tuple(operands), tuple(has_half_result))
+    return Sites(producers, roots, root_of, matmuls, scope, factors)
 
 
 def _is_small_and_depthwise(matmul: Equation, tuned: Thresholds) -> bool:
@@ -101,8 +119,16 @@ def _is_small_and_depthwise(matmul: Equation, tuned: Thresholds) -> bool:
 
 
 def choose_scales(scaling: Scaling, largest: jax.Array) -> jax.Array:
+    found, start = [largest[:0]], 0
+    for scope, calls in scaling.scopes:
+        own = largest[start : (start := start + scope.magnitude_count * calls)].reshape(calls, -1)
+        found.append(jax.vmap(functools.partial(_in_scope, scaling, scope))(own).ravel())
+    return jnp.concatenate(found)
+
+
+def _in_scope(scaling: Scaling, scope: Scope, largest: jax.Array) -> jax.Array:
     """The factor into float16 for each root, the factors back, and those of matmul results."""
-    is_tangent, (left, right) = np.array(scaling.is_tangent), np.array(scaling.operands).T
+    is_tangent, (left, right) = np.array(scope.is_tangent), np.array(scope.operands).T
     magnitudes = jnp.clip(jnp.ceil(jnp.log2(largest)), -110, 126)
     sizes, result_sizes = jnp.split(magnitudes, [len(is_tangent)])
     half_log_size = math.log2(scaling.vector_size) / 2
@@ -110,11 +136,11 @@ def choose_scales(scaling: Scaling, largest: jax.Array) -> jax.Array:
     # A tensor's level is the exponent of its largest float16 entry under the probe. A typical unit
     # vector stays √n below that, and what is left up to 2¹⁶ covers a probe that is small by chance.
     top = min(max(half_log_size + 2, 6), 12)
-    ceiling = np.where(is_tangent, top, 15).astype(np.float32)
+    ceiling = np.where(is_tangent, top, 15 - _HEADROOM * scaling.is_shared).astype(np.float32)
     lift = np.where(is_tangent, half_log_size, 0).astype(np.float32)
     # A float16 result must fit too, which limits the sum of its operands' levels.
     budget = top + sizes[left] + sizes[right] - result_sizes
-    budget = jnp.where(np.array(scaling.has_half_result), budget, jnp.inf)
+    budget = jnp.where(np.array(scope.has_half_result), budget, jnp.inf)
 
     # Start with all typical sizes equal and low, and raise each by half of its tightest slack.
     levels = jnp.asarray(lift - 64)
@@ -125,5 +151,8 @@ def choose_scales(scaling: Scaling, largest: jax.Array) -> jax.Array:
     exponents = jnp.clip(jnp.floor(levels) - sizes, -126, 126)
     powers = jnp.concatenate([exponents, -exponents, -exponents[left] - exponents[right]])
     # A tensor that was exactly zero can only hold rounding noise, which a scale would overflow.
+    # In another batch it may hold more, and then it has to.
     is_zero = jnp.pad(largest[: len(sizes)] == 0, (0, len(powers) - len(sizes)))
-    return jnp.where(is_zero, 0, jnp.ldexp(np.float32(1), powers.astype(np.int32)))
+    return jnp.where(
+        is_zero & (not scaling.is_shared), 0, jnp.ldexp(np.float32(1), powers.astype(np.int32))
+    )

@@ -1,0 +1,215 @@
+"""One batch's products in a pass over many, and the trial of cheaper ways to compute them."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from hvp._compiler.passes.stage.scales import Scaling
+from hvp._compiler.plan.linearization import Linearization, LinearPart, are_off_any_mesh
+from hvp._compiler.plan.shortcuts import Float16
+from hvp._compiler.plan.trial import TRIAL_VECTORS, Verdict, run_trial
+from hvp._operators.blocks import for_each
+from hvp._params.space import Space, Vector, zero_vector
+from hvp._runtime import processes, scheduler
+from hvp._runtime.caches import jit, light_jit
+from hvp._runtime.devices import tied_sharding, to_device
+from hvp._runtime.noise import TF32_NOISE
+from hvp._runtime.xla import is_top_level
+
+_MOST_SHRINKING = 64  # of a float16 residual, before its batch may lose digits to underflow
+
+
+class Residuals(NamedTuple):
+    arrays: list[jax.Array]
+    sizes: jax.Array | None = None  # of those in float16, if there are any
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Shortcut:
+    """How batches of one shape are multiplied, if not in TF32 after a true linearization."""
+
+    scales: jax.Array | None  # for float16
+    sizes: jax.Array | None  # of the float16 residuals in the trial
+    error: jax.Array
+    is_rounded: bool = field(metadata={"static": True})  # whether it linearizes in TF32
+
+
+class OneOfMany:
+    """A batch that is linearized when first needed, once for all its vectors."""
+
+    def __init__(
+        self,
+        linearization: Linearization,
+        inputs: Sequence[jax.Array],
+        *,
+        is_exact: bool = False,
+        shortcut: Shortcut | None = None,
+        kept: Residuals | None = None,
+        meanwhile: Callable[[], object] = lambda: None,
+    ) -> None:
+        """`meanwhile` is called before waiting for the device."""
+        self._linearization, self._inputs, self._is_exact = linearization, inputs, is_exact
+        self._shortcut, self._meanwhile = None if is_exact else shortcut, meanwhile
+        is_usable = kept is not None and (kept.sizes is None or self._shortcut is not None)
+        self._residuals = kept if is_usable else None
+        self._value: jax.Array | None = None
+
+    @property
+    def value(self) -> jax.Array:
+        """The loss."""
+        if self._value is None:
+            self._linearize()
+        assert self._value is not None
+        return self._value
+
+    @property
+    def residuals(self) -> Residuals:
+        if self._residuals is None and self._linearization.plan.memory == "recompute":
+            return stored(self._linearization, self._inputs, [], None)
+        return self._residuals or self._linearize()
+
+    def multiply(self, given: Vector, is_block: bool) -> Vector:
+        product, sizes = self.unchecked(given, is_block), self.residuals.sizes
+        if sizes is None or self._shortcut is None or self._shortcut.sizes is None:
+            return product
+        is_sound = _is_sound(product, sizes, self._shortcut.sizes)
+        self._meanwhile()
+        if processes.to_host(is_sound):
+            return product
+        del product
+        # The scales are another batch's, and do not suit this one.
+        self._residuals, self._shortcut = None, replace(self._shortcut, scales=None, sizes=None)
+        return self.unchecked(given, is_block)
+
+    def unchecked(self, given: Vector, is_block: bool) -> Vector:
+        linearization, residuals = self._linearization, self.residuals
+        each = linearization.each
+        if residuals.sizes is not None:
+            each = LinearPart(_float16(linearization).narrowing.multiply, True, None)
+        elif self._shortcut and self._shortcut.is_rounded:
+            each = LinearPart(linearization.rounded[1], False, None)
+        most = each.exact.block_size if self._is_exact and each.exact else None
+        how = _How(each, self._is_exact, is_block, max(1, most or linearization.plan.block_size))
+        run = _in_one_program if is_block and how.most > 1 else _multiply
+        with jax.debug_nans(jax.debug_nans.value and not each.is_half):
+            return run(how, residuals.arrays, given)
+
+    def _linearize(self) -> Residuals:
+        linearization, shortcut = self._linearization, self._shortcut
+        is_rounded = shortcut is not None and shortcut.is_rounded
+        program = linearization.rounded[0] if is_rounded else linearization.again
+        self._value, *computed = program(*self._inputs)
+        self._residuals = stored(linearization, self._inputs, computed, shortcut)
+        return self._residuals
+
+
+def stored(
+    linearization: Linearization,
+    inputs: Sequence[jax.Array],
+    computed: Sequence[jax.Array],
+    shortcut: Shortcut | None,
+) -> Residuals:
+    """As products read them. `computed` are the float32 residuals that are not inputs."""
+    float32 = [*(inputs[place] for place in linearization.read), *computed]
+    if shortcut is None or shortcut.scales is None:
+        return Residuals(float32)
+    with jax.debug_nans(False), jax.debug_infs(False):
+        one = to_device(np.float32(1))
+        arrays = _float16(linearization).narrowing.residuals(float32, shortcut.scales, one)
+        return Residuals(arrays, _largest([x for x in arrays if x.dtype == np.float16]))
+
+
+def try_shortcuts(
+    linearization: Linearization, inputs: Sequence[jax.Array], space: Space, is_kept: bool
+) -> Shortcut | None:
+    """The fastest that is about as accurate as TF32 products on this batch.
+
+    `is_kept` says that no batch will be linearized again.
+    """
+    shortcuts, plan = linearization.shortcuts, linearization.plan
+    assert shortcuts is not None
+    room = plan.spare_bytes - TRIAL_VECTORS * space.vector_bytes
+    half = shortcuts.float16 if room >= plan.residual_bytes else None
+    ways = [(half, False)] * bool(half)
+    if not (shortcuts.must_narrow or is_kept or room < 0):
+        ways = [(half, True), *ways, (None, True)] if half else [(None, True)]
+    _compile(linearization, inputs, half, any(is_rounded for _, is_rounded in ways))
+    for float16, is_rounded in ways:
+        verdict = _trial(linearization, inputs, zero_vector(space), float16, is_rounded)
+        if shortcuts.must_narrow or processes.to_host(verdict.error) <= TF32_NOISE:
+            found = Shortcut(verdict.scales if float16 else None, None, verdict.error, is_rounded)
+            sizes = OneOfMany(linearization, inputs, shortcut=found).residuals.sizes
+            return replace(found, sizes=sizes)
+    return None
+
+
+def _compile(
+    linearization: Linearization, inputs: Sequence[jax.Array], half: Float16 | None, rounds: bool
+) -> None:
+    """What the first trial needs, side by side."""
+    if half and linearization.plan.device == "gpu" and are_off_any_mesh(inputs):
+        place, narrowing = tied_sharding(inputs), half.narrowing
+        programs = [narrowing.multiply, narrowing.measure, narrowing.convert, linearization.again]
+        programs += linearization.rounded[:1] * rounds
+        scheduler.compile_ahead([x for y in programs for x in y.jobs((), place)], on_a_gpu=True)
+
+
+def _trial(
+    linearization: Linearization,
+    inputs: Sequence[jax.Array],
+    like: Vector,
+    half: Float16 | None,
+    is_rounded: bool,
+) -> Verdict:
+    """Each product linearizes anew, so that only one linearization is held at a time."""
+
+    def measure(z: Vector) -> list[jax.Array]:
+        true = OneOfMany(linearization, inputs, is_exact=True)
+        if half:
+            return half.narrowing.measure(*true.residuals.arrays, *z)
+        return [to_device(np.zeros(0, np.float32)), *true.unchecked(z, False)]
+
+    def cheap(scales: jax.Array, one: jax.Array, z: Vector) -> Vector:
+        shortcut = Shortcut(scales if half else None, None, one, is_rounded)
+        return OneOfMany(linearization, inputs, shortcut=shortcut).unchecked(z, False)
+
+    return run_trial(half.narrowing.scaling if half else Scaling((), 1), like, measure, cheap)
+
+
+def _float16(linearization: Linearization) -> Float16:
+    found = linearization.shortcuts.float16 if linearization.shortcuts else None
+    assert found is not None
+    return found
+
+
+class _How(NamedTuple):
+    each: LinearPart
+    is_exact: bool
+    is_block: bool
+    most: int
+
+
+def _multiply(how: _How, residuals: list[jax.Array], given: Vector) -> Vector:
+    one = functools.partial(how.each, residuals, is_exact=how.is_exact)
+    return for_each(one, given, how.is_block, how.most, traceable=not is_top_level())
+
+
+_in_one_program = jit(_multiply, static_argnums=0)
+
+
+@light_jit
+def _largest(arrays: list[jax.Array]) -> jax.Array:
+    return jnp.array([jnp.max(jnp.abs(x), initial=0) for x in arrays], np.float32)
+
+
+@light_jit
+def _is_sound(product: Vector, sizes: jax.Array, usual: jax.Array) -> jax.Array:
+    """An overflow anywhere reaches the product, since all steps are linear."""
+    is_finite = jnp.array([jnp.isfinite(piece).all() for piece in product]).all()
+    return is_finite & (sizes * _MOST_SHRINKING >= usual).all()

@@ -1,0 +1,157 @@
+"""A batch is linearized once for a block, kept if it fits, and multiplied cheaply if that is safe."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import hvp
+from hvp._compiler.passes.product import precision
+from hvp._operators import interface
+from hvp._operators.batches.one_batch import OneOfMany
+from tests import data_sets
+from tests.data_sets import Counted
+from tests.oracles import dense_hessian, error, normal, weights
+
+PARAMS = weights(0, first=(6, 8), second=(8, 3))
+DELIVERIES = pytest.mark.parametrize("deliver", [list, Counted], ids=["list", "loader"])
+
+
+def normalized(params, batch):
+    """Tiny inputs weigh as much as any."""
+    hidden = batch[0] @ params["first"]
+    hidden /= jnp.linalg.norm(hidden, axis=1, keepdims=True)
+    return jnp.mean((jnp.tanh(hidden @ params["second"]) - batch[1]) ** 2)
+
+
+def batches_of(count, rows=16):
+    return [(normal(i, rows, 6), normal(100 + i, rows, 3)) for i in range(count)]
+
+
+def joined(batches):
+    return tuple(map(np.concatenate, zip(*batches, strict=True)))
+
+
+def matrix_of(H):
+    return H @ np.eye(H.shape[0], dtype=np.float32)
+
+
+@pytest.fixture
+def linearizations(monkeypatch):
+    """An entry for each batch that is linearized again, which says whether in float16."""
+    found, original = [], OneOfMany._linearize
+
+    def counting(self):
+        found.append((residuals := original(self)).sizes is not None)
+        return residuals
+
+    monkeypatch.setattr(OneOfMany, "_linearize", counting)
+    return found
+
+
+@pytest.fixture
+def as_a_large_job(gpu_rewrites, configure, monkeypatch):
+    """With TF32's rounding, which a CPU would leave out."""
+
+    def bind(equation, arrays, **changes):
+        if changes.get("precision") == (lax.Precision.DEFAULT,) * 2:
+            arrays = [lax.reduce_precision(x, 8, 10) for x in arrays]
+        return original(equation, arrays, **changes)
+
+    original = precision.bind
+    monkeypatch.setattr(precision, "bind", bind)
+    configure(least_work_in_a_batch=0, least_work_in_a_pass=0)
+    yield
+    hvp.clear_caches()
+
+
+def test_a_block_shares_each_batchs_linearization(linearizations):
+    H = hvp.Hessian.from_batches(normalized, PARAMS, loader := Counted(batches := batches_of(5)))
+    assert error(matrix_of(H), dense_hessian(normalized, PARAMS, joined(batches))) < 1e-5
+    assert (len(linearizations), loader.passes) == (5, 2)
+
+
+@pytest.mark.parametrize("chosen", ["mixed", "fast"])
+def test_as_many_batches_as_fit_are_kept(chosen, linearizations):
+    batches = batches_of(40, rows=512)
+    whole = hvp.Hessian.from_batches(normalized, PARAMS, batches, precision=chosen).plan
+    assert "40 with their linearization" in repr(whole)
+    limit = whole.peak_bytes - whole.residual_bytes // 2
+    H = hvp.Hessian.from_batches(normalized, PARAMS, batches, precision=chosen, memory_limit=limit)
+    kept = round(40 * H.plan.residual_bytes / whole.residual_bytes)
+    assert 5 < kept <= 20
+    assert H.plan.peak_bytes <= limit
+    expected, v = dense_hessian(normalized, PARAMS, joined(batches)), normal(0, 72)
+    linearizations.clear()
+    assert error(H @ v, expected @ v) < max(H.eps, 1e-5)
+    assert chosen == "mixed" or len(linearizations) == 40 - kept
+    assert error(jax.jit(lambda H: H @ v)(H), expected @ v) < 1e-5
+
+
+@DELIVERIES
+@pytest.mark.parametrize("size", [0.0, 1e-12, 1e-6, 1e-3, 1e3, 1e9])
+@pytest.mark.parametrize("is_in_the_trial", [False, True])
+def test_batches_that_another_batchs_scales_do_not_suit(deliver, size, is_in_the_trial):
+    def loss(params, batch):
+        return normalized(params, (batch[0] + batch[2], batch[1]))
+
+    batches = [(x, y, np.zeros_like(x)) for x, y in batches_of(5)]
+    # A list's trial takes the batch in the middle, and a loader's the last of these five.
+    for place in (2, 4) if is_in_the_trial else (0, 1):
+        x, y, zeros = batches[place]
+        batches[place] = (np.float32(size) * x, y, zeros) if size else (zeros, y, x)
+    H = hvp.Hessian.from_batches(loss, PARAMS, deliver(batches), precision="fast")
+    expected = dense_hessian(loss, PARAMS, joined(batches))
+    assert H.plan.arithmetic == "scaled float16"
+    assert np.linalg.norm(matrix_of(H) - expected, 2) < H.eps * np.linalg.norm(expected, 2)
+    assert H.eps <= 5e-3
+    assert error(matrix_of(interface.exact(H)), expected) < 1e-5
+
+
+@DELIVERIES
+def test_a_tensor_that_is_zero_in_the_trial_counts_in_other_batches(deliver):
+    def loss(params, batch):
+        x, y, rare = batch
+        return normalized(params, (x, y)) + jnp.mean(jnp.sin(rare @ params["first"]))
+
+    batches = [(x, y, np.float32(i == 0) * x) for i, (x, y) in enumerate(batches_of(5))]
+    H = hvp.Hessian.from_batches(loss, PARAMS, deliver(batches), precision="fast")
+    assert error(matrix_of(H), dense_hessian(loss, PARAMS, joined(batches))) < H.eps
+
+
+@pytest.mark.usefixtures("as_a_large_job")
+def test_a_large_job_takes_float16_by_default_though_its_loader_shuffles(linearizations):
+    loader = Counted(data_sets.batches(), shuffles=True)
+    H = hvp.Hessian.from_batches(data_sets.loss, data_sets.trained()[0], loader)
+    assert (H.plan.precision, H.plan.arithmetic) == ("fast", "scaled float16")
+    dense, v = data_sets.dense(), normal(0, H.shape[0], 2)
+    linearizations.clear()
+    assert 1e-5 < error(H @ v, dense @ v) < 1e-3
+    assert sum(linearizations) == data_sets.BATCHES
+    assert len(linearizations) < 1.2 * data_sets.BATCHES
+    assert error(interface.exact(H) @ v, dense @ v) < 1e-5
+    assert error(H.value, data_sets.loss(*data_sets.trained())) < 1e-6
+
+
+@pytest.mark.usefixtures("as_a_large_job")
+def test_a_linearization_that_rounding_would_spoil_stays_true():
+    def loss(params, batch):
+        return normalized(params, batch) + jnp.mean(jnp.sin(300 * batch[0] @ params["first"]))
+
+    batches = batches_of(4, rows=256)
+    for function, is_rounded in ((normalized, True), (loss, False)):
+        H = hvp.Hessian.from_batches(function, PARAMS, Counted(batches))
+        assert ("linearized again in TF32" in repr(H.plan)) == is_rounded
+        assert error(matrix_of(H), dense_hessian(function, PARAMS, joined(batches))) < H.eps
+
+
+@pytest.mark.usefixtures("as_a_large_job")
+def test_the_default_can_be_differentiated_and_stays_mixed_for_a_small_job(configure):
+    batches, v = batches_of(4), normal(0, 72)
+    H = hvp.Hessian.from_batches(normalized, PARAMS, batches)
+    assert H.plan.precision == "fast"
+    expected = dense_hessian(normalized, PARAMS, joined(batches))
+    assert error(jax.grad(lambda v: v @ (H @ v) / 2)(jnp.asarray(v)), expected @ v) < H.eps
+    configure(least_work_in_a_pass=1e9)
+    assert hvp.Hessian.from_batches(normalized, PARAMS, batches).plan.precision == "mixed"
