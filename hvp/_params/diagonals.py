@@ -30,7 +30,7 @@ def read_diagonal(space: Space, given: PyTree, name: str) -> Vector:
         diagonal = space.to_vector(given, name)[0]
     else:
         leaves, structure = take_apart(given)
-        by_path = dict(zip(structure.paths, leaves, strict=True))
+        by_path = dict(zip(structure.paths, map(space.untied, leaves), strict=True))
         own = (space.whole or space.template).structure.paths
         known = {ancestor for path in own for ancestor in lineage(path)}
         if strangers := [path for path, x in by_path.items() if path not in known and _is_real(x)]:

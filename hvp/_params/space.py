@@ -16,9 +16,10 @@ from hvp._params.segments import Segment
 from hvp._params.trees import is_array, take_apart
 from hvp._runtime import processes
 from hvp._runtime.caches import jit
+from hvp._runtime.devices import tied_sharding
 from hvp._runtime.tensors import to_arrays
 from hvp._runtime.types import Array, PyTree
-from hvp._runtime.xla import is_top_level
+from hvp._runtime.xla import is_top_level, is_traced
 
 __all__ = ["Space", "Vector", "jit_on_mesh", "rebuild", "zero_vector"]
 
@@ -136,11 +137,18 @@ class Space(Pieces):
         counted = [x.astype(self.dtype) for x in self.form_to_leaves(form, leaves)]
         return form.fill(counted, self.layout.place)
 
+    def untied(self, array: Array) -> Array:
+        """A mesh cannot read what is tied to one device, as a GPU's tensor is, but by the host."""
+        is_tied = self.layout.is_concrete and not is_traced(array) and tied_sharding(array)
+        return np.asarray(jax.device_get(array)) if is_tied else array
+
     def _on_device(self, arrays: list[Any], form: Form, name: str) -> list[Any]:
         if self.is_global:
             processes.require_same(arrays, name, "Give all of them the same, or a global array.")
 
         def send(array: Any, segment: Segment) -> jax.Array:
+            if isinstance(array := self.untied(array), jax.Array):
+                return array
             array = np.array(array, self.dtype)
             if not (self.layout.is_concrete and isinstance(form, Template)):
                 return jax.device_put(array)
@@ -149,7 +157,7 @@ class Space(Pieces):
             return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
 
         pairs = zip(arrays, self.segments, strict=False)
-        return [x if isinstance(x, jax.Array) else send(x, segment) for x, segment in pairs]
+        return [send(x, segment) for x, segment in pairs]
 
 
 def rebuild(form: Form, arrays: Sequence[Any]) -> Any:

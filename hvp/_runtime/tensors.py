@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from hvp._runtime import processes
 from hvp._runtime.types import PyTree
 
 _MOST_BORROWED_BYTES = 2**30
@@ -106,6 +107,9 @@ def to_arrays(tree: PyTree) -> PyTree:
 def to_tensor(array: jax.Array, like: Any, copy: bool = True) -> Any:
     """JAX relies on its own arrays never changing, so only a reader may do without a `copy`."""
     torch = sys.modules["torch"]
+    # DLPack takes an array on one device.
+    is_whole = array.is_fully_replicated
+    array = array.addressable_data(0) if is_whole else jax.device_put(processes.to_host(array))
     is_reachable = all(x.platform == "cpu" for x in array.devices()) or torch.cuda.is_available()
     source = array if is_reachable else jax.device_put(array, jax.local_devices(backend="cpu")[0])
     return torch.from_dlpack(source).to(like.device, copy=copy)

@@ -78,6 +78,10 @@ def test_two_processes_agree_with_one(tmp_path):
     assert sorted(path.name for path in (tmp_path / "1").iterdir()) == ["alone.npz", "state"]
 
 
+def test_two_processes_share_a_pytorch_module(tmp_path, torch):
+    run_both(tmp_path, lambda port, rank: ["tests.scaling.modules_in_processes", port, rank])
+
+
 @pytest.mark.slow
 def test_the_command_prints_and_writes_once(tmp_path):
     (tmp_path / "mine.py").write_text(PROBLEM)

@@ -2,9 +2,9 @@
 
 import itertools
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,8 @@ from hvp._problems.batches.batch import Batch, build, with_leaves
 from hvp._runtime import processes
 from hvp._runtime.devices import to_device
 from hvp._runtime.types import Scalar
+
+Offer = TypeVar("Offer")
 
 
 def bytes_on_a_device(batch: Batch) -> int:
@@ -81,16 +83,15 @@ def join(
     Those at the same position become one batch, if they have the same form. Otherwise, and when
     some process has run out, each is sent to all.
     """
-    leaders = _leaders(sharding)
-    sources = sorted(set(leaders))
-    for number, batch in enumerate(itertools.chain(batches, itertools.repeat(None))):
-        has_twins = len(sources) < len(leaders)
-        offers = processes.exchange(_offer(batch, sharding, has_twins) if batch else None)
-        if any(offer != offers[leader] for offer, leader in zip(offers, leaders, strict=True)):
-            raise _disagreement(number, sharding)
-        if not any(offers):
-            return
-        brought = {source: offer for source in sources if (offer := offers[source])}
+    sources, batch = set(leaders := _leaders(sharding)), None
+
+    def offers() -> Iterator[_Offer]:
+        nonlocal batch
+        for batch in batches:
+            yield _offer(batch, sharding, has_twins=len(sources) < len(leaders))
+        batch = None
+
+    for brought in in_rounds(offers(), sharding, processes.exchange):
         forms = {offer.form if offer.splits_evenly else None for offer in brought.values()}
         if batch and sharding is None:
             yield batch
@@ -102,6 +103,22 @@ def join(
                 own = batch and build(batch.structure, jax.device_get(batch.leaves))
                 received = Batch.of(processes.broadcast(own, source))
                 yield replace(received, weight=offer.weight, sharding=_whole(sharding))
+
+
+def in_rounds(
+    own: Iterable[Offer],
+    sharding: NamedSharding | None,
+    exchange: Callable[[Offer | None], list[Offer | None]],
+) -> Iterator[dict[int, Offer]]:
+    """What the processes have next, by process. Those that hold the same shards count once."""
+    leaders = _leaders(sharding)
+    for number, offer in enumerate(itertools.chain(own, itertools.repeat(None))):
+        offers = exchange(offer)
+        if any(offer != offers[leader] for offer, leader in zip(offers, leaders, strict=True)):
+            raise _disagreement(number, sharding)
+        if not any(offers):
+            return
+        yield {source: found for source in sorted(set(leaders)) if (found := offers[source])}
 
 
 def _offer(batch: Batch, sharding: NamedSharding | None, has_twins: bool) -> _Offer:

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import re
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -134,6 +135,7 @@ class Binder:
             inputs.append([input_value(run, x, copy) for _, x, copy in recording.inputs])
         types = [[(tuple(x.shape), x.dtype) for x in values] for values in inputs]
         text = repr(types) + "".join(recording.description() for recording in run.watchers)
+        text = re.sub(r"(device\(type='\w+'), index=\d+", r"\1", text)  # Each process has its own.
         key = hashlib.sha256(text.encode()).digest()
         if key not in self._translations:
             self._untranslated.setdefault(key, list(zip(run.watchers, inputs, strict=True)))

@@ -36,6 +36,7 @@ from hvp._problems.torch.binding import Binder
 from hvp._problems.torch.containers import Tensor, tensors_of
 from hvp._problems.torch.double_backward import Inputs, derivative, second
 from hvp._problems.torch.loss import Loss, Run, Weighted
+from hvp._problems.torch.peers import Peers
 from hvp._problems.torch.rounding import Reference
 from hvp._problems.torch.transcript import Transcript
 from hvp._problems.torch.translation import Untranslatable
@@ -73,12 +74,21 @@ class TorchGradients:
         self._function = _Flattened(*next(iter(loss.functions.items())))
         loss.functions, self.has_tokens = {"losses": self._function}, False
         self._loss, self._binder, parameters = loss, Binder(loss), loss.parameters
-        self._params = self._binder.params()
-        self.space = read_space(self._params)
+        params = self._binder.params()
+        self.space = read_space(params)
+        self._peers = Peers(self.space.layout.sharding())
+        self._params = self._peers.placed(params, "the parameters")
         places = locate(self.space, jax.tree.leaves(self._params), parameters.paths)
         self._point = [parameters.counted[place] for place in places]
         self._mapped: dict[Hashable, ExampleGradients] = {}
         self._has_warned = False
+
+    @functools.cached_property
+    def _fixed(self) -> list[jax.Array]:
+        return list(self._peers.placed(list(self._binder.fixed.values()), "the buffers"))
+
+    def _arrays(self, tensors: Sequence[Tensor]) -> list[jax.Array]:
+        return list(self._peers.placed(list(map(to_array, tensors))))
 
     def check(self, examples: Examples, most: int) -> None:
         layout, tensors = examples.layout, self._tensors(examples.first(SAMPLE_SIZE).arrays)
@@ -120,7 +130,8 @@ class TorchGradients:
             solutions, tensors = given[:pieces], self._tensors(given[pieces:])
 
             def along(leaves: list[Tensor]) -> list[Tensor]:
-                found = _overlaps(solutions, vectors.to_vector(self.space, leaves))
+                gradient = self._peers.placed(vectors.to_vector(self.space, leaves))
+                found = _overlaps(solutions, gradient)
                 return [to_tensor(found, leaves[0])]
 
             if translated is not None:
@@ -151,10 +162,10 @@ class TorchGradients:
             recorded = self._binder.read(run, batch)
             if not recorded.serves_any_values or run.has_hooks:
                 raise Untranslatable("it branches on the values in a batch, or has hooks")
-            bound, given = self._binder.bind(recorded), tensors_of(batch)
+            bound, given = self._peers.placed(self._binder.bind(recorded)), tensors_of(batch)
             positions = {id(x): position for position, x in enumerate(tensors)}
             read = tuple(positions[id(given[place])] for place in recorded.data_places)
-            fixed, has_tokens = list(self._binder.fixed.values()), self.has_tokens
+            fixed, has_tokens = self._fixed, self.has_tokens
 
             def losses(params: PyTree, arrays: list[jax.Array]) -> jax.Array:
                 def of_one(example: list[jax.Array]) -> jax.Array:
@@ -217,7 +228,7 @@ class TorchGradients:
         if values is not None:
             own = np.array(reference.values[0].tolist())
             each = rounding.Comparison.of_losses(jax.device_get(values).ravel(), own, rtol)
-        if reference.fault_in(sums, each, is_rounded=False) is None:
+        if reference.fault_in(sums, each, is_rounded=False, peers=self._peers) is None:
             return True
         self._warn("its translation gives other results on some examples")
         return False
@@ -244,8 +255,8 @@ class TorchGradients:
 
     def _of_one(self, layout: BatchStructure, example: list[Tensor]) -> tuple[jax.Array, Vector]:
         run = self._run(layout, example)
-        value = to_array(run.result.sum())
-        return value, _as_vector(self.space, value, list(map(to_array, self._gradient(run))))
+        value, *gradient = self._arrays([run.result.sum(), *self._gradient(run)])
+        return value, _as_vector(self.space, value, gradient)
 
     def _of_tokens(
         self, layout: BatchStructure, example: list[Tensor], directions: list[list[Tensor]]
@@ -255,7 +266,8 @@ class TorchGradients:
         with run.entered():
             slopes = _slopes_of_tokens(run, Inputs(run, self._point), directions)
         slopes = slopes.where(run.result.isfinite(), torch.nan).to(directions[0][0].dtype)
-        return to_array(run.result), to_array(slopes)
+        values, along = self._arrays([run.result, slopes])
+        return values, along
 
 
 def _slopes_of_tokens(run: Run, params: Inputs, directions: list[list[Tensor]]) -> Tensor:

@@ -76,6 +76,10 @@ class Guard(Generic[Result]):
         self._is_first_pass = True
 
     def result(self) -> Result:
+        with self._loss.peers.in_step():
+            return self._result()
+
+    def _result(self) -> Result:
         if self._is_streamed:
             return self._checked(_Loader(self._one_pass))
         read, untried = [], []
@@ -162,7 +166,10 @@ class Guard(Generic[Result]):
                 )
             if batch is given.batch:  # or else `_padded` has added it
                 self._reference.add(run, given.weight)
-        return recorded, self._tries_products and self._trials.is_due(recorded, run.has_hooks)
+        peers = self._loss.peers
+        peers.require_same("what the loss computes", recorded.program)
+        is_due = self._tries_products and self._trials.is_due(recorded, run.has_hooks)
+        return recorded, any(peers.gather("whether to try products", is_due))
 
     def _warn_of_programs(self) -> None:
         if self._data is not None:
@@ -206,9 +213,10 @@ class Guard(Generic[Result]):
         if reference.noise is None and (known := _noises.get(key)) is not None:
             shares = np.divide(sizes, known[1], out=np.ones_like(sizes), where=sizes < known[1])
             reference.noise = recalled = known[0] * shares
-        fault = reference.fault_in(leaves, values, evidence.is_rounded)
+        fault = reference.fault_in(leaves, values, evidence.is_rounded, self._loss.peers)
         if fault == -1:
             number = values.first_fault(0 if reference.noise is None else reference.noise[0])
+            number = int(values.misses.argmax()) if number is None else number  # another's fault
             place = f" in batch {number}" * (len(expected) > 1)
             miss = values.misses[number]
             raise Untranslatable(f"its translation's value is off by {miss:.1e}{place}")
@@ -282,7 +290,11 @@ class _Trials:
         evidence_of: Callable[[PyTree, list[Bound]], Evidence],
     ) -> None:
         """The other batches get no weight, so that the programs are those that will be needed."""
-        for trial in self._trials(untried):
+        trials = self._trials(untried)
+        kinds = self._first, [(bool(x.weights), list(x.recorded)) for x in trials]
+        if any(other != kinds for other in self._loss.peers.gather("the trials", kinds)):
+            raise Untranslatable("its products cannot be compared alike in all processes")
+        for trial in trials:
             chosen = [replace(bound, weight=0.0) for bound in bounds]
             for place, recorded in trial.recorded.items():
                 others = self._binder.bind(recorded).others
@@ -355,16 +367,17 @@ class _Trials:
 
     def _compare(self, evidence: Evidence, trial: _Trial) -> None:
         space, expected = self._space, trial.reference.sums.totals()
-        chosen, first = self._chosen, self._first
+        chosen, first, peers = self._chosen, self._first, self._loss.peers
         least, fault = rounding.tolerance(space.dtype, evidence.is_rounded), None
         for eps, multiply in evidence.products:
             zeros = map(torch.zeros_like, chosen[:first])
             v = itertools.chain(zeros, vectors.direction(space, chosen, first))
-            product = multiply(vectors.to_vector(space, v))
+            product = multiply(peers.placed(vectors.to_vector(space, v), "PyTorch's random draws"))
             found = vectors.to_leaves(space, product, chosen, copy=False)[first:]
             leaves = Comparison(found, expected, max(least, _PRODUCT_ERRORS * eps))
             del found, product
-            if (fault := trial.reference.fault_in(leaves, None, evidence.is_rounded)) is None:
+            fault = trial.reference.fault_in(leaves, None, evidence.is_rounded, peers)
+            if fault is None:
                 return
         if fault is not None:
             place = repr(space.segments[first + fault].path or "params")

@@ -14,6 +14,7 @@ from hvp._problems.protocol import output_weights
 from hvp._problems.torch.containers import Tensor, leaves_and_containers, tensors_of
 from hvp._problems.torch.operations.attention import Recomputed
 from hvp._problems.torch.parameters import Parameters
+from hvp._problems.torch.peers import ALONE
 from hvp._problems.torch.recording import Recording
 from hvp._problems.torch.settings import WithoutCudnn, exactly, lock, with_cudnn
 from hvp._problems.torch.spellings import Respelling
@@ -108,7 +109,7 @@ class Loss:
         self._is_connected = self._has_put_back = False
         self.shared_args: Sequence[Any] = ()  # which follow each batch
         self._offered: tuple[Sequence[Any], Run | None] | None = None
-        self.snapshot = State()
+        self.snapshot, self.peers = State(), ALONE
         self.remember([parameters.given, modules_behind(functions.values())])
         self._devices = {x.device for x in self.snapshot.tensors}
 

@@ -113,7 +113,8 @@ class Padding:
         if self.is_short(batch) and (target := _target(shapes, self._sizes)):
             key: Hashable = (own := fingerprint(batch)) and (own, target)
             if (values := self._accepted.get(key)) is None:
-                values = self._harmless_values(batch, target)
+                found = self._loss.peers.gather("padding", self._harmless_values(batch, target))
+                values = found[0] if all(x == found[0] for x in found) else None
             if values is not None:
                 if key and len(self._accepted) < MOST_FINGERPRINTS:
                     self._accepted[key] = values

@@ -24,6 +24,7 @@ from hvp._problems.torch.host import TorchHost
 from hvp._problems.torch.loss import Loss, Passes, Weighted
 from hvp._problems.torch.padding import Padding, may_be_padded
 from hvp._problems.torch.parameters import Parameters
+from hvp._problems.torch.peers import Peers
 from hvp._problems.torch.translation import Untranslatable
 from hvp._problems.torch.weighing import WeightedBatches
 from hvp._runtime.caches import Recent
@@ -66,16 +67,23 @@ class TorchProblem:
         return self._guarded(lambda: [Weighted(args, 1.0)], on_bound, None)
 
     def over_batches(self, data: Data, build: Callable[[BatchProblem, Options], Result]) -> Result:
-        if data.sharding is not None:
-            raise ValueError("sharding does not apply to PyTorch's params. Leave it out.")
+        peers = self._loss.peers = Peers(data.sharding)
+        with peers.in_step():
+            data.batches = peers.pooled(data.batches, self._parameters.chosen[0].device)
         self._loss.shared_args = tuple(data.args)
         self._loss.remember(data.args)
 
         def on_bound(binder: Binder, params: PyTree, bounds: Iterable[Bound]) -> Result:
-            own = Data(bounds, (list(binder.fixed.values()),), data.reduction)
+            options = self._options_for(params)
+            limits = peers.gather("memory_limit", options.memory_limit)
+            options = replace(options, memory_limit=min(filter(None, limits), default=None))
+            shared = params, list(binder.fixed.values())
+            params, fixed = peers.placed(shared, "the parameters, buffers or args")
+            own = Data(bounds, (fixed,), data.reduction)
             own.batches.left_out, own.weighting = data.batches.left_out, data.weighting
             problem = _BoundBatches(binder.functions, params, own, self._parameters.wrt, False)
-            return build(problem, self._options_for(params))
+            problem.peers = peers
+            return build(problem, options)
 
         if not data.batches.is_loader:
             data.batches.freeze()
@@ -105,20 +113,31 @@ class TorchProblem:
             except Untranslatable as error:
                 reason = str(error)  # Raised outside the handler, the next error holds no memory.
 
+        cause = reason or "method is 'pytorch'"
+
         def host(warns: bool = True) -> Host:
+            if self._loss.peers.are_several:
+                raise ValueError(
+                    f"Several processes can share only a loss that runs as JAX, and this one does "
+                    f"not, because {cause}. Give one process all the batches, without sharding."
+                )
             way = "gradient" if options.method == "finite_difference" else "double backward"
             note = reason and f"the loss runs on PyTorch's own {way}, because {reason}"
+            if data and data.sharding:
+                note = f"sharding is not used, since PyTorch computes the products: {cause}"
             if note and warns:
-                message = f"T{note[1:]}. That is slower."
+                message = f"{note[0].upper()}{note[1:]}. That is slower."
                 warnings.warn(message, RuntimeWarning, stacklevel=caller_level())
             return TorchHost(self._loss, passes, options, note, data)
 
-        raise NotCompiled(reason or "method is 'pytorch'", host)
+        raise NotCompiled(cause, host)
 
     def _translated(self, passes: Passes, build: Build[Result], data: Data | None) -> Result:
         # KFAC must compile, and its factors are means over all positions, padded or not.
         batches = data.batches.survey(may_be_padded) if data and not data.must_compile else ()
-        loss, options, padding = self._loss, self._given_options, Padding(self._loss, batches)
+        loss, options = self._loss, self._given_options
+        with loss.peers.in_step():
+            padding = Padding(loss, batches)
         try:
             built = Guard(loss, passes, build, options, data, padding).result()
         except Untranslatable:
@@ -169,9 +188,13 @@ def _no_full_collections() -> Iterator[None]:
 
 
 class _BoundBatches(BatchProblem):
+    peers: Peers
+
     def read(self) -> Iterator[Batch]:
         """A batch without weight stays, so that a trial has the same programs as the operator."""
-        for bound in self.batches.given():
-            batch = Batch.of(bound)
-            derived = tuple(range(len(bound.data), len(batch.leaves)))
-            yield replace(batch, weight=bound.weight, derived=derived)
+        with self.peers.in_step():
+            for bound in self.batches.given():
+                count = len(bound.data)
+                batch = Batch.of(self.peers.placed(bound, "a tensor that the loss reads", count))
+                derived = tuple(range(count, len(batch.leaves)))
+                yield replace(batch, weight=bound.weight, derived=derived)

@@ -17,6 +17,7 @@ import torch
 
 from hvp._problems.torch.containers import Tensor, is_plain, tensors_of
 from hvp._problems.torch.loss import Computed, Loss, Passes, Run, Weighted, Weights
+from hvp._problems.torch.peers import ALONE, Peers
 from hvp._problems.torch.recording import Recording, Watcher
 from hvp._problems.torch.vectors import Sums, widened
 from hvp._runtime.noise import TF32_NOISE, rounding_noise
@@ -172,16 +173,19 @@ class Reference:
         if self._is_narrow and _is_short_of_memory(self.values[0].device):
             self._measure(is_rounded=False)
 
-    def fault_in(self, sums: Comparison, values: Comparison | None, is_rounded: bool) -> int | None:
+    def fault_in(
+        self, sums: Comparison, values: Comparison | None, is_rounded: bool, peers: Peers = ALONE
+    ) -> int | None:
         """The first sum that rounding does not explain, or -1 for a value, or else None.
 
-        No more of the noise is measured than it takes to explain them all.
+        No more of the noise is measured than it takes to explain them all to all `peers`.
         """
         while True:
             noise = np.zeros(1 + len(sums.sizes)) if self.noise is None else self.noise
             is_value = values is not None and values.first_fault(noise[0]) is not None
             fault = -1 if is_value else sums.first_fault(noise[1:])
-            if fault is None or not self._measure(is_rounded):
+            fault = next((x for x in peers.gather("a comparison", fault) if x is not None), None)
+            if fault is None or not any(peers.gather("rounding", self._measure(is_rounded))):
                 return fault
 
     def _measure(self, is_rounded: bool) -> bool:
