@@ -8,7 +8,7 @@ import numpy as np
 import optax
 from sklearn.datasets import load_digits
 
-from tests.oracles import dense_hessian, weights
+from tests.oracles import dense_hessian, standard_promotion, weights
 
 BATCHES, SIZE = 128, 14
 
@@ -31,7 +31,8 @@ def trained():
         return (optax.apply_updates(carry[0], update), state), None
 
     train = jax.jit(lambda params: jax.lax.scan(step, (params, adam.init(params)), length=150))
-    return train(start)[0][0], data
+    with standard_promotion():
+        return train(start)[0][0], data
 
 
 @functools.cache

@@ -58,6 +58,8 @@ class Thresholds(NamedTuple):
     # Less work in the loss of one batch, and of all, does not repay the trial of cheaper products.
     least_work_in_a_batch: float = 2e10  # multiplications
     least_work_in_a_pass: float = 8e12
+    # A smaller matmul is over in true float32 before its operands have been split.
+    fewest_split_multiplications: float = 2**28
     # Copying a scan's operands out of their stacks costs more than compiling a few large steps.
     longest_unrolled: int = 8
     most_unrolled_equations: int = 20_000

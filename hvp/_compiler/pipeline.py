@@ -36,6 +36,7 @@ from hvp._compiler.passes.product import (
     flat_stacks,
     precision,
     recurrences,
+    split_precision,
     stacks,
     transposes,
 )
@@ -101,7 +102,7 @@ LOOPS = (
 )
 
 # The planner now cuts the product into stages: what runs once, and what runs for each vector.
-ROUNDED = (Pass("rounded", precision.round_all, is_required=True),)
+SPLIT = (Pass("split-precision", split_precision.split_matmuls),)
 FLOAT16 = (Pass("float16", float16.narrow),)
 ORDER = (
     Pass("between-blocks", between_blocks.hand_over_the_least),
@@ -109,7 +110,7 @@ ORDER = (
 )
 BACKEND = (Pass("column-sums", column_sums.set_apart, lambda c: c.is_gpu),)
 
-_ALL = PREPARE + LOSS + PRODUCT + LOOPS + ROUNDED + FLOAT16 + ORDER + BACKEND
+_ALL = PREPARE + LOSS + PRODUCT + LOOPS + SPLIT + FLOAT16 + ORDER + BACKEND
 OPTIONAL = tuple(step.name for step in _ALL if not step.is_required)
 
 _dumps = itertools.count()

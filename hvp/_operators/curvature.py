@@ -149,8 +149,8 @@ class Hessian(Planned):
                 such as that of the real tokens, or else the leading size of the batch's arrays.
             sharding: Splits each batch's leading axis over a mesh. With several processes, each
                 then passes its own batches, and those at the same position are joined into one.
-            precision: "auto" is "mixed", but a large job linearizes in TF32 and multiplies in
-                float16 if a trial shows that this is about as accurate.
+            precision: "auto" is "mixed", but a large job linearizes in split precision and
+                multiplies in float16 if a trial shows that this is about as accurate.
             method: "pytorch" is as for `hvp`.
         """
         return _from_batches(cls, {"loss": loss}, params, batches, **options)

@@ -4,10 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import lax
 
 import hvp
-from hvp._compiler.passes.product import precision
 from hvp._operators import interface
 from hvp._operators.batches.one_batch import OneOfMany
 from tests import data_sets
@@ -51,19 +49,8 @@ def linearizations(monkeypatch):
 
 
 @pytest.fixture
-def as_a_large_job(gpu_rewrites, configure, monkeypatch):
-    """With TF32's rounding, which a CPU would leave out."""
-
-    def bind(equation, arrays, **changes):
-        if changes.get("precision") == (lax.Precision.DEFAULT,) * 2:
-            arrays = [lax.reduce_precision(x, 8, 10) for x in arrays]
-        return original(equation, arrays, **changes)
-
-    original = precision.bind
-    monkeypatch.setattr(precision, "bind", bind)
-    configure(least_work_in_a_batch=0, least_work_in_a_pass=0)
-    yield
-    hvp.clear_caches()
+def as_a_large_job(gpu_rewrites, configure):
+    configure(least_work_in_a_batch=0, least_work_in_a_pass=0, fewest_split_multiplications=0)
 
 
 def test_a_block_shares_each_batchs_linearization(linearizations):
@@ -109,6 +96,22 @@ def test_batches_that_another_batchs_scales_do_not_suit(deliver, size, is_in_the
     assert error(matrix_of(interface.exact(H)), expected) < 1e-5
 
 
+@pytest.mark.parametrize("size", [1e-2, 1e-3, 1e-4, 1e-5, 1e-6])
+def test_a_batch_that_underflows_with_no_overflow_beside_it(size):
+    def forward(params, batch):
+        hidden = batch[0] @ params["first"]
+        return hidden / jnp.linalg.norm(hidden, axis=1, keepdims=True)
+
+    def matrix(batches, **options):
+        criterion = lambda out, batch: jnp.mean(jnp.cosh(out))  # noqa: E731
+        return matrix_of(
+            hvp.GaussNewton.from_batches(forward, criterion, PARAMS, batches, **options)
+        )
+
+    batches = [(np.float32(size if i < 2 else 1) * x,) for i, (x, _) in enumerate(batches_of(5))]
+    assert error(matrix(batches, precision="fast"), matrix(batches, precision="highest")) < 2e-3
+
+
 @DELIVERIES
 def test_a_tensor_that_is_zero_in_the_trial_counts_in_other_batches(deliver):
     def loss(params, batch):
@@ -137,12 +140,12 @@ def test_a_large_job_takes_float16_by_default_though_its_loader_shuffles(lineari
 @pytest.mark.usefixtures("as_a_large_job")
 def test_a_linearization_that_rounding_would_spoil_stays_true():
     def loss(params, batch):
-        return normalized(params, batch) + jnp.mean(jnp.sin(300 * batch[0] @ params["first"]))
+        return normalized(params, batch) + jnp.mean(jnp.sin(1e3 * batch[0] @ params["first"]))
 
     batches = batches_of(4, rows=256)
-    for function, is_rounded in ((normalized, True), (loss, False)):
+    for function, is_split in ((normalized, True), (loss, False)):
         H = hvp.Hessian.from_batches(function, PARAMS, Counted(batches))
-        assert ("linearized again in TF32" in repr(H.plan)) == is_rounded
+        assert ("linearized again in split precision" in repr(H.plan)) == is_split
         assert error(matrix_of(H), dense_hessian(function, PARAMS, joined(batches))) < H.eps
 
 

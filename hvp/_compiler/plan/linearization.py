@@ -118,12 +118,12 @@ class Linearization:
         return self.once.only("value", "residuals")
 
     @functools.cached_property
-    def rounded(self) -> tuple[Program, Program]:
-        """`again` and the product, with the linearization in TF32."""
+    def split(self) -> tuple[Program, Program]:
+        """`again` and the product, with the linearization in split precision."""
         each = self.each.program
         if self.plan.memory != "keep":
-            each = each.only("product", passes=pipeline.ROUNDED)
-        return self.once.only("value", "residuals", passes=pipeline.ROUNDED), each
+            each = each.only("product", passes=pipeline.SPLIT)
+        return self.once.only("value", "residuals", passes=pipeline.SPLIT), each
 
     @functools.cached_property
     def is_run_by_host(self) -> bool:

@@ -21,12 +21,13 @@ from hvp._runtime.devices import tied_sharding, to_device
 from hvp._runtime.noise import TF32_NOISE
 from hvp._runtime.xla import is_top_level
 
-_MOST_SHRINKING = 64  # of a float16 residual, before its batch may lose digits to underflow
+_MOST_SHRINKING = 16  # of a float16 residual, before its batch may lose digits to underflow
+_ENTRIES = 256  # that show a residual's size; reading all would take a kernel for each
 
 
 class Residuals(NamedTuple):
     arrays: list[jax.Array]
-    sizes: jax.Array | None = None  # of those in float16, if there are any
+    sizes: jax.Array | None = None  # of some entries of those in float16, if there are any
 
 
 @jax.tree_util.register_dataclass
@@ -35,9 +36,9 @@ class Shortcut:
     """How batches of one shape are multiplied, if not in TF32 after a true linearization."""
 
     scales: jax.Array | None  # for float16
-    sizes: jax.Array | None  # of the float16 residuals in the trial
+    sizes: jax.Array | None  # the typical ones of the float16 residuals in the trial
     error: jax.Array
-    is_rounded: bool = field(metadata={"static": True})  # whether it linearizes in TF32
+    is_split: bool = field(metadata={"static": True})  # whether it linearizes in split precision
 
 
 class OneOfMany:
@@ -84,7 +85,7 @@ class OneOfMany:
             return product
         del product
         # The scales are another batch's, and do not suit this one.
-        self._residuals, self._shortcut = None, replace(self._shortcut, scales=None, sizes=None)
+        self._residuals = self._shortcut = None
         return self.unchecked(given, is_block)
 
     def unchecked(self, given: Vector, is_block: bool) -> Vector:
@@ -92,8 +93,8 @@ class OneOfMany:
         each = linearization.each
         if residuals.sizes is not None:
             each = LinearPart(_float16(linearization).narrowing.multiply, True, None)
-        elif self._shortcut and self._shortcut.is_rounded:
-            each = LinearPart(linearization.rounded[1], False, None)
+        elif self._shortcut and self._shortcut.is_split:
+            each = LinearPart(linearization.split[1], False, None)
         most = each.exact.block_size if self._is_exact and each.exact else None
         how = _How(each, self._is_exact, is_block, max(1, most or linearization.plan.block_size))
         run = _in_one_program if is_block and how.most > 1 else _multiply
@@ -102,8 +103,8 @@ class OneOfMany:
 
     def _linearize(self) -> Residuals:
         linearization, shortcut = self._linearization, self._shortcut
-        is_rounded = shortcut is not None and shortcut.is_rounded
-        program = linearization.rounded[0] if is_rounded else linearization.again
+        is_split = shortcut is not None and shortcut.is_split
+        program = linearization.split[0] if is_split else linearization.again
         self._value, *computed = program(*self._inputs)
         self._residuals = stored(linearization, self._inputs, computed, shortcut)
         return self._residuals
@@ -122,7 +123,7 @@ def stored(
     with jax.debug_nans(False), jax.debug_infs(False):
         one = to_device(np.float32(1))
         arrays = _float16(linearization).narrowing.residuals(float32, shortcut.scales, one)
-        return Residuals(arrays, _largest([x for x in arrays if x.dtype == np.float16]))
+        return Residuals(arrays, _sizes([x for x in arrays if x.dtype == np.float16]))
 
 
 def try_shortcuts(
@@ -139,24 +140,24 @@ def try_shortcuts(
     ways = [(half, False)] * bool(half)
     if not (shortcuts.must_narrow or is_kept or room < 0):
         ways = [(half, True), *ways, (None, True)] if half else [(None, True)]
-    _compile(linearization, inputs, half, any(is_rounded for _, is_rounded in ways))
-    for float16, is_rounded in ways:
-        verdict = _trial(linearization, inputs, zero_vector(space), float16, is_rounded)
+    _compile(linearization, inputs, half, any(is_split for _, is_split in ways))
+    for float16, is_split in ways:
+        verdict = _trial(linearization, inputs, zero_vector(space), float16, is_split)
         if shortcuts.must_narrow or processes.to_host(verdict.error) <= TF32_NOISE:
-            found = Shortcut(verdict.scales if float16 else None, None, verdict.error, is_rounded)
+            found = Shortcut(verdict.scales if float16 else None, None, verdict.error, is_split)
             sizes = OneOfMany(linearization, inputs, shortcut=found).residuals.sizes
-            return replace(found, sizes=sizes)
+            return found if sizes is None else replace(found, sizes=_typical(sizes))
     return None
 
 
 def _compile(
-    linearization: Linearization, inputs: Sequence[jax.Array], half: Float16 | None, rounds: bool
+    linearization: Linearization, inputs: Sequence[jax.Array], half: Float16 | None, splits: bool
 ) -> None:
     """What the first trial needs, side by side."""
     if half and linearization.plan.device == "gpu" and are_off_any_mesh(inputs):
         place, narrowing = tied_sharding(inputs), half.narrowing
         programs = [narrowing.multiply, narrowing.measure, narrowing.convert, linearization.again]
-        programs += linearization.rounded[:1] * rounds
+        programs += linearization.split[:1] * splits
         scheduler.compile_ahead([x for y in programs for x in y.jobs((), place)], on_a_gpu=True)
 
 
@@ -165,7 +166,7 @@ def _trial(
     inputs: Sequence[jax.Array],
     like: Vector,
     half: Float16 | None,
-    is_rounded: bool,
+    is_split: bool,
 ) -> Verdict:
     """Each product linearizes anew, so that only one linearization is held at a time."""
 
@@ -176,7 +177,7 @@ def _trial(
         return [to_device(np.zeros(0, np.float32)), *true.unchecked(z, False)]
 
     def cheap(scales: jax.Array, one: jax.Array, z: Vector) -> Vector:
-        shortcut = Shortcut(scales if half else None, None, one, is_rounded)
+        shortcut = Shortcut(scales if half else None, None, one, is_split)
         return OneOfMany(linearization, inputs, shortcut=shortcut).unchecked(z, False)
 
     return run_trial(half.narrowing.scaling if half else Scaling((), 1), like, measure, cheap)
@@ -204,12 +205,24 @@ _in_one_program = jit(_multiply, static_argnums=0)
 
 
 @light_jit
-def _largest(arrays: list[jax.Array]) -> jax.Array:
-    return jnp.array([jnp.max(jnp.abs(x), initial=0) for x in arrays], np.float32)
+def _sizes(arrays: list[jax.Array]) -> jax.Array:
+    def some(x: jax.Array) -> jax.Array:
+        found = x.ravel()[:: max(x.size // _ENTRIES - 1, 1) | 1][:_ENTRIES]
+        return jnp.pad(found, (0, _ENTRIES - len(found)))
+
+    return jnp.abs(jnp.array(list(map(some, arrays)), np.float32)).reshape(-1, _ENTRIES)
+
+
+@light_jit
+def _typical(sizes: jax.Array) -> jax.Array:
+    """The median of those that are not zero, or 0 for a residual that is sparse."""
+    counts = jnp.sum(sizes > 0, axis=1, dtype=np.int32)
+    middles = jnp.take_along_axis(jnp.sort(sizes), _ENTRIES - 1 - counts[:, None] // 2, axis=1)
+    return jnp.where(counts >= 8, middles[:, 0], 0)
 
 
 @light_jit
 def _is_sound(product: Vector, sizes: jax.Array, usual: jax.Array) -> jax.Array:
     """An overflow anywhere reaches the product, since all steps are linear."""
     is_finite = jnp.array([jnp.isfinite(piece).all() for piece in product]).all()
-    return is_finite & (sizes * _MOST_SHRINKING >= usual).all()
+    return is_finite & (sizes.max(axis=1) * _MOST_SHRINKING >= usual).all()

@@ -33,8 +33,8 @@ class OverBatches(Compiled):
         super().__init__(problem.space, *summary, linearizations, errors, note)
         self._is_mean, plan, notes = problem.is_mean, self.plan, list(self.plan.notes)
         in_float16 = [x.plan.residual_bytes for x, y in taken if y.scales is not None]
-        if any(shortcut.is_rounded for _, shortcut in taken):
-            notes.append("batches are linearized again in TF32")
+        if any(shortcut.is_split for _, shortcut in taken):
+            notes.append("batches are linearized again in split precision")
         if taken:
             error = max(processes.to_host(errors))
             notes.append(f"on a trial batch, products were {error:.0e} from true float32")

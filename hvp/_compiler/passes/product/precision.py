@@ -25,17 +25,12 @@ def set_precision(graph: Graph, context: Context) -> Graph:
     return graph
 
 
-def round_all(graph: Graph, context: Context) -> Graph:
-    """The linearization's matmuls run on tensor cores too."""
-    return _PrecisionSetter(context, rounds_all=True).edit(graph)
-
-
 class _PrecisionSetter(Editor):
     """Marked values are tangents: those that depend on the vector."""
 
-    def __init__(self, context: Context, rounds_all: bool = False) -> None:
+    def __init__(self, context: Context) -> None:
         self._precision, self._target = context.precision, context.target
-        self._rounds_all, self.noise = rounds_all, 0.0
+        self.noise = 0.0
 
     def write(self, draft: Draft) -> None:
         made = draft.marked.difference(draft.graph.inputs)
@@ -47,7 +42,7 @@ class _PrecisionSetter(Editor):
         return _may_multiply(equation) or any(bodies(equation))
 
     def apply(self, equation: Equation, operands: list[Value]) -> list[jax.Array]:
-        is_tangent = self._rounds_all or any(operand.marked for operand in operands)
+        is_tangent = any(operand.marked for operand in operands)
         changes = {}
         if self._precision is not None and "precision" in equation.params and _is_single(equation):
             is_lowered = is_tangent and self._precision != "highest" and self._target.has_tf32

@@ -43,7 +43,7 @@ from hvp._compiler.ir.loops import (
 from hvp._compiler.passes import residuals
 from hvp._compiler.passes.context import Context
 from hvp._compiler.passes.product.stacks import restack
-from hvp._compiler.passes.stage.float16_runs import HalfRun, measure
+from hvp._compiler.passes.stage.float16_runs import HALF, HalfRun, measure
 from hvp._compiler.passes.stage.scales import Scaling, find_sites
 from hvp._params import vectors
 
@@ -88,9 +88,10 @@ def _narrowed(graph: Graph, context: Context) -> Graph:
         def call_block(call: Equation, operands: list[Operand]) -> list[Operand]:
             if call not in calls:
                 return bind(call, operands)
-            return calls[call].in_float16(scales[slice(*stretches[call])], operands)
+            return calls[call].in_float16(of_call[call], operands)
 
         scales, factor, *pieces = arrays[count:]
+        of_call = {call: scales[start:stop] for call, (start, stop) in stretches.items()}
         norm = vectors.norm(tuple(pieces))
         unit = vectors.scale(1 / jnp.where(norm == 0, 1, norm), tuple(pieces))
         known = dict(zip(graph.inputs, [*arrays[:count], *unit], strict=True))
@@ -155,17 +156,18 @@ class _Block:
         scales = jax.ShapeDtypeStruct((self.sites.scope.scale_count,), np.float32)
         whole = trace(run, [scales, *types_of(body.inputs)]).pruned()
         moving = list(itertools.compress(whole.inputs[1:], self._moves))
-        kept = fixed = [var for var in whole.inputs if var not in moving]
+        fixed, halves = [var for var in whole.inputs if var not in moving], []
         if context.memory == "keep" and not context.target.config.recomputed_share:
             kept = residuals.choose(whole, downstream(whole, moving), (), context)
-        convert = whole.between(fixed, [var for var in kept if var not in fixed])
-        multiply = whole.between([*kept, *moving], whole.outputs)
-        return whole.inputs, _Callee(convert), _Callee(multiply)
+            halves = [var for var in kept if var.aval.dtype == HALF and var not in fixed]
+        multiply = whole.between([*fixed, *halves, *moving], whole.outputs)
+        return whole.inputs, _Callee(whole.between(fixed, halves)), _Callee(multiply)
 
 
 class _Callee:
     def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+        read = [var for var in graph.inputs if var in graph.readers]
+        self.graph = graph = graph.between(read, graph.outputs)
         self._call = as_block(lambda *operands: Interpreter()(graph, operands))
 
     def on(self, known: Known) -> list[Operand]:
