@@ -1,7 +1,11 @@
-"""The standard error of a trace that comes from sampling the data, not the probes."""
+"""The standard error of a trace that comes from sampling the data, not the probes.
+
+Where each batch has probes of its own, `Spread` reads it from those. Otherwise it takes further
+products.
+"""
 
 import contextlib
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,13 +15,48 @@ from hvp._operators import by_batch, interface
 from hvp._operators.base import Operator
 from hvp._operators.blocks import quadratics
 from hvp._operators.terms import Term
-from hvp._params import draws
+from hvp._params import draws, vectors
 from hvp._results.checkpoints import Checkpoint
 from hvp._runtime import processes
 from hvp._runtime.caches import jit
 from hvp._solvers.core import arguments
 
 _MOST_PROBES = 32
+
+
+class Spread(NamedTuple):
+    """It holds roots, so that any scale stays in range."""
+
+    root: jax.Array  # of the estimated variance, with that estimate's sign
+    resolution: jax.Array  # the root of that estimate's standard error
+    weight: jax.Array  # of the passes so far
+
+    @property
+    def stderr(self) -> jax.Array:
+        """A difference between the batches that the probes cannot resolve may still be there."""
+        return jnp.maximum(self.root, self.resolution)
+
+    def with_pass(
+        self, probes: jax.Array, weights: jax.Array, totals: jax.Array, errors: jax.Array
+    ) -> "Spread":
+        """From each batch's sum over its probes, and that sum's standard error."""
+        probes = probes.astype(weights.dtype)
+        deviations = (totals - jnp.sum(weights * totals) / jnp.sum(weights)) / probes
+        found = deviations, errors / probes, self.root, self.resolution
+        unit = jnp.stack([jnp.abs(x).max() for x in found]).max()
+        deviations, errors, root, resolution = vectors.divide(found, unit)
+        # This is without bias if a batch's variance goes as 1/weight.
+        noise = weights * (1 - weights) * errors**2
+        others = jnp.sum(weights > 0, dtype=weights.dtype) - 1
+        variance = jnp.where(others > 0, jnp.sum(weights * deviations**2 - noise) / others, jnp.nan)
+        uncertainty = jnp.sqrt(2 * jnp.sum(noise**2)) / others
+        # A pass's precision goes as the square of its probes, while their noise is the larger part.
+        weight = self.weight + probes**2
+        share = probes**2 / weight
+        variance = share * variance + (1 - share) * root * jnp.abs(root)
+        uncertainty = jnp.hypot(share * uncertainty, (1 - share) * resolution**2)
+        root = jnp.sign(variance) * jnp.sqrt(jnp.abs(variance))
+        return Spread(unit * root, unit * jnp.sqrt(uncertainty), weight)
 
 
 def probes_for(

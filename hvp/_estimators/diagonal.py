@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hvp._estimators import probing
+from hvp._estimators import batch_passes, batch_probes, probing
+from hvp._estimators.sums import Estimate, Inputs, Sums, inputs_for, without_probes
 from hvp._operators import interface
 from hvp._operators.base import Operator
 from hvp._operators.interface import space_of
@@ -102,7 +103,7 @@ def diagonal(
     estimate is diag(A − R) + the mean of z ∘ Rz over random signs z. The second term is from Bekas,
     Kokiopoulou and Saad, "An estimator for the diagonal of a matrix" (2007). R = (I − P)A(I − P) is
     what remains of A outside a Krylov space that holds its large eigenvalues. Up to n = 64 it reads
-    the diagonal exactly.
+    the diagonal exactly. Over 16 batches or more, each batch gets probes of its own.
 
     For a Gauss-Newton or Fisher matrix an estimate below zero is raised to zero, which is nearer to
     the truth. That is not done if an entry is plainly negative, as from a concave criterion.
@@ -126,15 +127,24 @@ def diagonal(
     A = arguments.operator(A)
     budget, zero = arguments.budget(max_products, _MOST_PRODUCTS, least=2), np.zeros((), A.dtype)
     watch = read_watch(A, "diagonal", budget, progress, checkpoint, checkpoint_every)
-    saved = watch.saved_options()
+    saved, sums = watch.saved_options(), Sums(space_of(A), "entry")
+
+    def estimate(A: Operator, inputs: Inputs) -> Estimate:
+        if method := batch_probes.prepare(A, sums, budget, saved):
+            return batch_passes.run(method, watch, A, inputs)[0]
+        return run(probing.prepare(A, "diagonal", sums, budget, saved), A, inputs, watch=watch)
+
     samples = _SAMPLES if max_products is None else budget
     bar = watch.bar and Bar("diagonal", None, at_once=progress is True, unit="batches")
     allowance = Allowance(budget, samples, arguments.seed(key), bar.show if bar else None)
     with contextlib.closing(bar) if bar else contextlib.nullcontext():
-        outcome = probing.without_probes(A, "entry", allowance, saved)
+        outcome = without_probes(A, sums, allowance, saved)
     if outcome is None:
-        solver, inputs = probing.prepare(A, "diagonal", "entry", budget, zero, zero, key, saved)
-        outcome = run(solver, A, inputs, None, watch, derivatives.refused("diagonal"))
+        inputs, refusal = (
+            inputs_for(A, sums, budget, zero, zero, key),
+            derivatives.refused("diagonal"),
+        )
+        outcome = derivatives.with_derivative(estimate, refusal, A, inputs)
         if interface.traits_of(A).is_gram_like():
             value, stderr = _without_negatives(outcome.value, outcome.stderr, outcome.products)
             outcome = outcome._replace(value=value, stderr=stderr)

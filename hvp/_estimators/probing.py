@@ -13,44 +13,34 @@ from true float32 ones.
 """
 
 import abc
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
+from hvp._estimators.sums import (
+    FEWEST_PROBES,
+    LARGEST_EXACT,
+    Estimate,
+    Inputs,
+    Sums,
+    are_within,
+    goals,
+)
 from hvp._operators import interface
 from hvp._operators.base import Operator
-from hvp._operators.interface import space_of
-from hvp._operators.traits import Allowance, Diagonal, student_factor
+from hvp._operators.traits import student_factor
 from hvp._params import draws, vectors
 from hvp._params.space import Space, Vector
 from hvp._results.status import RUNNING, Status
 from hvp._runtime.caches import jit
-from hvp._runtime.types import Array, Key
 from hvp._solvers.core import arguments
 from hvp._solvers.core.solver import Solver, first_status, when
 from hvp._solvers.core.watch import sized_as_before
 
-Detail = Literal["total", "leaf", "entry"]
-Groups = tuple[tuple[int, ...], ...]  # the segments in each
-
-_FEWEST_PROBES = 32  # before an error bar is trusted to stop the run
 _LARGEST_SUBSPACE = 128
-_LARGEST_EXACT = 64  # a smaller operator costs less to read off than to sample
-
-
-class Inputs(NamedTuple):
-    rtol: Array
-    atol: Array
-    eps: Array  # of exact products
-    noise: Array  # of the operator's own
-    max_products: Array
-    seed: Array
-    part_rtol: Array | None = None
 
 
 class Deflation(NamedTuple):
@@ -63,8 +53,6 @@ class Deflation(NamedTuple):
 
 
 class State(NamedTuple):
-    """Sums are tuples of arrays: the total and the leaves' parts, or the pieces of a vector."""
-
     block: Vector  # to multiply next
     deflation: Deflation
     scale: jax.Array  # the unit of all sums, so that their squares stay in range
@@ -82,24 +70,19 @@ class State(NamedTuple):
         return self.status != RUNNING
 
 
-class Estimate(NamedTuple):
-    value: Vector
-    stderr: Vector
-    status: jax.Array
-    products: jax.Array
-
-
 @dataclass(frozen=True)
 class _Estimator(Solver):
-    space: Space
-    detail: Detail
+    sums: Sums
     width: int
     has_exact: bool = field(default=False, kw_only=True)
-    groups: Groups | None = field(default=None, kw_only=True)  # in place of single leaves
+
+    @property
+    def space(self) -> Space:
+        return self.sums.space
 
     @property
     def summed_over(self) -> str:
-        return self.detail if self.groups is None else f"the groups of leaves {self.groups}"
+        return self.sums.in_words
 
     @property
     def block_width(self) -> int:
@@ -129,7 +112,7 @@ class _Estimator(Solver):
         if not self.has_exact:
             return state
         value, stderr, status, products = self.finish(inputs, state)
-        is_short = ~_are_within(stderr, _goals(inputs, value, inputs.atol))
+        is_short = ~are_within(stderr, goals(inputs, value, inputs.atol))
         repeats = (status == Status.CONVERGED) & is_short & (2 * products <= inputs.max_products)
         return when(
             state.done & repeats,
@@ -142,35 +125,7 @@ class _Estimator(Solver):
 
     def _samples(self, left: Vector, right: Vector) -> Vector:
         """For each pair of rows, the wanted sums over their entrywise product."""
-        sums = functools.partial(_sums, self.space, self.detail, self.groups)
-        return jax.vmap(sums)(vectors.multiply(left, right))
-
-    def _zero_sums(self) -> Vector:
-        if self.detail == "entry":
-            return self.space.zeros()
-        shapes = [(), (len(self.groups or self.space.segments),)] if self.detail == "leaf" else [()]
-        return tuple(jnp.zeros(shape, self.space.dtype) for shape in shapes)
-
-
-def _sums(space: Space, detail: Detail, groups: Groups | None, entries: Vector) -> Vector:
-    if detail == "entry":
-        return entries
-    parts = space.by_segment(entries) if detail == "leaf" else entries
-    each = jnp.stack([jnp.sum(part) for part in parts])
-    total = jnp.sum(each)
-    if groups is not None:
-        each = jnp.stack([jnp.sum(each[np.array(group)]) for group in groups])
-    return (total, each) if detail == "leaf" else (total,)
-
-
-def _goals(inputs: Inputs, value: Vector, atol: Array) -> Vector:
-    """The standard errors that are asked for: the total's, and with `part_rtol` the parts'."""
-    pairs = zip((inputs.rtol, inputs.part_rtol), value, strict=False)
-    return tuple(jnp.maximum(atol, rtol * jnp.abs(x)) for rtol, x in pairs if rtol is not None)
-
-
-def _are_within(stderr: Vector, bounds: Vector) -> jax.Array:
-    return jnp.stack([(x <= bound).all() for x, bound in zip(stderr, bounds, strict=False)]).all()
+        return jax.vmap(self.sums.of)(vectors.multiply(left, right))
 
 
 def _summed(samples: Vector) -> Vector:
@@ -184,7 +139,7 @@ class Sampling(_Estimator):
     capacity: int  # of the subspace: a multiple of the width, and possibly 0
 
     def _begin(self, inputs: Inputs, products: jax.Array) -> State:
-        zero, count, sums = jnp.zeros((), self.space.dtype), jnp.int32(0), self._zero_sums()
+        zero, count, sums = jnp.zeros((), self.space.dtype), jnp.int32(0), self.sums.zeros()
         basis = vectors.zeros(self.space, self.capacity)
         deflation = Deflation(basis, count, jnp.bool_(self.capacity > 0), zero, zero, zero)
         block = self._probes(inputs, products)
@@ -214,7 +169,7 @@ class Sampling(_Estimator):
 
         status = first_status(
             (~jnp.isfinite(length), Status.NON_FINITE),
-            ((state.probes >= _FEWEST_PROBES) & self._is_accurate(inputs, state), Status.CONVERGED),
+            ((state.probes >= FEWEST_PROBES) & self._is_accurate(inputs, state), Status.CONVERGED),
             (state.products + self.width > inputs.max_products, Status.MAX_PRODUCTS),
         )
         block = when(~state.deflation.is_growing, draw, state.block)
@@ -262,7 +217,7 @@ class Sampling(_Estimator):
         )
 
     def _sample(self, inputs: Inputs, state: State, product: Vector) -> State:
-        if self.detail == "total":
+        if self.sums.detail == "total":
             samples = self._samples(state.block, product)
         else:
             outside = vectors.project_out(product, state.deflation.basis)
@@ -288,18 +243,17 @@ class Sampling(_Estimator):
         probes = state.probes.astype(self.space.dtype)
         student = student_factor(probes)
         stderr = tuple(student * jnp.sqrt(s / (probes * (probes - 1))) for s in state.scatter)
-        noise = [jnp.abs(a) + jnp.abs(b) for a, b in zip(state.known, state.mean, strict=True)]
-        if self.detail != "entry":
-            noise[0] = state.magnitude + jnp.abs(state.mean[0])
-        value = vectors.add(state.known, 1, state.mean)
-        return value, stderr, vectors.scale(self._noise(inputs, state), tuple(noise))
+        noise = self.sums.rounding(
+            self._noise(inputs, state), state.known, state.magnitude, state.mean
+        )
+        return vectors.add(state.known, 1, state.mean), stderr, noise
 
     def _is_accurate(self, inputs: Inputs, state: State) -> jax.Array:
-        if self.detail == "entry":
+        if self.sums.detail == "entry":
             return jnp.bool_(False)
         value, stderr, noise = self._estimate(inputs, state)
-        asked = _goals(inputs, value, self._atol(inputs, state))
-        return _are_within(stderr, tuple(map(jnp.maximum, asked, noise)))
+        asked = goals(inputs, value, self._atol(inputs, state))
+        return are_within(stderr, tuple(map(jnp.maximum, asked, noise)))
 
     def finish(self, inputs: Inputs, state: State) -> Estimate:
         value, stderr, noise = self._estimate(inputs, state)
@@ -308,7 +262,7 @@ class Sampling(_Estimator):
         status = first_status((is_enough, Status.CONVERGED), (True, state.status))
         stderr = jax.tree.map(jnp.maximum, stderr, noise)
         value, stderr = vectors.scale(state.scale, value), vectors.scale(state.scale, stderr)
-        return _checked(Estimate(value, stderr, status, state.products))
+        return Estimate(value, stderr, status, state.products).checked()
 
     def reopen(self, inputs: Inputs, state: State, multiply: Callable[[Vector], Vector]) -> State:
         return state._replace(status=_status_now(self.width, inputs, state))
@@ -323,6 +277,29 @@ def _with_budget(width: int, inputs: Inputs, state: State) -> jax.Array:
 
 
 _status_now = jit(_with_budget, static_argnums=0)
+
+
+class Subspace(NamedTuple):
+    basis: Vector
+    known: Vector
+    magnitude: jax.Array
+    products: jax.Array
+
+
+class Deflating(Sampling):
+    """It ends with the subspace, and leaves the probes to its caller."""
+
+    def _advance(self, inputs: Inputs, state: State, product: Vector) -> State:
+        state = super()._advance(inputs, state, product)
+        is_grown = ~state.deflation.is_growing
+        return state._replace(status=jnp.where(is_grown, Status.CONVERGED, state.status))
+
+    def finish(self, inputs: Inputs, state: State) -> Any:
+        known = vectors.scale(state.scale, state.known)
+        return Subspace((), known, state.scale * state.magnitude, state.products)
+
+    def hand_over(self, state: State, outcome: Subspace) -> Subspace:
+        return outcome._replace(basis=state.deflation.basis)
 
 
 class Reading(NamedTuple):
@@ -341,7 +318,7 @@ class Exact(_Estimator):
 
     def _begin(self, inputs: Inputs, products: jax.Array) -> Reading:
         block = jax.vmap(self.space.from_flat)(jnp.eye(self.width, dtype=self.space.dtype))
-        return Reading(block, self._zero_sums(), self._zero_sums(), products, jnp.bool_(False))
+        return Reading(block, self.sums.zeros(), self.sums.zeros(), products, jnp.bool_(False))
 
     def _advance(self, inputs: Inputs, state: Reading, product: Vector) -> Reading:
         samples = self._samples(state.block, product)
@@ -355,69 +332,28 @@ class Exact(_Estimator):
 
     def finish(self, inputs: Inputs, state: Reading) -> Estimate:
         noise = vectors.scale(self._noise(inputs, state), state.magnitude)
-        return _checked(Estimate(state.known, noise, jnp.int32(Status.CONVERGED), state.products))
+        return Estimate(state.known, noise, jnp.int32(Status.CONVERGED), state.products).checked()
 
 
-def _checked(outcome: Estimate) -> Estimate:
-    is_bad = (outcome.status == Status.NON_FINITE) | ~jnp.isfinite(vectors.norm(outcome.value))
-    value, stderr = jax.tree.map(lambda x: jnp.where(is_bad, jnp.nan, x), outcome[:2])
-    status = first_status((is_bad, Status.NON_FINITE), (True, outcome.status))
-    return Estimate(value, stderr, status, outcome.products)
-
-
-def without_probes(
-    A: Operator,
-    detail: Detail,
-    allowance: Allowance,
-    saved: dict[str, Any],
-    groups: Groups | None = None,
-) -> Estimate | None:
-    """From the diagonal, if A can give that itself. A saved run of probes goes on as it began."""
-    if space_of(A).size <= min(allowance.passes, _LARGEST_EXACT):
-        allowance = allowance._replace(passes=0)  # Reading it from products is exact too.
-    found = None if saved else interface.diagonal_of(A, allowance)
-    return found and _from_diagonal(space_of(A), detail, groups, found)
-
-
-@functools.partial(jit, static_argnums=(0, 1, 2))
-def _from_diagonal(
-    space: Space, detail: Detail, groups: Groups | None, diagonal: Diagonal
-) -> Estimate:
-    value, stderr = (_sums(space, detail, groups, x) for x in diagonal[:2])
-    return _checked(Estimate(value, stderr, jnp.int32(Status.CONVERGED), diagonal.passes))
-
-
-def prepare(
-    A: Operator,
-    name: str,
-    detail: Detail,
-    budget: int,
-    rtol: Array,
-    atol: Array,
-    key: Key | None,
-    saved: dict[str, Any],
-    groups: Groups | None = None,
-) -> tuple[Solver, Inputs]:
-    """The method that suits the budget, the memory and a checkpoint's options, and its inputs."""
-    blocks = 5 + arguments.temporaries(A, 5)
-    sums = 4 * (detail == "entry") + arguments.temporaries(A, 4)  # beside the blocks and the basis
-    space, room = space_of(A), arguments.affordable_vectors(A) - sums
-    has_exact = detail != "entry" and interface.exact(A) is not None
-    eps, noise = (np.array(x, A.dtype) for x in (arguments.least_noise(A), A.eps))
-    inputs = Inputs(
-        rtol,
-        atol,
-        eps if has_exact else noise,
-        noise,
-        np.array(budget, np.int32),
-        arguments.seed(key),
-    )
-    if space.size <= min(budget, _LARGEST_EXACT, room // 4):
-        return Exact(space, detail, space.size, has_exact=has_exact, groups=groups), inputs
-    width = max(1, min(budget // 10, 16, space.size // 4, room // (2 * blocks)))
-    rows = min(budget // 2, space.size // 2, _LARGEST_SUBSPACE, room - blocks * width)
-    capacity = rows - rows % width if rows >= 2 * width else 0
-    held = capacity + blocks * width + sums
+def prepare(A: Operator, name: str, sums: Sums, budget: int, saved: dict[str, Any]) -> Solver:
+    """The method that suits the budget, the memory and a checkpoint's options."""
+    has_exact, room = sums.have_exact(A), arguments.affordable_vectors(A)
+    if sums.space.size <= min(budget, LARGEST_EXACT, (room - _beside_blocks(A, sums)) // 4):
+        return Exact(sums, sums.space.size, has_exact=has_exact)
+    width, capacity, held = sizes(A, sums, budget, room)
     interface.reserve(A, held, name, "choose fewer entries with wrt")
-    solver = Sampling(space, detail, width, capacity, has_exact=has_exact, groups=groups)
-    return sized_as_before(solver, saved, "width", "capacity"), inputs
+    solver = Sampling(sums, width, capacity, has_exact=has_exact)
+    return sized_as_before(solver, saved, "width", "capacity")
+
+
+def sizes(A: Operator, sums: Sums, budget: int, room: int) -> tuple[int, int, int]:
+    """The width and capacity of a `Sampling` with room for so many vectors, and those it holds."""
+    blocks, beside, size = 5 + arguments.temporaries(A, 5), _beside_blocks(A, sums), sums.space.size
+    width = max(1, min(budget // 10, 16, size // 4, (room - beside) // (2 * blocks)))
+    rows = min(budget // 2, size // 2, _LARGEST_SUBSPACE, room - beside - blocks * width)
+    capacity = rows - rows % width if rows >= 2 * width else 0
+    return width, capacity, capacity + blocks * width + beside
+
+
+def _beside_blocks(A: Operator, sums: Sums) -> int:
+    return 4 * (sums.detail == "entry") + arguments.temporaries(A, 4)

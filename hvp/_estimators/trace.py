@@ -1,14 +1,16 @@
 """`trace`: the sum of the eigenvalues, with an error bar."""
 
+import functools
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
-from hvp._estimators import data_error, probing
+from hvp._estimators import batch_passes, batch_probes, data_error, probing
+from hvp._estimators.sums import Estimate, Groups, Inputs, Sums, inputs_for, without_probes
 from hvp._operators import by_batch
 from hvp._operators.base import Operator
 from hvp._operators.interface import space_of
@@ -23,7 +25,7 @@ from hvp._runtime.caches import jit
 from hvp._runtime.types import Array, Key, PyTree, Scalar
 from hvp._solvers.core import arguments, derivatives
 from hvp._solvers.core.driver import run
-from hvp._solvers.core.watch import read_watch
+from hvp._solvers.core.watch import Watch, read_watch
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -100,6 +102,9 @@ def trace(
     error is down to rounding. Up to n = 64 it reads the diagonal exactly. The trace of a `KFAC`
     or its powers is exact at any size, and takes no products.
 
+    Over 16 batches or more, each batch gets probes of its own, so that their errors cancel. One or
+    two passes over the data are then usually enough.
+
     Args:
         A: An `Operator` or a symmetric matrix.
         rtol: The standard error to reach, relative to the trace.
@@ -130,28 +135,21 @@ def trace(
         part_rtol = arguments.real(part_rtol, "part_rtol", A.dtype, least=0)
     has_batches = by_batch.batch_count(A) is not None
     budget = arguments.budget(max_products, 1000, least=4 if has_batches else 2)
-    detail: probing.Detail = "leaf" if by else "total"
+    sums = Sums(space_of(A), "leaf" if by else "total", groups)
     watch = read_watch(A, "trace", None, progress, checkpoint, checkpoint_every)
-    saved = watch.saved_options()
-    outcome = probing.without_probes(A, detail, Allowance(0, 0, arguments.seed(key)), saved, groups)
-    blocks, width = (
-        data_error.probes_for(A, budget, watch.checkpoint, saved) if has_batches else (0, 0)
-    )
-    budget, data_stderr = budget - blocks * width, None
-
-    def estimate(A: Operator, inputs: probing.Inputs) -> tuple[probing.Estimate, jax.Array | None]:
-        inputs = arguments.on_device(inputs, space_of(A))
-        outcome = run(solver, A, inputs, watch=watch)
-        if not blocks:
-            return outcome, None
-        return outcome, data_error.data_stderr(A, inputs.seed, blocks, width, watch.checkpoint)
-
+    saved, data_stderr = watch.saved_options(), None
+    outcome = without_probes(A, sums, Allowance(0, 0, arguments.seed(key)), saved)
     if outcome is None:
-        solver, inputs = probing.prepare(A, "trace", detail, budget, rtol, atol, key, saved, groups)
-        inputs, refusal = inputs._replace(part_rtol=part_rtol), derivatives.refused("trace")
+        inputs = inputs_for(A, sums, budget, rtol, atol, key)._replace(part_rtol=part_rtol)
+        estimate: Callable[[Operator, Inputs], tuple[Estimate, jax.Array | None]]
+        if method := batch_probes.prepare(A, sums, budget, saved):
+            estimate = functools.partial(batch_passes.run, method, watch)
+        else:
+            estimate = functools.partial(_with_shared_probes, sums, budget, saved, watch)
+        refusal = derivatives.refused("trace")
         outcome, data_stderr = derivatives.with_derivative(estimate, refusal, A, inputs)
-    ok, products, pairs = _summarize(outcome, blocks * width)
-    value, stderr = outcome.value[0], outcome.stderr[0]
+    ok, pairs = _summarize(outcome)
+    value, stderr, products = outcome.value[0], outcome.stderr[0], outcome.products
     if fetched := arguments.fetch(outcome.status, value, stderr, products, rtol, atol):
         worst_part = "" if part_rtol is None else _worst_part(names, outcome, part_rtol, atol)
         _report(A, worst_part, *fetched)
@@ -160,7 +158,28 @@ def trace(
     return TraceResult(ok, products, value, stderr, ok, data_stderr, parts)
 
 
-def _read_parts(by: object, space: Space) -> tuple[list[str], probing.Groups | None]:
+def _with_shared_probes(
+    sums: Sums, budget: int, saved: dict[str, Any], watch: Watch, A: Operator, inputs: Inputs
+) -> tuple[Estimate, jax.Array | None]:
+    """Over batches, some of the budget is set aside for the error from the data."""
+    blocks, width = 0, 0
+    if by_batch.batch_count(A) is not None:
+        blocks, width = data_error.probes_for(A, budget, watch.checkpoint, saved)
+    budget -= blocks * width
+    solver = probing.prepare(A, "trace", sums, budget, saved)
+    inputs = inputs._replace(max_products=np.array(budget, np.int32))
+    inputs = arguments.on_device(inputs, sums.space)
+    outcome = run(solver, A, inputs, watch=watch)
+    if not blocks:
+        return outcome, None
+    spread = data_error.data_stderr(A, inputs.seed, blocks, width, watch.checkpoint)
+    return outcome._replace(products=_plus(outcome.products, blocks * width)), spread
+
+
+_plus = jit(lambda products, more: products + more, static_argnums=1)
+
+
+def _read_parts(by: object, space: Space) -> tuple[list[str], Groups | None]:
     if isinstance(by, str) and by == "leaf":
         paths = [segment.path for segment in space.segments]
         if len(set(paths)) < len(paths):
@@ -185,16 +204,14 @@ def _read_parts(by: object, space: Space) -> tuple[list[str], probing.Groups | N
     return list(by), tuple(groups)
 
 
-def _summary(outcome: probing.Estimate, extra: int) -> tuple[PyTree, ...]:
+@jit
+def _summarize(outcome: Estimate) -> tuple[PyTree, ...]:
     has_parts = len(outcome.value) > 1
     pairs = list(zip(outcome.value[1], outcome.stderr[1], strict=True)) if has_parts else None
-    return outcome.status == Status.CONVERGED, outcome.products + extra, pairs
+    return outcome.status == Status.CONVERGED, pairs
 
 
-_summarize = jit(_summary, static_argnums=1)
-
-
-def _worst_part(names: list[str], outcome: probing.Estimate, rtol: Array, atol: Array) -> str:
+def _worst_part(names: list[str], outcome: Estimate, rtol: Array, atol: Array) -> str:
     """A sentence on the part whose error is furthest above `part_rtol`, if any is above it."""
     values, stderrs, rtol, atol = arguments.fetch(outcome.value[1], outcome.stderr[1], rtol, atol)
     excess = stderrs - np.maximum(atol, rtol * np.abs(values))
