@@ -23,7 +23,7 @@ from hvp._solvers.core import arguments
 from hvp._solvers.thick_restart import Eigenpairs
 
 
-def goes_batch_by_batch(A: Operator) -> bool:
+def _goes_batch_by_batch(A: Operator) -> bool:
     """Whether a loop on the host loses nothing against one on the device."""
     return is_top_level() and (by_batch.is_run_by_host(A) or interface.traits_of(A).is_own_program)
 
@@ -41,7 +41,7 @@ def stderr(values: Any, weights: Any) -> Any:
 def completed(A: Operator, outcome: Eigenpairs, budget: Array) -> Eigenpairs:
     """With one more pass for the errors that are not known yet. They are NaN if it is too dear."""
     space = interface.space_of(A)
-    if not goes_batch_by_batch(A):
+    if not _goes_batch_by_batch(A):
         budget = arguments.on_device(budget, space)
         found = _on_device(interface.for_compiling(A), outcome, budget)
         return outcome._replace(data_stderr=found[0], products=found[1])

@@ -250,7 +250,8 @@ def eigsh(
                     found = _in_blocks(BlockPasses(A, wanted, which, inputs, watch), start, lanczos)
                 else:
                     found = lanczos(A, inputs, start, watch)
-                return data_spread.completed(A, found, inputs.max_products)
+                with Watch(watch.bar).entered():
+                    return data_spread.completed(A, found, inputs.max_products)
 
         outcome = derivatives.with_derivative(solve, _tangent, A, inputs, start)
     else:

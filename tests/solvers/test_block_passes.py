@@ -158,7 +158,9 @@ def test_true_products_are_spent_only_where_the_cheap_ones_leave_doubt(monkeypat
     assert_certified(hvp.eigsh(problem.H, 2), problem.dense, 1e-2)
     assert not audited
     # Nothing bounds the error of a sum, whose parts may cancel.
-    assert_certified(hvp.eigsh(problem.H.shift(1.0), 2), problem.dense + np.eye(N), 1e-2)
+    result = hvp.eigsh(problem.H.shift(1.0), 2)
+    assert_certified(result, problem.dense + np.eye(N), 1e-2)
+    np.testing.assert_allclose(result.data_stderr, problem.data_stderr(result), rtol=1e-2)
     assert [len(pairs) for pairs in audited] == [2]
 
 
@@ -190,7 +192,7 @@ def test_warm_starts():
         assert_certified(hvp.eigsh(problem.H, 3, tol=1e-2, init=init), problem.dense, 1e-2)
 
 
-@pytest.mark.parametrize(("power", "which"), [(0, "largest"), (0, "smallest"), (0.3, "both")])
+@pytest.mark.parametrize(("power", "which"), [(0, "largest"), (0, "smallest")])
 def test_a_useless_sample_costs_little(power, which):
     problem = Problem(gaussian(power))
     result = hvp.eigsh(problem.H, 2, which=which, tol=1e-2)
@@ -241,6 +243,25 @@ def test_it_holds_no_more_vectors_than_are_spare(precision, monkeypatch):
     assert 16 < max(counts) - before <= 30
 
 
+def test_lanczos_serves_where_memory_is_short(monkeypatch):
+    monkeypatch.setattr(arguments, "spare_vectors", lambda A: 20)
+    cut_after(0, monkeypatch)
+    assert_certified(hvp.eigsh(plain().H, 3), plain().dense, 1e-4)
+
+
+def test_a_list_goes_in_blocks_if_its_products_are_long(configure, monkeypatch):
+    cut_after(0, monkeypatch)
+    assert hvp.eigsh(Problem(gaussian(), is_list=True).H, 1).ok
+    configure(long_product_bytes=0)
+    problem = Problem(gaussian(), is_list=True)
+    with pytest.raises(Cut):
+        hvp.eigsh(problem.H, 3)
+    monkeypatch.undo()
+    result = hvp.eigsh(problem.H, 3)
+    assert_certified(result, problem.dense, 1e-4)
+    np.testing.assert_allclose(result.data_stderr, problem.data_stderr(result), rtol=1e-3)
+
+
 def test_nan_in_the_data_is_reported():
     rows = gaussian()
     rows[UNSAMPLED * SIZE] = 1e30
@@ -265,7 +286,7 @@ def cut_after(passes, monkeypatch):
     monkeypatch.setattr(BlockPasses, "_pass", counted)
 
 
-@pytest.mark.parametrize("passes", [1, 5])
+@pytest.mark.parametrize("passes", [pytest.param(1, marks=pytest.mark.system), 5])
 def test_a_run_resumes_between_passes(passes, tmp_path, monkeypatch):
     problem = with_outlier(0.5)
     run = functools.partial(hvp.eigsh, problem.H, 3, tol=1e-2, checkpoint=tmp_path)

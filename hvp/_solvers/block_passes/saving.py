@@ -1,6 +1,7 @@
 """What a run knows between two passes, and how a checkpoint holds it.
 
-The vectors are its arrays. All else is small, and goes into the header under the fields' names.
+The vectors are its arrays. All else is small, and goes into the header under the fields' names,
+which therefore must stay.
 """
 
 import math
@@ -88,8 +89,7 @@ def resumed(
     state = State(subspace, Record(**small["record"]), found=arrays["found"])
     if saved["options"]["tol"] != checkpoint.identity["options"]["tol"]:
         # The edges have moved, so all but the subspace begins again.
-        record, unknown = state.record, [math.nan] * options["wanted"]
-        record.cleared, record.excesses, record.audits, record.data_stderr = [], [], 0, unknown
+        state.record.cleared, state.record.excesses, state.record.audits = [], [], 0
         return state
     for (side, edge, coupling, growth), (residual, direction) in zip(
         small["searches"], arrays["searches"], strict=True

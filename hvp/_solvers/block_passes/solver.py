@@ -6,7 +6,6 @@ includes a bound on the error of cheap products, and a pair for which that is to
 with a true product. Where blocks make slow progress, Lanczos takes over.
 """
 
-import contextlib
 import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -19,6 +18,7 @@ from hvp._operators.terms import Term, add_weighted
 from hvp._params.space import Vector, zero_vector
 from hvp._results.status import Status
 from hvp._runtime import processes
+from hvp._runtime.xla import is_top_level
 from hvp._solvers import data_spread
 from hvp._solvers.block_passes import rows, saving, start
 from hvp._solvers.block_passes.saving import Record, State
@@ -34,6 +34,7 @@ _GUARDS = 2  # vectors beyond the wanted ones, since the sample may rank those w
 _TEMPORARIES = 4
 _RANDOM_SHARES = 0.1, 0.01  # of a sampled and of a given start, if no search follows
 _MOST_AUDITS = 5
+_SAME_DIRECTION = 0.999  # as a cosine
 # Lanczos can use little of what blocks have found, so it pays only if they are very slow.
 _RECENT_PASSES, _MOST_PASSES_AHEAD = 5, 25
 _MOST_ENTRIES_BY_BATCH = 2**23
@@ -57,11 +58,15 @@ def _capacity(A: Operator, wanted: int, which: str) -> int:
 
 
 def pays(A: Operator, wanted: int, which: str, budget: int, given: Vector | None) -> bool:
-    """Whether there are many batches, and memory and products enough for a few blocks."""
-    width = _width(wanted, which)
+    """Whether there are many batches, and memory and products enough for a few blocks.
+
+    Short products over a list are quicker in one loop on the device.
+    """
+    width, plans = _width(wanted, which), interface.traits_of(A).plans
     return (
         (by_batch.batch_count(A) or 0) >= _FEWEST_BATCHES
-        and data_spread.goes_batch_by_batch(A)
+        and is_top_level()
+        and (by_batch.is_run_by_host(A) or any(plan.has_long_products for plan in plans))
         and _capacity(A, wanted, which) >= max(2 * width, len(given[0]) if given else 0)
         and budget >= start.most_products(width) + 4 * width
     )
@@ -74,7 +79,7 @@ class _Review(NamedTuple):
     residuals: np.ndarray  # as the products give them
     errors: np.ndarray  # how far cheap products can have moved those
     targets: np.ndarray
-    blurs: np.ndarray  # the targets, or where it is larger, the noise of cheap products
+    blurs: np.ndarray  # the targets, or the noise of cheap products where that is larger
 
     @property
     def bounds(self) -> np.ndarray:
@@ -91,6 +96,7 @@ class BlockPasses:
     _state: State = field(init=False)
     _review: _Review = field(init=False)
     _weights: np.ndarray = field(init=False)  # of the batches, in the last pass
+    _audited_stderr: list[float] = field(default_factory=list)  # of the subspace's landmarks
 
     def __post_init__(self) -> None:
         self._space, self._width = interface.space_of(self.A), _width(self.wanted, self.which)
@@ -99,13 +105,9 @@ class BlockPasses:
         self._exact, self._is_both = interface.exact(self.A), self.which == "both"
 
     def run(self, given: Vector | None) -> Eigenpairs | Handover:
-        bar, checkpoint = self.watch
-        with contextlib.ExitStack() as held:
-            if bar is not None:
-                held.callback(bar.close)
-            saved = None
+        checkpoint, saved = self.watch.checkpoint, None
+        with self.watch.entered():
             if checkpoint is not None:
-                held.enter_context(checkpoint.claimed())
                 options = {"wanted": self.wanted, "which": self.which}
                 saved = saving.resumed(checkpoint, self.A, options, self.inputs, given)
             try:
@@ -282,7 +284,6 @@ class BlockPasses:
             if not search.advance(subspace, product):
                 state.found.append(search.direction)
                 record.finds, record.excesses = record.finds + 1, []
-                record.data_stderr = [math.nan] * self.wanted
             elif search.is_clear(self._space.size):
                 record.cleared.append(search.side)
             else:
@@ -301,8 +302,9 @@ class BlockPasses:
         requests = [(subspace.basis[i], [subspace.basis[i]]) for i in audited]
         products, seen = self._pass(self._exact, requests)
         subspace.enter(dict(zip(audited, products, strict=True)), is_exact=True)
-        for i, column in zip(audited, seen, strict=True):
-            record.data_stderr[i] = float(data_spread.stderr(column, self._weights)[0])
+        earlier = [] if subspace.landmarks is None else [subspace.landmarks]
+        subspace.landmarks = np.concatenate([*earlier, np.eye(len(subspace.basis))[audited]])
+        self._audited_stderr += data_spread.stderr(np.hstack(seen), self._weights).tolist()
         record.audits, record.excesses = record.audits + 1, []
         # The other rows would bring the errors of cheap products back in.
         alone = self._reviewed(self.wanted)
@@ -328,6 +330,7 @@ class BlockPasses:
         totals, (weights, seen) = by_batch.fold(A, add, totals)
         record, self._weights = self._state.record, processes.to_host(weights)
         record.products, record.passes = record.products + len(requests), record.passes + 1
+        record.data_stderr = [math.nan] * self.wanted
         if self.watch.bar is not None:
             self.watch.bar.show(math.ceil(record.products))
         if not all(math.isfinite(rows.normalized(total)[1]) for total in totals):
@@ -336,10 +339,15 @@ class BlockPasses:
         return totals, [rows.fetched(x, len(others)) for x, (_, others) in pairs if others]
 
     def _note_data_stderr(self) -> None:
+        """As far as the passes have shown it."""
         subspace, best = self._state.subspace, self._review.pairs.coordinates[: self.wanted]
         if subspace.by_batch is not None and by_batch.keeps_order(self.A):
             values = np.sum(best @ subspace.by_batch * best, axis=-1)
             self._state.record.data_stderr = data_spread.stderr(values, self._weights).tolist()
+        elif subspace.landmarks is not None:
+            for i, cosines in enumerate(np.abs(best @ subspace.landmarks.T)):
+                if cosines.max() >= _SAME_DIRECTION:
+                    self._state.record.data_stderr[i] = self._audited_stderr[cosines.argmax()]
 
     def _handover(self, given: Vector | None) -> Handover:
         # Unequal weights, as for a warm start.

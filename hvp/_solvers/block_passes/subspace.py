@@ -31,6 +31,8 @@ class Subspace:
     # The covariance of the products' errors, in units of one cheap product's.
     covariance: np.ndarray = field(default_factory=_empty)
     by_batch: np.ndarray | None = None  # each batch's own `projected`, if that is known
+    # The coordinates of some earlier vectors, which follow every change of the basis.
+    landmarks: np.ndarray | None = None
 
     def append(self, vector: Vector, draw: Callable[[], Vector]) -> None:
         """A random direction takes the place of one that is not new, or not finite."""
@@ -50,6 +52,8 @@ class Subspace:
         self.products += [()] * added
         self.projected = np.pad(self.projected, (0, added))
         self.covariance = np.pad(self.covariance, (0, added))
+        if self.landmarks is not None:
+            self.landmarks = np.pad(self.landmarks, ((0, 0), (0, added)))
         for i, product in new.items():
             self.products[i] = product
         for i, product in new.items():
@@ -103,3 +107,5 @@ class Subspace:
         )
         if self.by_batch is not None:
             self.by_batch = new @ self.by_batch @ new.T
+        if self.landmarks is not None:
+            self.landmarks = self.landmarks @ new.T
