@@ -8,6 +8,7 @@ The first pass shows how many probes the goal takes. If they are many, a subspac
 in `probing`, and the probes begin again with what remains.
 """
 
+import collections
 import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -46,6 +47,7 @@ _FEWEST_BATCHES = 16  # With fewer, a first pass says too little of the error to
 _MOST_IN_A_PASS = 64  # Shared probes take about as many for their subspace and their error bar.
 _FEWEST_BEFORE_DEFLATING = 16  # Only those probes show the error from the data.
 _SHORT_VECTOR_BYTES = 2**24
+_QUEUED_BLOCKS = 2
 
 
 class Tally(NamedTuple):
@@ -197,7 +199,7 @@ def prepare(A: Operator, sums: Sums, budget: int, saved: dict[str, Any]) -> Meth
 
 def one_pass(method: Method, A: Operator, inputs: Inputs, state: State, blocks: Any) -> State:
     """It uses up the state's tally. `blocks` is a Python number if the host runs the pass."""
-    nothing = _zeros_like((state.magnitude,) * 2)
+    nothing, queued = _zeros_like((state.magnitude,) * 2), collections.deque[Any]()
 
     def step(tally: Tally, term: Term) -> tuple[Tally, Any]:
         def add(_: Any, carry: tuple[Tally, Any]) -> tuple[Tally, Any]:
@@ -209,6 +211,10 @@ def one_pass(method: Method, A: Operator, inputs: Inputs, state: State, blocks: 
         if is_top_level():
             for turn in range(blocks):
                 tally, row = add(turn, (tally, row))
+                queued.append(row)
+                # The device stays busy. With no limit, the virtual ones of a CPU can deadlock.
+                if len(queued) > _QUEUED_BLOCKS:
+                    jax.block_until_ready(queued.popleft())
         else:
             tally, row = jax.lax.fori_loop(0, blocks, add, (tally, row))
         return tally, (term.weight, *row)
@@ -237,7 +243,7 @@ def _absorb(
     seed: Array,
     basis: Vector,
 ) -> tuple[Tally, tuple[jax.Array, jax.Array]]:
-    """`row` has the batch's own sum of samples of the trace, and its error."""
+    """`row` has the batch's own sum of samples, and its error. Only a trace has a use for it."""
     sums, width = method.sums, method.width
     signs = draws.sign_block(sums.space, seed, tally.drawn, width)
     # Under jit a batch without weight cannot be left out beforehand, and its mean may be NaN.
@@ -252,8 +258,7 @@ def _absorb(
     total = tuple(unit * x.sum(axis=0) for x in samples)
     error = tuple(unit * jnp.sqrt(x) for x in variances(samples))
     energy = tuple(weight * unit * jnp.sqrt(x) for x in sums.of(variances(entries)))
-    if sums.detail != "entry":
-        row = row[0] + total[0], jnp.hypot(row[1], error[0])
+    row = row[0] + total[0].sum(), jnp.hypot(row[1], error[0].sum())
 
     added = vectors.add(tally.lost, weight, total)
     new_total = vectors.add(tally.total, 1, added)
