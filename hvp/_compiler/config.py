@@ -57,7 +57,7 @@ class Thresholds(NamedTuple):
     smallest_narrowed_depthwise: int = 2**22
     # Less work in the loss of one batch, and of all, does not repay the trial of cheaper products.
     least_work_in_a_batch: float = 2e10  # multiplications
-    least_work_in_a_pass: float = 8e12
+    least_work_in_a_pass: float = 4e12
     # A smaller matmul is over in true float32 before its operands have been split.
     fewest_split_multiplications: float = 2**28
     # Copying a scan's operands out of their stacks costs more than compiling a few large steps.

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any, Self, TypeVar
 
 import jax
+import jax.numpy as jnp
 
 from hvp._operators import blocks, interface
 from hvp._operators.operations import (
@@ -27,6 +28,7 @@ from hvp._params.space import Space, Vector, jit_on_mesh
 from hvp._results.checkpoints import Contents
 from hvp._runtime.caches import jit
 from hvp._runtime.checksums import digest
+from hvp._runtime.xla import is_top_level
 
 Answer = TypeVar("Answer")
 
@@ -84,7 +86,7 @@ class Expression(BuiltIn):
             traits = traits._replace(error_bound=operands[0].error_bound)
         is_entrywise = not any(isinstance(x, Composition) for x in operations)
         # Two matrices over batches may or may not be over the same data.
-        over_batches = [x for x in self._operands() if _holds_batches(x)]
+        over_batches = [x for x in self._operands() if interface.passes_of(x)]
         if is_entrywise and len(over_batches) == 1:
             traits = traits._replace(batches=over_batches[0]._traits().batches)
         if is_entrywise and all(x.diagonal for x in operands):
@@ -146,6 +148,13 @@ class Block(Wrapper):
     def _apply(self, given: Vector, is_block: bool) -> Vector:
         inner, whole = self._inner, self._inner._space
         most = max(1, self._MOST_WHOLE_BYTES // whole.vector_bytes)
+        if is_block and is_top_level() and interface.passes_of(inner):
+            # Each part takes a pass, so they are as wide as memory allows.
+            most = max(most, (inner._traits().spare_bytes or 0) // 4 // whole.vector_bytes)
+            if len(given[0]) > most:
+                starts = range(0, len(given[0]), most)
+                parts = (self._apply(tuple(x[i : i + most] for x in given), True) for i in starts)
+                return tuple(map(jnp.concatenate, zip(*parts, strict=True)))
         if is_block and len(given[0]) > most:
             one = functools.partial(self._apply, is_block=False)
             return blocks.for_each(one, given, True, most, self.traceable)
@@ -220,10 +229,6 @@ def _combine(
 
 
 _combined = jit_on_mesh(_combine, (0, 1))
-
-
-def _holds_batches(matrix: Products) -> bool:
-    return bool(matrix._traits().batches) or any(map(_holds_batches, matrix._operands()))
 
 
 def _node_of(matrix: Products) -> Node:

@@ -123,7 +123,9 @@ def _accepted_eps(error: float) -> float:
             "this loss span too wide a range for float16. Use precision='mixed'."
         )
     # In coarse steps, so that operators at nearby points share their compiled solvers.
-    return next(eps for eps in (2e-3, 5e-3, 1e-2, 2e-2, 5e-2, 0.1) if eps >= ERROR_MARGIN * error)
+    return next(
+        eps for eps in (2e-3, 3e-3, 5e-3, 1e-2, 2e-2, 5e-2, 0.1) if eps >= ERROR_MARGIN * error
+    )
 
 
 class Origin(Fields):

@@ -6,16 +6,20 @@ from typing import NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from hvp._params import vectors
 from hvp._params.space import Space, Vector, jit_on_mesh
 from hvp._problems.batches.feeding import stack
 from hvp._results.progress import begin_pass
 from hvp._runtime.caches import light_jit
 from hvp._runtime.types import PyTree
+from hvp._runtime.xla import is_top_level
 
 Carry = TypeVar("Carry")
 
 QUEUED_BATCHES = 4
+_LARGE_VECTOR_BYTES = 2**24  # A block of such vectors is not copied for each batch.
 
 
 class Term(NamedTuple):
@@ -69,14 +73,27 @@ def weighted_product(fold: Fold, space: Space, given: Vector, is_block: bool) ->
     def add(total: Vector, term: Term) -> tuple[Vector, None]:
         return add_weighted(total, term.weight, term.multiply(given, is_block)), None
 
-    return fold(add, _zeros_like(space, given))[0]
+    def add_by_rows(total: Vector, term: Term) -> tuple[Vector, None]:
+        for place in jax.device_put(list(np.arange(len(given[0]), dtype=np.int32))):
+            total = _add_to_row(total, place, term.weight, term.multiply(_row(given, place), False))
+        return total, None
+
+    is_large = is_block and is_top_level() and space.vector_bytes >= _LARGE_VECTOR_BYTES
+    return fold(add_by_rows if is_large else add, _zeros_like(space, given))[0]
 
 
 @functools.partial(light_jit, donate_argnums=0)
 def add_weighted(total: PyTree, weight: jax.Array, term: PyTree) -> PyTree:
-    """It uses up `total`."""
+    """It uses up `total`, which is None before the first term."""
     # Under jit a batch without weight cannot be left out beforehand, and its mean may be NaN.
-    return jax.tree.map(lambda t, x: t + jnp.where(weight == 0, 0, weight * x), total, term)
+    weighted = jax.tree.map(lambda x: jnp.where(weight == 0, 0, weight * x), term)
+    return weighted if total is None else jax.tree.map(jnp.add, total, weighted)
 
 
+@functools.partial(light_jit, donate_argnums=0)
+def _add_to_row(block: Vector, place: jax.Array, weight: jax.Array, term: Vector) -> Vector:
+    return vectors.set_row(block, place, add_weighted(vectors.row(block, place), weight, term))
+
+
+_row = light_jit(vectors.row)
 _zeros_like = jit_on_mesh(lambda space, v: space.constrain(tuple(map(jnp.zeros_like, v))))

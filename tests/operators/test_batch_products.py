@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import hvp
-from hvp._operators import interface
+from hvp._operators import expressions, interface, terms
 from hvp._operators.batches.one_batch import OneOfMany
 from tests import data_sets
 from tests.data_sets import Counted
@@ -53,10 +53,39 @@ def as_a_large_job(gpu_rewrites, configure):
     configure(least_work_in_a_batch=0, least_work_in_a_pass=0, fewest_split_multiplications=0)
 
 
-def test_a_block_shares_each_batchs_linearization(linearizations):
+@pytest.mark.parametrize("large_bytes", [0, 2**24])
+def test_a_block_shares_each_batchs_linearization(large_bytes, linearizations, monkeypatch):
+    monkeypatch.setattr(terms, "_LARGE_VECTOR_BYTES", large_bytes)
     H = hvp.Hessian.from_batches(normalized, PARAMS, loader := Counted(batches := batches_of(5)))
     assert error(matrix_of(H), dense_hessian(normalized, PARAMS, joined(batches))) < 1e-5
     assert (len(linearizations), loader.passes) == (5, 2)
+
+
+def test_a_diagonal_block_takes_as_few_passes_as_memory_allows(monkeypatch):
+    monkeypatch.setattr(expressions.Block, "_MOST_WHOLE_BYTES", 0)
+    batches = batches_of(5)
+    expected = dense_hessian(normalized, PARAMS, joined(batches))[48:, 48:]
+    passes = []
+    for limit in (None, 30_000):
+        H = hvp.Hessian.from_batches(
+            normalized, PARAMS, loader := Counted(batches), memory_limit=limit
+        )
+        assert error(matrix_of(H.block("second")), expected) < 1e-5
+        passes.append(loader.passes - 1)
+    assert 1 == passes[0] < passes[1] < 24
+
+
+@DELIVERIES
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_float16_on_a_mesh(deliver, kind):
+    mesh = jax.make_mesh((min(jax.device_count(), 4),), ("data",), (kind,))
+    options = {"sharding": jax.NamedSharding(mesh, jax.P("data")), "precision": "fast"}
+    params, batches = jax.device_put(PARAMS, jax.NamedSharding(mesh, jax.P())), batches_of(3)
+    H = hvp.Hessian.from_batches(normalized, params, deliver(batches), **options)
+    expected = dense_hessian(normalized, PARAMS, joined(batches))
+    assert H.plan.arithmetic == "scaled float16"
+    assert error(matrix_of(H), expected) < H.eps
+    assert error(hvp.eigsh(H, 1, tol=1e-4).values, np.linalg.eigvalsh(expected)[-1:]) < 1e-4
 
 
 @pytest.mark.parametrize("chosen", ["mixed", "fast"])

@@ -161,7 +161,7 @@ def add_summary(
 ) -> Summary:
     """It uses up `total`."""
     term = value.astype(weight.dtype), gradient
-    found: Summary = add_weighted(total or _zeros_like(term), weight, term)
+    found: Summary = add_weighted(total, weight, term)
     return found
 
 
@@ -180,7 +180,7 @@ def _scan_once(group: Group, pieces: int, is_kept: bool) -> tuple[jax.Array, Sum
         summary, common, own = linearize(row[1:])
         return (add_summary(carry[0], row[0], *summary), common), (summary[0], own)
 
-    start = _zeros_like(linearize([x[0] for x in group.stacked])[:2])
+    start = jax.tree.map(jnp.zeros_like, linearize([x[0] for x in group.stacked])[:2])
     (summary, common), (values, own) = jax.lax.scan(advance, start, (group.weights, *group.stacked))
     return values, summary, _merge(varying, own, common)
 
@@ -194,6 +194,5 @@ def _merge(flags: Sequence[bool], flagged: Iterable[Any], others: Iterable[Any])
     return [next(sources[flag]) for flag in flags]
 
 
-_zeros_like = light_jit(lambda tree: jax.tree.map(jnp.zeros_like, tree))
 _row = light_jit(vectors.row)
 _linearize_all = jit(_scan_once, static_argnums=(1, 2))

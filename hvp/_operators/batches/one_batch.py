@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -18,9 +18,10 @@ from hvp._params.space import Space, Vector, zero_vector
 from hvp._runtime import processes, scheduler
 from hvp._runtime.caches import jit, light_jit
 from hvp._runtime.devices import tied_sharding, to_device
-from hvp._runtime.noise import TF32_NOISE
-from hvp._runtime.xla import is_top_level
+from hvp._runtime.scheduler import Job
+from hvp._runtime.xla import Jitted, is_top_level
 
+_MOST_ERROR = 1.5e-3  # that a trial may find, where TF32 products alone show about half of it
 _MOST_SHRINKING = 16  # of a float16 residual, before its batch may lose digits to underflow
 _ENTRIES = 256  # that show a residual's size; reading all would take a kernel for each
 
@@ -143,7 +144,7 @@ def try_shortcuts(
     _compile(linearization, inputs, half, any(is_split for _, is_split in ways))
     for float16, is_split in ways:
         verdict = _trial(linearization, inputs, zero_vector(space), float16, is_split)
-        if shortcuts.must_narrow or processes.to_host(verdict.error) <= TF32_NOISE:
+        if shortcuts.must_narrow or processes.to_host(verdict.error) <= _MOST_ERROR:
             found = Shortcut(verdict.scales if float16 else None, None, verdict.error, is_split)
             sizes = OneOfMany(linearization, inputs, shortcut=found).residuals.sizes
             return found if sizes is None else replace(found, sizes=_typical(sizes))
@@ -158,7 +159,14 @@ def _compile(
         place, narrowing = tied_sharding(inputs), half.narrowing
         programs = [narrowing.multiply, narrowing.measure, narrowing.convert, linearization.again]
         programs += linearization.split[:1] * splits
-        scheduler.compile_ahead([x for y in programs for x in y.jobs((), place)], on_a_gpu=True)
+        kinds = (var.aval for var in narrowing.multiply.graph.inputs)
+        halves = [
+            jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place)
+            for x in kinds
+            if x.dtype == np.float16
+        ]
+        jobs = [job for program in programs for job in program.jobs((), place)]
+        scheduler.compile_ahead([Job(cast(Jitted, _sizes), [halves]), *jobs], on_a_gpu=True)
 
 
 def _trial(
@@ -207,10 +215,20 @@ _in_one_program = jit(_multiply, static_argnums=0)
 @light_jit
 def _sizes(arrays: list[jax.Array]) -> jax.Array:
     def some(x: jax.Array) -> jax.Array:
-        found = x.ravel()[:: max(x.size // _ENTRIES - 1, 1) | 1][:_ENTRIES]
-        return jnp.pad(found, (0, _ENTRIES - len(found)))
+        stride = max(x.size // _ENTRIES - 1, 1) | 1
+        found = jax.lax.slice(x.ravel(), [0], [min(x.size, _ENTRIES * stride)], [stride])
+        return jnp.pad(found, (0, missing)) if (missing := _ENTRIES - len(found)) else found
 
-    return jnp.abs(jnp.array(list(map(some, arrays)), np.float32)).reshape(-1, _ENTRIES)
+    def of_all(arrays: list[jax.Array]) -> jax.Array:
+        joined = jax.lax.concatenate([jnp.zeros(0, np.float16), *map(some, arrays)], 0)
+        return jnp.abs(joined.astype(np.float32)).reshape(-1, _ENTRIES)
+
+    # XLA can follow these slices, and JAX's types cannot.
+    for mesh in {jax.typeof(x).sharding.mesh for x in arrays}:
+        if mesh.explicit_axes:
+            whole = jax.NamedSharding(mesh, jax.P())
+            return jax.sharding.auto_axes(of_all, out_sharding=whole)(arrays)
+    return of_all(arrays)
 
 
 @light_jit
