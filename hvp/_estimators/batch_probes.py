@@ -46,6 +46,7 @@ NAME = "probing each batch"
 _FEWEST_BATCHES = 16  # With fewer, a first pass says too little of the error to plan by.
 _MOST_IN_A_PASS = 64  # Shared probes take about as many for their subspace and their error bar.
 _FEWEST_BEFORE_DEFLATING = 16  # Only those probes show the error from the data.
+_FEWEST_TO_DEFLATE_WITH = 32  # A smaller subspace seldom makes up for the probes that it costs.
 _SHORT_VECTOR_BYTES = 2**24
 _QUEUED_BLOCKS = 2
 
@@ -123,7 +124,7 @@ class Method:
         is_fresh, left = state.probes == 0, inputs.max_products - state.products
         if self.sums.detail == "entry":
             is_accurate = is_sure = wants_exact = jnp.bool_(False)
-            wanted = left
+            wanted = jnp.int32(arguments.MOST_PRODUCTS)
         else:
             asked = goals(inputs, value, inputs.atol)
             bounds = tuple(map(jnp.maximum, asked, noise))
@@ -131,7 +132,7 @@ class Method:
             growth = jnp.stack(list(map(_growth, bounds, stderr, freedom))).max()
             is_sure = jnp.stack([x.min() for x in freedom[: len(asked)]]).min() >= FEWEST_PROBES
             more = jnp.ceil((growth - 1) * state.probes.astype(growth.dtype))
-            wanted = jnp.minimum(left, jnp.minimum(more, arguments.MOST_PRODUCTS).astype(jnp.int32))
+            wanted = jnp.minimum(more, arguments.MOST_PRODUCTS).astype(jnp.int32)
             can_repeat = self.has_exact & ~state.is_exact & (state.products <= left)
             is_hopeless = (inputs.atol == 0) & (inputs.rtol < inputs.noise)
             wants_exact = can_repeat & (is_hopeless | ~are_within(noise, asked))
@@ -142,7 +143,9 @@ class Method:
             (is_accurate & (is_sure | is_spent) & ~wants_exact, Status.CONVERGED),
             (is_spent, Status.MAX_PRODUCTS),
         )
-        is_long = ~is_fresh & ~state.is_deflated & (wanted > _MOST_IN_A_PASS) & (self.capacity > 0)
+        is_long = ~is_fresh & ~state.is_deflated & (wanted > _MOST_IN_A_PASS)
+        is_long &= (left >= _FEWEST_TO_DEFLATE_WITH) & (self.capacity > 0)
+        is_long &= ~are_within(stderr, noise)  # Signs alone read a diagonal matrix exactly.
         missing = (self.sums.detail != "entry") * _FEWEST_BEFORE_DEFLATING - state.probes
         wanted = jnp.where(is_fresh, 0, jnp.where(is_long, missing, wanted))
         most = jnp.minimum(left, _MOST_IN_A_PASS) // self.width
@@ -192,9 +195,7 @@ def prepare(A: Operator, sums: Sums, budget: int, saved: dict[str, Any]) -> Meth
     is_long = interface.traits_of(A).is_own_program or sums.space.vector_bytes > _SHORT_VECTOR_BYTES
     width = 2 if is_long else max(2, min(8, budget // 10, room // (2 * blocks)))
     subspace_width, capacity, _ = probing.sizes(A, sums, budget, room - blocks * width)
-    return Method(
-        sums, width, capacity if budget > _MOST_IN_A_PASS else 0, subspace_width, has_exact
-    )
+    return Method(sums, width, capacity, subspace_width, has_exact)
 
 
 def one_pass(method: Method, A: Operator, inputs: Inputs, state: State, blocks: Any) -> State:

@@ -173,7 +173,9 @@ def test_a_block():
     assert abs(found.value - np.diag(data_sets.dense())[LEAVES["head"]].sum()) <= 3 * found.stderr
 
 
-@pytest.mark.parametrize(("budget", "passes"), [(16, 2), pytest.param(256, 11, marks=system)])
+@pytest.mark.parametrize(
+    ("budget", "passes"), [(16, 2), *(pytest.param(*x, marks=system) for x in [(60, 7), (256, 11)])]
+)
 def test_the_diagonal_is_honest_and_beats_shared_probes(budget, passes, monkeypatch):
     loader, truth = Counted(data_sets.batches()), np.diag(data_sets.dense())
     H = of_network(loader)
