@@ -4,15 +4,19 @@
     python -m benchmarks.data_sets gpt2 pytorch --batches 16 --jobs passes
     python -m benchmarks.data_sets gpt2 auto --loader --layers 2 --batch 1 --length 16
 
-The weights and tokens are random. A job's seconds leave out the building, which has a row of its
-own. "spread" is the relative error of one probe for all batches, so plain Hutchinson takes
-(spread / 1%)² passes for a trace to 1%.
+The model is first trained briefly on the words of Python's own library. A job's seconds leave out
+the building, which has a row of its own. "spread" is the relative error of one probe for all
+batches, so plain Hutchinson takes (spread / 1%)² passes for a trace to 1%.
 """
 
 import argparse
+import collections
 import json
+import re
+import sysconfig
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -33,14 +37,41 @@ def _timed(job: Callable[[], Any]) -> tuple[Any, float]:
     return finished(job()), time.perf_counter() - start
 
 
-def _in_pytorch(loss: Callable[..., Any], model: Any, batches: list[Any]) -> Iterator[Row]:
+def _words(vocabulary: int) -> torch.Tensor:
+    """Each word's rank. The rarest share the last."""
+    files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    words = re.findall(r"\w+|\s+|.", "".join(file.read_text("utf-8") for file in files))
+    ranks = {word: i for i, (word, _) in enumerate(collections.Counter(words).most_common())}
+    return torch.tensor([ranks[word] for word in words], device=DEVICE).clamp(max=vocabulary - 1)
+
+
+def trained_problem(options: argparse.Namespace) -> tuple[Any, Any, list[Any]]:
+    """The loss, the module and the batches."""
+    loss, model, like = problem_of(options)
+    words, places = _words(model.config.vocab_size), torch.arange(like.shape[1], device=DEVICE)
+
+    def batch() -> tuple[torch.Tensor]:
+        return (words[torch.randint_like(like[:, :1], len(words) - len(places)) + places],)
+
+    optimizer = torch.optim.AdamW(model.parameters(), 3e-4)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 0.05, total_iters=20)
+    for _ in range(options.steps):
+        loss(model, *batch()).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        schedule.step()
+        optimizer.zero_grad()
+    return loss, model, [batch() for _ in range(options.batches)]
+
+
+def in_pytorch(loss: Callable[..., Any], model: Any, batches: list[Any]) -> Iterator[Row]:
     v = torch.randn(sum(x.numel() for x in model.parameters()), device=DEVICE)
     for stage in ("first pass", "one vector"):
         _, seconds = _timed(lambda: sum(double_backward(loss, model, *x)(v) for x in batches))
         yield {"stage": stage, "seconds": seconds, "ms a batch": 1e3 * seconds / len(batches)}
 
 
-def _ours(
+def ours(
     options: argparse.Namespace, loss: Callable[..., Any], model: Any, batches: list[Any]
 ) -> Iterator[Row]:
     given = torch.utils.data.DataLoader(batches, None) if options.loader else batches  # type: ignore[arg-type]
@@ -53,14 +84,16 @@ def _ours(
         memory_limit=options.memory_limit,
     )
     finished(H.value)
-    yield {"stage": "built", "seconds": time.perf_counter() - start, "plan": repr(H.plan)}
+    built = {"seconds": time.perf_counter() - start, "loss": float(H.value), "plan": repr(H.plan)}
+    yield {"stage": "built"} | built
+    budget: dict[str, Any] = {"max_products": options.products, "progress": False}
     if "trace" in options.jobs:
-        found, seconds = _timed(lambda: hvp.trace(H, progress=False))
+        found, seconds = _timed(lambda: hvp.trace(H, **budget))
         errors = {"stderr": float(found.stderr), "data_stderr": float(found.data_stderr or 0)}
         outcome = {"value": float(found.value), "products": int(found.products)} | errors
         yield {"stage": "trace", "seconds": seconds} | outcome
     if "top-ten" in options.jobs:
-        top, seconds = _timed(lambda: hvp.eigsh(H, 10, progress=False))
+        top, seconds = _timed(lambda: hvp.eigsh(H, 10, **budget))
         outcome = {"values": top.values.tolist(), "products": int(top.products), "ok": bool(top.ok)}
         del top
         yield {"stage": "top ten", "seconds": seconds} | outcome
@@ -75,19 +108,23 @@ def _ours(
         yield {"stage": f"{width} vectors", "ms a batch and vector": each, "spread": spread}
 
 
-def main(arguments: list[str] | None = None) -> None:
+def read_options(arguments: list[str] | None) -> argparse.Namespace:
     parser = parser_with(__doc__)
     parser.add_argument("--batches", type=int, default=16)
+    parser.add_argument("--steps", type=int, default=200, help="of training")
+    parser.add_argument("--products", type=int, help="the most for a job")
     parser.add_argument("--loader", action="store_true", help="instead of a list")
     parser.add_argument("--memory-limit", default="56GiB")
     parser.add_argument("--repeats", type=int, default=2, help="of a pass, whose last is timed")
     jobs = ["passes", "trace", "top-ten"]
     parser.add_argument("--jobs", nargs="*", choices=jobs, default=jobs)
-    options = parser.parse_args(arguments)
-    loss, model, ids = problem_of(options)
-    batches = [(torch.randint_like(ids, model.config.vocab_size),) for _ in range(options.batches)]
-    is_ours = options.method != "pytorch"
-    rows = _ours(options, loss, model, batches) if is_ours else _in_pytorch(loss, model, batches)
+    return parser.parse_args(arguments)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    options = read_options(arguments)
+    problem, is_ours = trained_problem(options), options.method != "pytorch"
+    rows = ours(options, *problem) if is_ours else in_pytorch(*problem)
     for row in rows:
         print(json.dumps(row | {"gib": peak_gib() if is_ours else None}), flush=True)
 

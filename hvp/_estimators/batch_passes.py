@@ -17,7 +17,7 @@ from hvp._results.status import RUNNING, Status
 from hvp._runtime import notice, processes
 from hvp._runtime.caches import jit, light_jit
 from hvp._solvers.core import arguments, driver, identity, stored_format
-from hvp._solvers.core.driver import _require_traceable
+from hvp._solvers.core.driver import require_traceable
 from hvp._solvers.core.solver import when
 from hvp._solvers.core.watch import Watch, spans_processes
 
@@ -31,7 +31,7 @@ def run(method: Method, watch: Watch, A: Operator, inputs: Inputs) -> tuple[Esti
     exact = interface.exact(A) if method.has_exact else None
     with jax.debug_nans(False), jax.debug_infs(False), notice.wanted(watch.bar is not None):
         if arguments.is_traced((A, inputs)):
-            _require_traceable(A, watch.checkpoint)
+            require_traceable(A, watch.checkpoint)
             A, exact = interface.for_compiling(A), exact and interface.for_compiling(exact)
             state = _on_device(method, A, exact, inputs)
         else:

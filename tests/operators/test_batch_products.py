@@ -1,4 +1,4 @@
-"""A batch is linearized once for a block, kept if it fits, and multiplied cheaply if that is safe."""
+"""A batch is linearized once for a block, kept if it fits, and multiplied cheaply where safe."""
 
 import jax
 import jax.numpy as jnp

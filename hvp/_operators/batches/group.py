@@ -111,7 +111,9 @@ class Group:
         """A scan cannot leave a shortcut that fails, nor reach what the host keeps."""
 
         def advance(carry: Carry, row: Sequence[jax.Array]) -> tuple[Carry, PyTree]:
-            return step(carry, Term(row[0], row[1], self._batch(row[2:], is_exact).multiply))
+            batch = self._batch(row[2:], is_exact)
+            batch.linearized()  # here, and not inside some loop of the step's
+            return step(carry, Term(row[0], row[1], batch.multiply))
 
         numbers = jnp.arange(first, first + len(self.weights), dtype=np.int32)
         return jax.lax.scan(advance, start, (numbers, *self._columns()))

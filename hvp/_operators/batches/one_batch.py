@@ -70,14 +70,13 @@ class OneOfMany:
         assert self._value is not None
         return self._value
 
-    @property
-    def residuals(self) -> Residuals:
+    def linearized(self) -> Residuals:
         if self._residuals is None and self._linearization.plan.memory == "recompute":
             return stored(self._linearization, self._inputs, [], None)
         return self._residuals or self._linearize()
 
     def multiply(self, given: Vector, is_block: bool) -> Vector:
-        product, sizes = self.unchecked(given, is_block), self.residuals.sizes
+        product, sizes = self.unchecked(given, is_block), self.linearized().sizes
         if sizes is None or self._shortcut is None or self._shortcut.sizes is None:
             return product
         is_sound = _is_sound(product, sizes, self._shortcut.sizes)
@@ -90,7 +89,7 @@ class OneOfMany:
         return self.unchecked(given, is_block)
 
     def unchecked(self, given: Vector, is_block: bool) -> Vector:
-        linearization, residuals = self._linearization, self.residuals
+        linearization, residuals = self._linearization, self.linearized()
         each = linearization.each
         if residuals.sizes is not None:
             each = LinearPart(_float16(linearization).narrowing.multiply, True, None)
@@ -146,7 +145,7 @@ def try_shortcuts(
         verdict = _trial(linearization, inputs, zero_vector(space), float16, is_split)
         if shortcuts.must_narrow or processes.to_host(verdict.error) <= _MOST_ERROR:
             found = Shortcut(verdict.scales if float16 else None, None, verdict.error, is_split)
-            sizes = OneOfMany(linearization, inputs, shortcut=found).residuals.sizes
+            sizes = OneOfMany(linearization, inputs, shortcut=found).linearized().sizes
             return found if sizes is None else replace(found, sizes=_typical(sizes))
     return None
 
@@ -181,7 +180,7 @@ def _trial(
     def measure(z: Vector) -> list[jax.Array]:
         true = OneOfMany(linearization, inputs, is_exact=True)
         if half:
-            return half.narrowing.measure(*true.residuals.arrays, *z)
+            return half.narrowing.measure(*true.linearized().arrays, *z)
         return [to_device(np.zeros(0, np.float32)), *true.unchecked(z, False)]
 
     def cheap(scales: jax.Array, one: jax.Array, z: Vector) -> Vector:

@@ -57,7 +57,7 @@ def run(
     # A state holds NaN for what is not known yet. JAX's checks still see the outcome.
     with jax.debug_nans(False), jax.debug_infs(False), notice.wanted(watch.bar is not None):
         if is_traced((A, inputs, start, no_limit)):
-            _require_traceable(A, watch.checkpoint)
+            require_traceable(A, watch.checkpoint)
             exact = interface.exact(A) if solver.has_exact else None
             A, exact = interface.for_compiling(A), exact and interface.for_compiling(exact)
             state = _to_the_end(solver, A, exact, inputs, init(solver, inputs, start))
@@ -86,7 +86,7 @@ def _in_flight(A: Operator) -> int:
     return _IN_FLIGHT_WHEN_TIGHT if spare_vectors(A) < _PLENTY_OF_VECTORS else _VECTORS_IN_FLIGHT
 
 
-def _require_traceable(A: Operator, checkpoint: Checkpoint | None) -> None:
+def require_traceable(A: Operator, checkpoint: Checkpoint | None) -> None:
     if not A.traceable:
         raise TypeError(
             "This operator's products run on the host (A.traceable is False), so a solver "
