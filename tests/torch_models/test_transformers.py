@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import hvp
-from benchmarks import whole_jobs
+from benchmarks import data_sets, whole_jobs
 from tests.compiler.cases import in_blocks_of
 from tests.oracles import error, normal
 from tests.torch_models.reference import assert_translated, exact_product, products_of
@@ -138,6 +138,15 @@ def test_top_eigenvalue_of_real_weights(kind, name, batch):
     expected = scipy.sparse.linalg.eigsh(own, 1, which="LA", ncv=8, tol=1e-2, v0=start)[0]
     assert top.ok
     assert top.values[0] == pytest.approx(expected[0], rel=1e-3)
+
+
+@pytest.mark.system
+def test_the_benchmark_of_data_sets(capsys):
+    sizes = "--layers 1 --batch 1 --length 8 --batches 2 --steps 2 --loader --jobs passes"
+    for method in ("auto", "pytorch"):
+        data_sets.main(["narrow-llama", method, *sizes.split()])
+    stages = [json.loads(line)["stage"] for line in capsys.readouterr().out.splitlines()]
+    assert stages == ["built", "1 vectors", "8 vectors", "first pass", "one vector"]
 
 
 @pytest.mark.system
