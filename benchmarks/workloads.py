@@ -9,6 +9,7 @@ import optax
 
 from models import (
     bigconv,
+    experts,
     gpt,
     lenet,
     llama,
@@ -49,6 +50,7 @@ _PROBLEMS |= {
     "mobilenet": mobilenet.problem,
     "lstm": lstm.problem,
     "pinn": pinn.problem,
+    "experts": experts.problem,
 }
 _TINY_LLAMA = {"batch": 2, "length": 4, "vocabulary": 7, "width": 8, "layers": 2, "hidden": 6}
 _TINY |= {
@@ -58,6 +60,7 @@ _TINY |= {
     "mobilenet": {"batch": 3, "size": 8, "stem": 2, "blocks": ((3, 2),)},
     "lstm": {"batch": 2, "length": 5, "vocabulary": 7, "width": 4},
     "pinn": {"points": 5, "hidden": (4, 3)},
+    "experts": {"tokens": 12, "width": 4, "layers": 1, "experts": 3, "hidden": 5},
 }
 ARCHITECTURES = tuple(name for name in _PROBLEMS if name not in NAMES)
 

@@ -47,6 +47,8 @@ class Thresholds(NamedTuple):
     fewest_fused_scores: int = 2**23
     plain_matmul: Alignment = Alignment(multiplications=2**30, side=1, padded=256, multiple=32)
     batched_matmul: Alignment = Alignment(multiplications=2**26, side=16, padded=48, multiple=8)
+    # Copying an expert's matrix takes as long as multiplying so many rows by it.
+    rows_for_a_matrix: int = 256
     # cuDNN is fast from the first width, and this much faster again at the second.
     full_channels: int = 64
     most_channels: int = 128
@@ -84,6 +86,7 @@ _THRESHOLDS = {
     "cpu": Thresholds(
         fewest_equal_blocks=6,  # Four queued blocks made a product 40% slower, to save a second.
         least_queued_work=2**18,
+        rows_for_a_matrix=64,
         fewest_scanned_blocks=6,
         softmax_block_bytes=2**24,
         vector_block_bytes=2**28,

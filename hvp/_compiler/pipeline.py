@@ -18,6 +18,7 @@ from hvp._compiler.passes.loss import (
     convolution,
     cudnn,
     equal_blocks,
+    experts,
     fixed_rounding,
     inlining,
     pooling,
@@ -50,11 +51,15 @@ class Pass(NamedTuple):
     is_required: bool = False  # A product could be wrong without it, so its failure is an error.
 
 
+# It comes early, so that all that counts matmuls or maps over examples meets only plain ones.
+_EXPERTS = Pass("experts", experts.tile_experts)
+
 # These make the trace of the user's function flat, and fit to be differentiated twice.
 PREPARE = (
     Pass("flatten", inlining.flatten, is_required=True),
     Pass("cudnn", cudnn.write_out, is_required=True),
     Pass("widening", widening.widen_loss, is_required=True),
+    _EXPERTS,
 )
 
 # Neighbouring patterns are matched in one go, because each would hide the others' spellings.
@@ -83,7 +88,7 @@ LOSS = (
 )
 # KFAC must find a model's layers as they were written. Its criterion and influence need accuracy.
 AS_WRITTEN = (_MERGE, _ROUNDING)
-ACCURATE = (_MERGE, *_ACCURACY, _ROUNDING)
+ACCURATE = (_MERGE, _EXPERTS, *_ACCURACY, _ROUNDING)
 
 # The loss is now differentiated twice.
 PRODUCT = (

@@ -252,7 +252,8 @@ def test_an_operator_over_batches_has_its_own_class():
         assert type(kind.from_batches(*functions, w, batches)) is kind
 
 
-def test_blocks_of_an_operation_without_a_rule_for_vmap():
+def test_blocks_of_an_operation_without_a_rule_for_vmap(configure):
+    configure(off=frozenset({"experts"}))
     x, sizes = normal(0, 6, 2), np.int32([4, 2])
     H = hvp.Hessian(lambda w: jnp.sum(jax.lax.ragged_dot(x, w, sizes) ** 2) / 2, np.ones((2, 2, 1)))
     expected = np.zeros((4, 4))

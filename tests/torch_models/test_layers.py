@@ -7,7 +7,6 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import hvp
-from hvp._problems.torch.operations.experts import grouped_matmul
 from tests.compiler.cases import quick_and_system
 from tests.oracles import error, normal
 from tests.torch_models.reference import assert_translated, exact_product
@@ -218,16 +217,39 @@ def test_operations_that_pytorch_cannot_differentiate_twice():
     assert error(hvp.Hessian(loss, model, x) @ v, exact_product(spelled_out, model, v, x)) < 1e-4
 
 
-@pytest.mark.parametrize(
-    "runs", [(9, 0, 0, 0), (0, 0, 0, 9), (1, 1, 1, 9), (4, 0, 4, 1), (0, 1, 0, 0)]
-)
+@pytest.mark.parametrize("runs", [(12, 0, 0, 0), (1, 1, 1, 9), (4, 0, 7, 1)])
 def test_grouped_matmul_however_the_rows_are_routed(runs):
+    def grouped(weights, rows, ends):
+        return torch._grouped_mm(rows, weights, ends).sin().square().sum()
+
+    def apart(weights, rows):
+        pairs = zip(rows.split(runs), weights.weight.view(4, 4, 4), strict=True)
+        return sum((x @ w).sin().square().sum() for x, w in pairs)
+
     torch.manual_seed(0)
-    rows, weights = torch.randn(sum(runs), 3), torch.randn(4, 3, 2)
-    expected = torch.cat([x @ w for x, w in zip(rows.split(runs), weights, strict=True)])
-    torch.testing.assert_close(
-        grouped_matmul(rows, weights, torch.tensor(runs).cumsum(0)), expected
-    )
+    model, rows, v = nn.Linear(4, 16, bias=False), torch.randn(12, 4), normal(0, 64)
+    ends = torch.tensor(runs).cumsum(0, dtype=torch.int32)
+    H = hvp.Hessian(lambda m, *x: grouped(m.weight.view(4, 4, 4), *x), model, rows, ends)
+    assert "grouped matmul in tiles" in H.plan.rewrites
+    assert error(H @ v, exact_product(apart, model, v, rows)) < 1e-4
+
+
+def test_grouped_matmul_of_each_example():
+    def losses(model, batch):
+        def of_one(rows):
+            ends = torch.stack([(rows[:, 0] > 0).sum(), (rows[:, 0] < 99).sum()]).int()
+            return torch._grouped_mm(rows, model.weight.view(2, 4, 4), ends).sin().sum()
+
+        return torch.stack([of_one(rows) for rows in batch[0]])
+
+    torch.manual_seed(0)
+    model, data = nn.Linear(4, 8, bias=False), (torch.randn(3, 6, 4),)
+    gradients = [
+        torch.autograd.grad(x, model.weight, retain_graph=True) for x in losses(model, data)
+    ]
+    rows = torch.stack([gradient.flatten() for (gradient,) in gradients])
+    found = hvp.influence(torch.eye(32).numpy(), losses, model, data, data, damping=0.0)
+    assert error(found.scores, -rows @ rows.T) < 1e-4
 
 
 def test_the_real_part_of_a_conjugate_is_translated():

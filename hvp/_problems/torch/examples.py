@@ -17,6 +17,7 @@ import numpy as np
 import torch
 
 from hvp._compiler.frontend.written import Reading
+from hvp._compiler.passes.loss.experts import with_tiles
 from hvp._params import vectors as arithmetic
 from hvp._params.space import Space, Vector
 from hvp._problems.batches.batch import Batch
@@ -166,6 +167,7 @@ class TorchGradients:
             positions = {id(x): position for position, x in enumerate(tensors)}
             read = tuple(positions[id(given[place])] for place in recorded.data_places)
             fixed, has_tokens = self._fixed, self.has_tokens
+            has_experts = any(step.name == "_grouped_mm" for step in bound.translations[0].steps)
 
             def losses(params: PyTree, arrays: list[jax.Array]) -> jax.Array:
                 def of_one(example: list[jax.Array]) -> jax.Array:
@@ -173,7 +175,7 @@ class TorchGradients:
                     values = own.call(0, params, fixed)[0]
                     return values if has_tokens else values[0]
 
-                return jax.vmap(of_one)(arrays)
+                return jax.vmap(with_tiles(of_one) if has_experts else of_one)(arrays)
 
             key = recorded.program, read, tuple(repr(x.tolist()) for x in recorded.others)
             if key not in self._mapped:

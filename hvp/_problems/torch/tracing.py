@@ -16,7 +16,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from hvp._problems.torch.containers import Tensor
-from hvp._problems.torch.operations import decompositions
+from hvp._problems.torch.operations import ON_FAKE_TENSORS, decompositions
 from hvp._problems.torch.recording import Watcher, replaced
 
 
@@ -118,7 +118,8 @@ class _Tracer(Watcher):
         if key not in self._kinds:
             args, kwargs = replaced((given, named), Node, lambda x: x.kind.fake)
             with self._fakes:
-                self._kinds[key] = replaced(function(*args, **kwargs), torch.Tensor, Kind)
+                fake = ON_FAKE_TENSORS.get(function, function)(*args, **kwargs)
+                self._kinds[key] = replaced(fake, torch.Tensor, Kind)
         node.kind = self._kinds[key]
         return self._added(node)
 

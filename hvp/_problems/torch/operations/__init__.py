@@ -7,20 +7,22 @@ import torch
 
 from hvp._problems.torch.operations.activations import ACTIVATIONS
 from hvp._problems.torch.operations.backward import BACKWARD, PULLED_BACK
-from hvp._problems.torch.operations.experts import grouped_matmul
+from hvp._problems.torch.operations.experts import empty_grouped_matmul, grouped_matmul
 from hvp._problems.torch.operations.general import OPERATIONS
 from hvp._problems.torch.operations.layers import LAYERS
 from hvp._problems.torch.operations.loops import LOOPS
 from hvp._problems.torch.operations.plain import wide
 
-ATEN = OPERATIONS | LAYERS | ACTIVATIONS | BACKWARD | LOOPS
+ATEN = OPERATIONS | LAYERS | ACTIVATIONS | BACKWARD | LOOPS | {"_grouped_mm": grouped_matmul}
+
+ON_FAKE_TENSORS = {torch.ops.aten._grouped_mm.default: empty_grouped_matmul}
+"""What tells the type of a result, where the operation itself cannot."""
 
 
 @functools.cache
 def decompositions() -> dict[Any, Any]:
     table: list[tuple[Any, Any]] = list(torch._decomp.core_aten_decompositions().items())
     table = [*torch._decomp.get_decompositions(_ALSO_DECOMPOSED).items(), *table]
-    table += [(torch.ops.aten._grouped_mm.default, grouped_matmul)]
     means = torch.ops.aten.nll_loss_forward.default, torch.ops.aten.nll_loss2d_forward.default
     table += [(op, functools.partial(_with_exact_count, rule)) for op, rule in table if op in means]
     own = {*ATEN, *PULLED_BACK}
