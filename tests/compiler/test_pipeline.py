@@ -59,7 +59,12 @@ def layers(p, x):
     return jnp.mean(x**2)
 
 
+def experts(p, x):
+    return jnp.sum(jnp.sin(lax.ragged_dot(x, p["kernels"], np.int32([2, 4]))))
+
+
 NETWORKS = {
+    experts: (weights(0, kernels=(2, 3, 4)), normal(1, 6, 3)),
     layers: (weights(0, **dict.fromkeys("bdac", (4, 4))), normal(1, 3, 4)),
     images: (weights(0, kernel=(3, 2, 3, 3), scale=(1, 3, 1, 1)), normal(1, 2, 2, 4, 4)),
     dense: (weights(0, first=(5, 6), scale=(1, 6), bias=(1, 6), last=(6, 3)), normal(1, 32, 5)),
@@ -78,6 +83,7 @@ CASES = [
     (recurrence, "fast", {}, "checkpoints recurrences stacks"),
     (layers, "highest", ROLLED, "equal-blocks flat-stacks"),
     (layers, "highest", QUEUED, "block-calls between-blocks"),
+    (experts, "highest", {}, "experts"),
 ]
 
 
@@ -130,7 +136,7 @@ def test_the_environment_turns_passes_off_also_for_a_cached_loss(passes, is_on, 
 @pytest.mark.parametrize(
     ("passes", "message"),
     [
-        ("-softmux", "names softmux, but .* are checkpoints, .*attention"),
+        ("-softmux", "names softmux, but .* are .*checkpoints, .*attention"),
         ("-precision", "names precision, but"),
         ("softmax", "must be like -name,-other"),
     ],

@@ -234,6 +234,7 @@ def test_grouped_matmul_however_the_rows_are_routed(runs):
     assert error(H @ v, exact_product(apart, model, v, rows)) < 1e-4
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_grouped_matmul_of_each_example():
     def losses(model, batch):
         def of_one(rows):
