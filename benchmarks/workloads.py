@@ -11,12 +11,14 @@ from models import (
     bigconv,
     experts,
     gpt,
+    graph_network,
     lenet,
     llama,
     lstm,
     mobilenet,
     pinn,
     resnet,
+    state_space,
     trained_cnn,
     trained_gpt,
     unet,
@@ -51,6 +53,8 @@ _PROBLEMS |= {
     "lstm": lstm.problem,
     "pinn": pinn.problem,
     "experts": experts.problem,
+    "state-space": state_space.problem,
+    "graph": graph_network.problem,
 }
 _TINY_LLAMA = {"batch": 2, "length": 4, "vocabulary": 7, "width": 8, "layers": 2, "hidden": 6}
 _TINY |= {
@@ -61,6 +65,8 @@ _TINY |= {
     "lstm": {"batch": 2, "length": 5, "vocabulary": 7, "width": 4},
     "pinn": {"points": 5, "hidden": (4, 3)},
     "experts": {"tokens": 12, "width": 4, "layers": 1, "experts": 3, "hidden": 5},
+    "state-space": {"batch": 2, "length": 5, "vocabulary": 7, "width": 3, "layers": 1},
+    "graph": {"nodes": 5, "edges": 12, "width": 4, "rounds": 2},
 }
 ARCHITECTURES = tuple(name for name in _PROBLEMS if name not in NAMES)
 

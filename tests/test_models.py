@@ -25,7 +25,7 @@ SMALL_PROBLEMS = {
     "submodel": submodel.problem,
     **{
         name: partial(workloads.problem, name, tiny=True)
-        for name in ("llama", "vit", "unet", "mobilenet", "lstm", "pinn")
+        for name in ("llama", "vit", "unet", "mobilenet", "lstm", "pinn", "state-space", "graph")
     },
 }
 QUICK = ("lenet", "submodel")

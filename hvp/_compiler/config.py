@@ -54,6 +54,8 @@ class Thresholds(NamedTuple):
     most_channels: int = 128
     speed_at_most_channels: float = 1.4
     fewest_positions_to_widen: int = 2**17
+    # Launching more kernels costs more than a graph with fewer features on its edges can save.
+    fewest_edge_entries: int = 2**21
     # A smaller tensor saves nothing in float16.
     smallest_narrowed_factor: int = 2**16  # entries
     smallest_narrowed_depthwise: int = 2**22

@@ -17,6 +17,7 @@ from hvp._compiler.passes.loss import (
     channel_scale,
     convolution,
     cudnn,
+    edges,
     equal_blocks,
     experts,
     fixed_rounding,
@@ -41,7 +42,7 @@ from hvp._compiler.passes.product import (
     stacks,
     transposes,
 )
-from hvp._compiler.passes.stage import between_blocks, column_sums, float16, order
+from hvp._compiler.passes.stage import between_blocks, column_sums, depthwise, float16, order
 
 
 class Pass(NamedTuple):
@@ -81,6 +82,7 @@ LOSS = (
     *_ACCURACY,
     # A moved scale needs the kernel's gradient, which a product by itself never computes.
     Pass("channel-scale", Patterns(channel_scale.RULES), lambda c: c.is_kept),
+    Pass("edges", Patterns(edges.RULES)),
     _ROUNDING,  # It would hide an attention's scores from the patterns.
     Pass("alignment", alignment.align_matmuls, lambda c: c.is_gpu),
     Pass("convolution", convolution.reshape_convolutions),  # Its patches are aligned already.
@@ -113,7 +115,10 @@ ORDER = (
     Pass("between-blocks", between_blocks.hand_over_the_least),
     Pass("order", order.hold_to_order),
 )
-BACKEND = (Pass("column-sums", column_sums.set_apart, lambda c: c.is_gpu),)
+BACKEND = (
+    Pass("column-sums", column_sums.set_apart, lambda c: c.is_gpu),
+    Pass("depthwise", depthwise.write_as_sums, lambda c: c.is_gpu),
+)
 
 _ALL = PREPARE + LOSS + PRODUCT + LOOPS + SPLIT + FLOAT16 + ORDER + BACKEND
 OPTIONAL = tuple(step.name for step in _ALL if not step.is_required)

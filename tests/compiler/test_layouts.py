@@ -109,7 +109,7 @@ def test_a_channels_first_network_keeps_its_activations_with_channels_last(case)
     assert len(misplaced) <= (network is one_at_a_time), stored
 
 
-@pytest.mark.parametrize("groups", [1, 2, 40])
+@pytest.mark.parametrize("groups", [1, 2, 20])
 def test_an_image_that_is_padded_at_one_end_is_stored_so(groups):
     params = weights(0, gain=(1, 1, 1, 40), kernel=(3, 3, 40 // groups, 40))
 

@@ -63,7 +63,18 @@ def experts(p, x):
     return jnp.sum(jnp.sin(lax.ragged_dot(x, p["kernels"], np.int32([2, 4]))))
 
 
+def depthwise(p, x):
+    y = lax.conv_general_dilated(x, p["kernel"], (1,), "SAME", feature_group_count=2)
+    return jnp.sum(jnp.sin(y))
+
+
+def edges(p, x):
+    return jnp.sum(jnp.sin(x[np.int32([0, 2, 1, 1, 0, 2])] @ p["kernel"]))
+
+
 NETWORKS = {
+    depthwise: (weights(0, kernel=(2, 1, 3)), normal(1, 2, 2, 6)),
+    edges: (weights(0, kernel=(4, 4)), normal(1, 3, 4)),
     experts: (weights(0, kernels=(2, 3, 4)), normal(1, 6, 3)),
     layers: (weights(0, **dict.fromkeys("bdac", (4, 4))), normal(1, 3, 4)),
     images: (weights(0, kernel=(3, 2, 3, 3), scale=(1, 3, 1, 1)), normal(1, 2, 2, 4, 4)),
@@ -84,6 +95,8 @@ CASES = [
     (layers, "highest", ROLLED, "equal-blocks flat-stacks"),
     (layers, "highest", QUEUED, "block-calls between-blocks"),
     (experts, "highest", {}, "experts"),
+    (depthwise, "highest", {}, "depthwise"),
+    (edges, "highest", {"fewest_edge_entries": 1}, "edges"),
 ]
 
 

@@ -93,6 +93,8 @@ OTHERS = [
     ("channel scale", lambda x, w, s: convolve(x, w) * s, [IMAGES, KERNEL, (8,)]),
     ("cuDNN's layout", channels_first, [(8, 128, 8, 8), (128, 128, 3, 3)]),
     ("channels last", channels_first, [(8, 128, 8, 8), (128, 128, 3, 3)]),
+    ("depthwise", lambda x, w: convolve(x, w, feature_group_count=8), [IMAGES, (3, 3, 1, 8)]),
+    ("gathered rows", lambda x, w: x[np.arange(2**15) % 9] @ w, [(9, 64), (64, 64)]),
     ("aligned", jnp.matmul, [(2048, 1025), (1025, 1025)]),
     ("out of recurrences", recurrence, [(20, 4, 6), (6, 6)]),
 ]

@@ -19,9 +19,10 @@ from jax import lax
 
 from hvp._compiler.config import Target, Thresholds
 from hvp._compiler.ir.graph import Atom, Equation, Graph
-from hvp._compiler.ir.interpreter import Value
+from hvp._compiler.ir.interpreter import Value, bind
 from hvp._compiler.passes.context import Context
 from hvp._compiler.passes.loss.substitution import EachEquation, require_same_type
+from hvp._compiler.passes.stage.depthwise import is_summed
 
 _COST_OF_MOVING = 1.08
 _MOST_PATCH_ENTRIES = 256
@@ -120,6 +121,8 @@ def _reshaped(
     is_gpu, rank = target.platform == "gpu", len(window)
     phases, extents = params["lhs_dilation"], conv.extents
     is_transposed, is_grouped = max(phases, default=1) > 1, conv.groups > 1
+    if is_gpu and is_summed(equation, target):
+        return _with_channels_last(conv, equation), "depthwise conv kept with channels last"
     if is_transposed and is_grouped:
         return None
     for axis in reversed(range(rank)):
@@ -154,6 +157,21 @@ def _reshaped(
     how = [f"in {_times(phases)} phases"] * is_transposed
     how += [f"folded by {_times(factors)}"] * (max(factors) > 1) + ["as patches"] * uses_patches
     return run, f"conv {_times(window)} {inputs}→{outputs} {', '.join(how)}" if how else None
+
+
+def _with_channels_last(conv: _Convolution, equation: Equation) -> _Run:
+    """Shifted sums take any padding and spacing, so only the layout changes."""
+    last, out_axes = conv.image.ndim - 1, equation.params["dimension_numbers"].out_spec
+    image_axes, kernel_axes = (0, last, *range(1, last)), (last, last - 1, *range(last - 1))
+    numbers = lax.ConvDimensionNumbers(image_axes, kernel_axes, image_axes)
+
+    def run(bias: jax.Array | None = None) -> jax.Array:
+        (result,) = bind(equation, [conv.image, conv.kernel], dimension_numbers=numbers)
+        if bias is not None:
+            result = result + lax.expand_dims(bias.ravel(), range(last))
+        return lax.transpose(result, np.argsort((out_axes[0], *out_axes[2:], out_axes[1])).tolist())
+
+    return run
 
 
 def _times(numbers: Sequence[int]) -> str:
