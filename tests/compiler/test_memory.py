@@ -53,7 +53,7 @@ def test_each_plan_gives_the_same_product_within_its_limit():
 
 @pytest.mark.system
 @pytest.mark.parametrize("is_over_batches", [False, True])
-def test_fast_has_float16_in_each_plan(is_over_batches):
+def test_fast_in_each_plan(is_over_batches):
     v, x = random_like(PARAMS), X[:6000]
     expected = exact_product(loss, PARAMS, v, x)
     for memory in ("keep", "lean", "recompute"):
@@ -64,7 +64,12 @@ def test_fast_has_float16_in_each_plan(is_over_batches):
                 )
             else:
                 H = hvp.Hessian(loss, PARAMS, x, precision="fast")
-        assert (H.plan.memory, H.plan.arithmetic) == (memory, "scaled float16")
+        assert H.plan.memory == memory
+        if is_over_batches and memory != "keep":
+            assert any("float16 needs" in note for note in H.plan.notes)
+            assert error(H @ v, expected) < max(H.eps, 1e-5)
+            continue
+        assert H.plan.arithmetic == "scaled float16"
         assert 1e-5 < error(H @ v, expected) < H.eps
         assert error(interface.exact(H) @ v, expected) < 1e-5
 

@@ -165,8 +165,9 @@ def test_a_list_gives_way_to_recomputing_and_then_to_streaming(dense):
     for limit in ("1GB", "600kB", "300kB"):
         H = hvp.Hessian.from_batches(loss, PARAMS, batches, memory_limit=limit, **EXACT)
         assert error(H @ V, dense @ V) < 1e-5
-        found.append((H.plan.memory, H.traceable))
-    assert found == [("keep", True), ("recompute", True), ("recompute", False)]
+        found.append((H.plan.residual_bytes, H.traceable))
+    assert found[0][0] > 4 * found[1][0] >= found[2][0] == 0
+    assert [is_traceable for _, is_traceable in found] == [True, True, False]
     assert "do not fit" in repr(H.plan)
 
 

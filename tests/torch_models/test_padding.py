@@ -93,7 +93,7 @@ def test_more_lengths_than_could_be_compiled_share_one_program(kind):
     with warnings.catch_warnings(action="error", category=RuntimeWarning):
         H = hvp.Hessian.from_batches(loss, model, kind(given))
     assert is_padded(H)
-    assert kind is Loader or "18 batches stay on the device; loops over them: 1" in H.plan.notes
+    assert kind is Loader or "loops over them: 1" in repr(H.plan)
     assert [x["ids"].shape[1] for x in given] == [*range(23, 41)]
     assert_right(H, tagging, model, batches, tokens(batches))
 

@@ -140,8 +140,8 @@ class Group:
         )
 
     def for_compiling(self) -> Self:
-        """With only what a scan reads."""
-        bare = replace(self, given_weights=None, shortcut=None, listed=[])
+        """With only what products read."""
+        bare = replace(self, given_weights=None)
         return bare if self.stacks is None else replace(bare, before=[], stacked=[], after=[])
 
     def enter(self, ledger: Ledger) -> None:
