@@ -48,6 +48,8 @@ def _on_device(method: Method, A: Operator, exact: Operator | None, inputs: Inpu
             return (step.status == RUNNING) & ~step.wants_exact
 
         def advance(state: State) -> State:
+            afresh = functools.partial(method.afresh, inputs)
+            state = when(method.review(inputs, state).wants_signs, afresh, state)
             if method.capacity:
                 deflate = functools.partial(_deflate, method, A, inputs)
                 state = when(method.review(inputs, state).wants_subspace, deflate, state)
@@ -84,6 +86,8 @@ def _from_host(method: Method, A: Operator, exact: Operator, inputs: Inputs, wat
         B = exact if is_exact else A
         if step.wants_exact:
             state = _begin_exactly(method, inputs, state.products, 0)
+        elif step.wants_signs:
+            state = _afresh(method, inputs, state)
         elif step.wants_subspace:
             part = checkpoint and checkpoint.part("exact" if is_exact else "own")
             state = _deflate(method, B, inputs, state, part)
@@ -132,6 +136,7 @@ def _resumed(method: Method, A: Operator, inputs: Inputs, checkpoint: Checkpoint
 # The unused inputs tell this program which devices it runs on.
 _begin = light_jit(Method.begin, static_argnums=(0, 2), keep_unused=True)
 _begin_exactly = light_jit(Method.begin_exactly, static_argnums=(0, 3))
+_afresh = light_jit(Method.afresh, static_argnums=0, donate_argnums=2)
 _deflated = light_jit(Method.deflated, static_argnums=0, donate_argnums=2)
 _review = light_jit(Method.review, static_argnums=0)
 _finish = light_jit(Method.finish, static_argnums=0)

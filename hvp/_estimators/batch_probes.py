@@ -4,8 +4,9 @@
 cancel. Each batch gets at least two probes in a pass. Their scatter is the probes' noise alone,
 however the batches differ, and a loader may group the examples anew for the next pass.
 
-The first pass shows how many probes the goal takes. If they are many, a subspace is taken out as
-in `probing`, and the probes begin again with what remains.
+The first pass shows how many probes the goal takes. Its entries are uneven, since a term that
+couples two of them would hide from a few signs. If it takes many, they begin again as signs, which
+are more accurate. If it still does, a subspace is taken out as in `probing`.
 """
 
 import collections
@@ -57,11 +58,12 @@ class Tally(NamedTuple):
     total: Vector
     lost: Vector  # to rounding in the total, as in Kahan's summation
     error: Vector  # the total's standard error
-    # This is the root of the sum of the entries' variances. It shows which blocks matter even
+    # This is the root of the sum of the entries' squares. It shows which blocks matter even
     # where a sum's few samples happen to agree. For single entries it is the error, and left out.
     energy: Vector
     concentration: Vector  # Σ (a block's share of the energy²)², which is 1/blocks if all are equal
     drawn: jax.Array  # the number of the next probe
+    has_signs: jax.Array
 
 
 class State(NamedTuple):
@@ -85,6 +87,7 @@ class Next(NamedTuple):
     products: jax.Array
     blocks: jax.Array  # for each batch in the next pass
     wants_exact: jax.Array
+    wants_signs: jax.Array
     wants_subspace: jax.Array
 
 
@@ -101,20 +104,31 @@ class Method:
         zeros, zero, count = self.sums.zeros(), jnp.zeros((), self.sums.space.dtype), jnp.int32(0)
         energy = () if self.sums.detail == "entry" else zeros
         # The subspace draws its vectors from the low numbers.
-        tally = Tally(zeros, zeros, zeros, energy, zeros, jnp.int32(arguments.MOST_PRODUCTS))
+        first, has_signs = jnp.int32(arguments.MOST_PRODUCTS), jnp.bool_(not energy)
+        tally = Tally(zeros, zeros, zeros, energy, zeros, first, has_signs)
         basis, no = vectors.zeros(self.sums.space, rows), jnp.bool_(False)
         return State(tally, basis, zeros, zero, Spread(zero, zero, zero), count, count, no, no)
+
+    def probes(self, seed: Array, tally: Tally) -> Vector:
+        if self.sums.detail == "entry":
+            return draws.sign_block(self.sums.space, seed, tally.drawn, self.width)
+        uneven = draws.uneven_block(self.sums.space, seed, tally.drawn, self.width)
+        return tuple(jnp.where(tally.has_signs, jnp.sign(x), x) for x in uneven)
+
+    def afresh(self, inputs: Inputs, state: State) -> State:
+        """Without its probes, and with signs from now on."""
+        tally = self.begin(inputs, 0).tally
+        tally = tally._replace(drawn=state.tally.drawn, has_signs=jnp.bool_(True))
+        return state._replace(tally=tally, probes=jnp.int32(0))
 
     def begin_exactly(self, inputs: Inputs, products: jax.Array, rows: int) -> State:
         return self.begin(inputs, rows)._replace(products=products, is_exact=jnp.bool_(True))
 
     def deflated(self, inputs: Inputs, state: State, subspace: probing.Subspace) -> State:
-        return state._replace(
-            tally=self.begin(inputs, 0).tally._replace(drawn=state.tally.drawn),
+        return self.afresh(inputs, state)._replace(
             basis=subspace.basis,
             known=subspace.known,
             magnitude=subspace.magnitude,
-            probes=jnp.int32(0),
             products=state.products + subspace.products,
             is_deflated=jnp.bool_(True),
         )
@@ -144,14 +158,17 @@ class Method:
             (is_spent, Status.MAX_PRODUCTS),
         )
         is_long = ~is_fresh & ~state.is_deflated & (wanted > _MOST_IN_A_PASS)
+        wants_signs = is_long & ~state.tally.has_signs & (left >= _FEWEST_TO_DEFLATE_WITH)
         is_long &= (left >= _FEWEST_TO_DEFLATE_WITH) & (self.capacity > 0)
         is_long &= ~are_within(stderr, noise)  # Signs alone read a diagonal matrix exactly.
         missing = (self.sums.detail != "entry") * _FEWEST_BEFORE_DEFLATING - state.probes
-        wanted = jnp.where(is_fresh, 0, jnp.where(is_long, missing, wanted))
+        # Signs can stop the run only once each batch has had many, or a subspace is out.
+        at_first = jnp.where(state.tally.has_signs & ~state.is_deflated, missing, 0)
+        wanted = jnp.where(is_fresh, at_first, jnp.where(is_long, missing, wanted))
         most = jnp.minimum(left, _MOST_IN_A_PASS) // self.width
         blocks = jnp.clip(-(-wanted // self.width), 1, most)
-        wants_subspace = is_long & (missing <= 0) & ~wants_exact
-        return Next(status, state.products, blocks, wants_exact, wants_subspace)
+        wants_subspace = is_long & (missing <= 0) & ~wants_exact & ~wants_signs
+        return Next(status, state.products, blocks, wants_exact, wants_signs, wants_subspace)
 
     def _estimate(self, inputs: Inputs, state: State) -> tuple[Vector, Vector, Vector, Vector]:
         """The values, their errors, the products' noise, and the errors' degrees of freedom."""
@@ -204,7 +221,7 @@ def one_pass(method: Method, A: Operator, inputs: Inputs, state: State, blocks: 
 
     def step(tally: Tally, term: Term) -> tuple[Tally, Any]:
         def add(_: Any, carry: tuple[Tally, Any]) -> tuple[Tally, Any]:
-            block = _draw(method, inputs.seed, carry[0].drawn, state.basis)
+            block = _draw(method, inputs.seed, carry[0], state.basis)
             product = term.multiply(block, True)
             return _absorb(method, *carry, term.weight, product, inputs.seed, state.basis)
 
@@ -229,9 +246,8 @@ def one_pass(method: Method, A: Operator, inputs: Inputs, state: State, blocks: 
 
 
 @functools.partial(light_jit, static_argnums=0)
-def _draw(method: Method, seed: Array, first: jax.Array, basis: Vector) -> Vector:
-    signs = draws.sign_block(method.sums.space, seed, first, method.width)
-    return method.sums.space.constrain(vectors.project_out(signs, basis))
+def _draw(method: Method, seed: Array, tally: Tally, basis: Vector) -> Vector:
+    return method.sums.space.constrain(vectors.project_out(method.probes(seed, tally), basis))
 
 
 @functools.partial(light_jit, static_argnums=0, donate_argnums=1)
@@ -246,11 +262,11 @@ def _absorb(
 ) -> tuple[Tally, tuple[jax.Array, jax.Array]]:
     """`row` has the batch's own sum of samples, and its error. Only a trace has a use for it."""
     sums, width = method.sums, method.width
-    signs = draws.sign_block(sums.space, seed, tally.drawn, width)
+    probes = method.probes(seed, tally)
     # Under jit a batch without weight cannot be left out beforehand, and its mean may be NaN.
     product = tuple(jnp.where(weight == 0, 0, x) for x in vectors.project_out(product, basis))
     unit = jnp.stack([jnp.abs(x).max(initial=0) for x in product]).max()
-    entries = vectors.divide(vectors.multiply(signs, product), unit)
+    entries = vectors.divide(vectors.multiply(probes, product), unit)
     samples = jax.vmap(sums.of)(entries)
 
     def variances(block: Vector) -> Vector:
@@ -258,7 +274,8 @@ def _absorb(
 
     total = tuple(unit * x.sum(axis=0) for x in samples)
     error = tuple(unit * jnp.sqrt(x) for x in variances(samples))
-    energy = tuple(weight * unit * jnp.sqrt(x) for x in sums.of(variances(entries)))
+    squares = tuple(jnp.sum(x**2, axis=0) for x in entries)
+    energy = tuple(weight * unit * jnp.sqrt(x) for x in sums.of(squares))
     row = row[0] + total[0].sum(), jnp.hypot(row[1], error[0].sum())
 
     added = vectors.add(tally.lost, weight, total)
@@ -272,6 +289,7 @@ def _absorb(
         new_energy if tally.energy else (),
         tuple(x * (1 - s) ** 2 + s**2 for x, s in zip(tally.concentration, shares, strict=True)),
         tally.drawn + width,
+        tally.has_signs,
     ), row
 
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from hvp._params import vectors
 from hvp._params.space import Space, Vector
 from hvp._runtime.types import Array
 
@@ -37,6 +38,16 @@ def sign_block(space: Space, seed: Array, first: int | jax.Array, count: int) ->
     return jax.vmap(lambda draw: signs(space, seed, draw))(
         first + jnp.arange(count, dtype=jnp.int32)
     )
+
+
+def uneven_block(space: Space, seed: Array, first: int | jax.Array, count: int) -> Vector:
+    """Vectors as long as those of signs, whose entries are uniform and so never cancel exactly."""
+
+    def one(draw: jax.Array) -> Vector:
+        vector = _sample(_uniform, space, seed, draw)
+        return vectors.scale(math.sqrt(space.size) / vectors.norm(vector), vector)
+
+    return jax.vmap(one)(first + jnp.arange(count, dtype=jnp.int32))
 
 
 def _sample(law: Law, space: Space, seed: Array, draw: int | jax.Array) -> Vector:
@@ -87,10 +98,13 @@ def _hash(words: jax.Array, bits: jax.Array) -> jax.Array:
     return bits ^ (bits >> 16)
 
 
+def _uniform(bits: jax.Array) -> jax.Array:
+    """The middles of 2²³ equal steps across (−1, 1)."""
+    return ((bits >> 9).astype(np.float32) + 0.5) * 2.0**-22 - 1
+
+
 def gaussian(bits: jax.Array) -> jax.Array:
-    # The middles of 2²³ equal steps across (−1, 1).
-    uniform = ((bits >> 9).astype(np.float32) + 0.5) * 2.0**-22 - 1
-    return math.sqrt(2) * jax.lax.erf_inv(uniform)
+    return math.sqrt(2) * jax.lax.erf_inv(_uniform(bits))
 
 
 def sign(bits: jax.Array) -> jax.Array:

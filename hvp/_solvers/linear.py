@@ -19,6 +19,7 @@ from hvp._params.forms import ArrayForm, Form, Template
 from hvp._params.space import Space, Vector
 from hvp._results.base import Result
 from hvp._results.status import Status, warn
+from hvp._runtime.checksums import checksum
 from hvp._runtime.noise import rounding_noise
 from hvp._runtime.types import Array, Key, PyTree, Scalar
 from hvp._solvers.core import arguments, derivatives
@@ -113,6 +114,10 @@ def solution(
         is_sampled = saved.get("is_sampled")
     if isinstance(preconditioner, Sampled):
         preconditioner, cost = preconditioner if is_sampled else (None, None)
+    sample = is_same_sample = None
+    if is_sampled and watch.checkpoint:
+        sample = np.array(sum(map(checksum, jax.tree.leaves(preconditioner))) % 2**32, np.uint32)
+        is_same_sample = np.array(sample == saved.get("sample"))
     inputs = Inputs(
         b=b,
         damping=damping,
@@ -124,6 +129,8 @@ def solution(
         radius=radius,
         preconditioner=preconditioner,
         sample_cost=cost,
+        sample=sample,
+        is_same_sample=is_same_sample,
     )
     remedy = "pass fewer right-hand sides at once" if columns else "choose fewer entries with wrt"
     interface.reserve(A, method.work_vectors * (columns or 1), method.name, remedy)

@@ -38,6 +38,9 @@ class Inputs(NamedTuple):
     radius: Array | None
     preconditioner: Operator | None
     sample_cost: Array | None = None  # in products, if the preconditioner is the solve's own
+    # Its checksum if there is a checkpoint, and whether that holds the same.
+    sample: Array | None = None
+    is_same_sample: Array | None = None
 
     @property
     def given_preconditioner(self) -> Operator | None:
@@ -276,9 +279,9 @@ class LinearSolver(Solver[Inputs, State]):
         """A column that converged while others went on may have done so to a looser tol."""
         columns = state.columns
         is_loose = (columns.status == Status.CONVERGED) & (columns.residual > inputs.tol)
-        # The saved recurrences may be those of another sample's preconditioner.
-        starts_afresh = (columns.status == RUNNING) & bool(self.is_sampled)
-        return _with_reopened(state, is_loose | starts_afresh)
+        if inputs.is_same_sample is not None:  # The recurrences suit only their own preconditioner.
+            is_loose |= (columns.status == RUNNING) & ~inputs.is_same_sample
+        return _with_reopened(state, is_loose)
 
     def checked_again(self, inputs: Inputs, state: State, product: Vector) -> State:
         def true_residual(b: Vector, column: Column, product: Vector) -> jax.Array:

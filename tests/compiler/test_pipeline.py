@@ -1,5 +1,6 @@
 """Each optional pass can be turned off, and the switches show which pass did what."""
 
+import collections
 import functools
 from dataclasses import replace
 
@@ -101,7 +102,20 @@ CASES = [
 
 
 def test_the_cases_cover_every_optional_pass():
-    assert sorted(name for case in CASES for name in case[3].split()) == sorted(pipeline.OPTIONAL)
+    covered = [name for case in CASES for name in case[3].split()]
+    assert sorted([*covered, "split-precision"]) == sorted(pipeline.OPTIONAL)
+
+
+@pytest.mark.usefixtures("gpu_rewrites")
+def test_products_over_batches_are_right_without_split_precision(configure):
+    configure(least_work_in_a_batch=0, least_work_in_a_pass=0, fewest_split_multiplications=0)
+    (params, x), values = NETWORKS[dense], []
+    v = random_like(params)
+    for off in ({"float16"}, {"float16", "split-precision"}):
+        configure(off=frozenset(off))
+        H = hvp.Hessian.from_batches(dense, params, collections.deque([x]))
+        values.append(error(H @ v, exact_product(dense, params, v, x)))
+    assert values[1] < values[0] < bound("mixed", 1e-4)
 
 
 def each_pass_off():

@@ -56,6 +56,15 @@ def assert_calibrated(values, stderrs, truth):
     assert abs(errors.mean()) <= 3 * errors.std() / np.sqrt(count)
 
 
+@pytest.mark.usefixtures("long_products")
+@pytest.mark.parametrize("direction", [[1, -1], [1, 0]])
+def test_a_term_of_few_entries_in_one_batch_cannot_hide(direction):
+    rows = np.tile(ROWS, (2, 4, 1))
+    rows[5, 0] = np.pad(direction, (0, N - 2)) * np.sqrt(np.sum(rows**2) / 2)
+    runs = over_keys(hvp.trace, of_rows(list(rows)), count=40, rtol=5e-2)
+    assert (abs(runs.value - np.sum(rows**2) / (64 * 16)) < 4 * runs.stderr).all()
+
+
 @pytest.mark.parametrize("shuffles", [False, True])
 def test_one_percent_takes_three_passes_with_the_one_that_builds(shuffles):
     loader, truth = Counted(data_sets.batches(), shuffles), np.trace(data_sets.dense())
@@ -89,7 +98,7 @@ def of_two_sizes():
         (data_sets.batches, 0.05, 150),
         (by_class, 0.08, 150),
         (of_two_sizes, 0.1, 100),
-        pytest.param(data_sets.batches, 0.01, 150, marks=system),
+        pytest.param(data_sets.batches, 0.01, 150, marks=[system, pytest.mark.slow]),
     ],
 )
 def test_two_errors_cover_the_trace_and_its_parts(batches, rtol, count):

@@ -113,7 +113,7 @@ def test_batches_that_another_batchs_scales_do_not_suit(deliver, size, is_in_the
         return normalized(params, (batch[0] + batch[2], batch[1]))
 
     batches = [(x, y, np.zeros_like(x)) for x, y in batches_of(5)]
-    # A list's trial takes the batch in the middle, and a loader's the last of these five.
+    # Of equal weights, a list's trial takes the one in the middle, and a loader's the last here.
     for place in (2, 4) if is_in_the_trial else (0, 1):
         x, y, zeros = batches[place]
         batches[place] = (np.float32(size) * x, y, zeros) if size else (zeros, y, x)
@@ -176,6 +176,38 @@ def test_a_linearization_that_rounding_would_spoil_stays_true():
         H = hvp.Hessian.from_batches(function, PARAMS, Counted(batches))
         assert ("linearized again in split precision" in repr(H.plan)) == is_split
         assert error(matrix_of(H), dense_hessian(function, PARAMS, joined(batches))) < H.eps
+
+
+@DELIVERIES
+def test_a_huge_batch_of_tiny_weight_does_not_set_the_scales(deliver):
+    def loss(params, batch):
+        return jnp.mean(batch[2][:, None] * (batch[0] @ params["first"]) ** 2)
+
+    factors = np.float32([1, 1, 1e8, 1, 1e8])
+    batches = [(*x, np.full(16, y)) for x, y in zip(batches_of(5), factors, strict=True)]
+    options = {"weight": lambda batch: 1 / batch[2][0], "precision": "fast"}
+    H = hvp.Hessian.from_batches(loss, PARAMS, deliver(batches), **options)
+    terms = (dense_hessian(loss, PARAMS, x) / y for x, y in zip(batches, factors, strict=True))
+    assert error(matrix_of(H), sum(terms) / 3) < H.eps
+
+
+@pytest.mark.usefixtures("as_a_large_job")
+def test_split_precision_is_told_from_a_loss_that_changes():
+    w, inputs = normal(0, 32, 16), [30 * normal(i, 32, 32) for i in range(1, 5)]
+    loader = Counted([(x, x @ w) for x in inputs], shuffles=True)
+    H = hvp.Hessian.from_batches(lambda w, xy: jnp.mean((xy[0] @ w - xy[1]) ** 2), w, loader)
+    x = np.concatenate(inputs)
+    for _ in range(2):
+        assert error(H @ w, x.T @ x @ w / (64 * 16)) < H.eps
+    assert loader.passes == 4
+
+    def centered(w, xy):
+        return jnp.mean(((xy[0] - xy[0].mean(0, keepdims=True)) @ w) ** 2) ** 8
+
+    H = hvp.Hessian.from_batches(centered, w / 150, loader)
+    assert "split precision" in repr(H.plan)
+    with pytest.raises(ValueError, match="The loss changed between passes"):
+        H @ w
 
 
 @pytest.mark.usefixtures("as_a_large_job")

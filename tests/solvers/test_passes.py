@@ -1,5 +1,6 @@
 """Over batches, all of a solver's vectors advance in each pass, and the bar shows the passes."""
 
+import functools
 import re
 from dataclasses import replace
 
@@ -149,6 +150,15 @@ def test_a_solve_resumes_whatever_became_of_its_sample(
 
     begin(lambda: solve(is_sampled[0], checkpoint_every=12), saves)
     assert_solves(solve(is_sampled[1]), b)
+
+
+def test_a_solve_with_the_same_sample_resumes_bit_for_bit(counted, saves, tmp_path, monkeypatch):
+    _, H, b = counted
+    monkeypatch.setattr(sample_preconditioner, "_FEWEST_BATCHES", 1)
+    solve = functools.partial(hvp.minres, H, b, damping=DAMPING)
+    begin(lambda: solve(checkpoint=tmp_path, checkpoint_every=12), saves)
+    resumed, unbroken = solve(checkpoint=tmp_path), solve()
+    assert (resumed.products, (resumed.x == unbroken.x).all()) == (unbroken.products, True)
 
 
 @pytest.fixture

@@ -92,8 +92,10 @@ class Resident(OverBatches):
             return None
         plain, sizes = [(x.linearization, None) for x, _ in shapes], [len(x) for _, x in shapes]
         is_kept = _kept(plain, sizes, space.vector_bytes)[0] == sizes
-        middle = map(to_device, send(members[len(members) // 2]).arrays)
-        inputs = [*prepared.before, *middle, *prepared.after]
+        # One of little weight could be far larger than the sum, which its scales would then lose.
+        middle = len(members) // 2
+        heaviest = max([*members[middle:], *members[:middle]], key=lambda x: float(x.weight))
+        inputs = [*prepared.before, *map(to_device, send(heaviest).arrays), *prepared.after]
         return try_shortcuts(linearization, inputs, space, is_kept)
 
     @property

@@ -34,6 +34,8 @@ from hvp._runtime.xla import is_traced
 
 _IN_FLIGHT = 2  # batches; the next one is loaded and sent while the device works on these
 _SAMPLES_IN_LIMIT = 32
+# Of the mean. A lighter batch could be far larger than the sum, which its scales would then lose.
+_LEAST_TRIAL_WEIGHT = 0.25
 
 
 class Sent(NamedTuple):
@@ -59,6 +61,7 @@ class Passes:
         self.problem, self._options = problem, options
         self._prepared: dict[Hashable, Prepared] = {}  # by signature
         self.first: Tally | None = None
+        self._in_split_precision: Tally | None = None  # if that gives another loss
         self.first_values: list[float] = []  # the losses of the batches in the first pass
         self.order: list[int] = []  # the checksums of the batches in the last pass
         self.keeps_order, self.sample = True, Reservoir[Sent]()
@@ -70,10 +73,15 @@ class Passes:
         return self.first.weight if self.problem.is_mean else 1.0
 
     @property
+    def mean_weight(self) -> float:
+        assert self.first is not None
+        return self.first.weight / len(self.first_values)
+
+    @property
     def linearizations(self) -> list[Linearization]:
         return list(dict.fromkeys(x.linearization for x in self._prepared.values()))
 
-    def turns(self) -> Iterator[_Turn]:
+    def turns(self, takes_shortcuts: bool = False) -> Iterator[_Turn]:
         """One pass. At its end it raises if the data were not those of the first."""
         weights, digests, running = list[float](), [], collections.deque[Vector]()
         batches = map(self._send, self.problem.read())
@@ -95,6 +103,14 @@ class Passes:
             self.first, self.first_values = tally, values
         noise = max(linearization.plan.eps for linearization in self.linearizations)
         is_whole = not self.problem.batches.left_out
+        if takes_shortcuts and any(x and x.is_split for x in self.shortcuts.values()):
+            known = filter(None, (self.first, self._in_split_precision))
+            if not any(x.has_loss_of(tally, noise) for x in known):
+                # Near a loss of zero, rounding is as good a reason as a change. A true pass tells.
+                for batch, losses, _ in self.turns():
+                    losses.append(OneOfMany(batch.linearization, batch.inputs).value)
+                self._in_split_precision = tally
+            tally = replace(tally, value=self.first.value)
         self.first.require_same(tally, noise, self.problem.is_mean, is_whole)
         self.keeps_order &= order == (self.order or order)
         self.order = order
@@ -170,9 +186,13 @@ class Streamed(OverBatches):
             del once
             counts[batch.linearization] += 1
             passes.sample.offer(number, batch, passes.sampled(batch.size))
-        for _, (inputs, _, linearization, *_) in passes.sample.first(MOST_SAMPLED):
-            shortcuts, is_new = linearization.shortcuts, linearization not in passes.shortcuts
-            if is_new and shortcuts and shortcuts.are_worth_trying(counts[linearization]):
+        sample = (batch for _, batch in passes.sample.first(MOST_SAMPLED))
+        least = _LEAST_TRIAL_WEIGHT * passes.mean_weight
+        for inputs, weight, linearization, *_ in sorted(sample, key=lambda x: -x.weight):
+            shortcuts = linearization.shortcuts
+            if linearization in passes.shortcuts or not shortcuts or weight < least:
+                continue
+            if shortcuts.are_worth_trying(counts[linearization]):
                 passes.shortcuts[linearization] = try_shortcuts(linearization, inputs, space, False)
         ways = [(x, passes.shortcuts.get(x)) for x in passes.linearizations]
         note = f"{len(passes.order)} batches are streamed from the host for each product{why}"
@@ -189,7 +209,7 @@ class Streamed(OverBatches):
     def terms(self, sample: int | None = None) -> Iterator[Term]:
         passes = self._passes
         if sample is None:
-            turns: Iterable[tuple[int, _Turn]] = enumerate(passes.turns())
+            turns: Iterable[tuple[int, _Turn]] = enumerate(passes.turns(not self.is_exact))
         else:
             turns = ((i, _Turn(x, [], lambda: None)) for i, x in passes.sample.first(sample))
         for number, (batch, values, load_next) in turns:

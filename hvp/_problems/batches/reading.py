@@ -235,6 +235,11 @@ class Tally:
         terms = [weight * value for weight, value in zip(weights, values, strict=True)]
         return cls(math.fsum(weights), sum(checksums) % 2**32, sum(terms), sum(map(abs, terms)))
 
+    def has_loss_of(self, now: "Tally", noise: float) -> bool:
+        """A loss that is not finite counts as the same, and is reported elsewhere."""
+        most = max(1e-5, noise) * self.magnitude + 1e-7 * self.weight
+        return not abs(now.value - self.value) > most
+
     def require_same(self, now: "Tally", noise: float, is_mean: bool, is_whole: bool) -> None:
         """`noise` is the relative error of a loss. A pass `is_whole` unless it left batches out.
 
@@ -254,7 +259,7 @@ class Tally:
             )
         if is_whole and now.checksum != self.checksum:
             raise ValueError(f"The data of batches changed between passes. {fix}")
-        if abs(now.value - self.value) > max(1e-5, noise) * self.magnitude + 1e-7 * self.weight:
+        if not self.has_loss_of(now, noise):
             divisor = self.weight if is_mean else 1.0
             raise ValueError(
                 f"The loss changed between passes over batches, from {self.value / divisor:g} to "

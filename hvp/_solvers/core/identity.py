@@ -136,7 +136,8 @@ def resume(checkpoint: Checkpoint, saved: Identity, A: Operator) -> None:
 def _difference(saved: Identity, now: Identity, A: Operator) -> str | None:
     """The first thing that differs, in words."""
     for name in {**now["options"], **saved["options"]}:
-        if name in saved["sketches"] or name in now["sketches"]:
+        # A loader that shuffles gives another sample, which a solve copes with.
+        if name in saved["sketches"] or name in now["sketches"] or name == "sample":
             continue
         was, present = saved["options"].get(name), now["options"].get(name)
         if was != present and not _asks_for_more(name, was, present):

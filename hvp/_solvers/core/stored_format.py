@@ -53,7 +53,8 @@ def _linear(recurrence: Names) -> Format:
     return Format(
         _within("columns-", "columns.", column) | _same("steps products done is_exact"),
         _same("columns is_sampled"),
-        _same("b damping tol eps max_products radius") | {"preconditioner": "given_preconditioner"},
+        _same("b damping tol eps max_products radius sample")
+        | {"preconditioner": "given_preconditioner"},
     )
 
 
