@@ -16,7 +16,7 @@ comma := ,
 EXTRAS := dev$(if $(CUDA),$(comma)$(CUDA))
 INSTALLED := $(VENV)/installed-$(or $(CUDA),cpu)
 
-.PHONY: demo test test-system test-optimized lint benchmark setup
+.PHONY: demo test test-system test-optimized lint docs benchmark setup
 
 demo: setup
 	$(BIN)/hvp spectrum models/demo.py --out out/demo $(ARGS)
@@ -39,6 +39,9 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+docs: setup
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs out/site $(ARGS)
 
 benchmark: setup
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -68,3 +68,14 @@ def test_blocks_share_names_and_fail_at_their_own_line(tmp_path, monkeypatch):
     with pytest.raises(ZeroDivisionError) as raised:
         run_page(page, monkeypatch)
     assert raised.traceback[-1].lineno + 1 == 9
+
+
+def test_the_readmes_links_lead_to_headings():
+    """Building the site checks those of the manual."""
+    prose = re.sub(r"```.*?```", "", (ROOT / "README.md").read_text("utf-8"), flags=re.DOTALL)
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]+)#?([^)]*)\)", prose):
+        assert (ROOT / file).exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", (ROOT / file).read_text("utf-8"), re.MULTILINE)
+            anchors = [re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings]
+            assert anchor in anchors, file

@@ -25,7 +25,7 @@ from hvp._solvers.core.watch import read_watch
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
 class LanczosResult(Result):
-    """The tridiagonal matrix VᵀAV: `alpha` on its diagonal and `beta` beside it."""
+    """The tridiagonal matrix VᵀAV: `alpha` (steps,) on its diagonal, and `beta` beside it."""
 
     _kind = "lanczos"
     _special = ("_block", "_space")

@@ -30,15 +30,15 @@ _MAX_PRODUCTS = 100
 class NewtonCGState(NamedTuple):
     """What the last update did, and what the next one starts from."""
 
-    radius: jax.Array  # for the next update
-    accepted: jax.Array  # if not, the update was zero
-    status: jax.Array  # why the search for the step ended
-    products: jax.Array
-    trials: jax.Array  # the points at which the loss was tried
-    value: jax.Array  # the loss after the update; infinite at first, as optax expects
-    grad: PyTree  # its gradient, zero outside wrt
-    steepest: jax.Array  # the largest norm of a gradient so far
-    step: jax.Array  # the updates so far
+    radius: jax.Array  #: for the next update
+    accepted: jax.Array  #: if not, the update was zero
+    status: jax.Array  #: why the search for the step ended
+    products: jax.Array  #: in the last update
+    trials: jax.Array  #: the points at which the loss was tried
+    value: jax.Array  #: the loss after the update; infinite at first, as optax expects
+    grad: PyTree  #: its gradient, zero outside wrt
+    steepest: jax.Array  #: the largest norm of a gradient so far
+    step: jax.Array  #: the updates so far
 
 
 def newton_cg(

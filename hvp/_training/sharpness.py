@@ -35,15 +35,15 @@ if TYPE_CHECKING:
 class SharpnessState(NamedTuple):
     """The last measurement, which was of the parameters that update `measured_at` was given."""
 
-    values: jax.Array  # (k,), descending; NaN until measured
-    residuals: jax.Array
-    converged: jax.Array
-    verified: jax.Array  # whether a search from a random start found nothing larger
-    products: jax.Array
-    measured_at: jax.Array  # counted from 0; -1 until measured
-    step: jax.Array  # the updates so far
-    vectors: tuple[PyTree, ...]  # k trees like params, with None for the leaves that do not count
-    second_moment: PyTree  # Adam's, or None
+    values: jax.Array  #: (k,), descending; NaN until measured
+    residuals: jax.Array  #: (k,)
+    converged: jax.Array  #: (k,)
+    verified: jax.Array  #: whether a search from a random start found nothing larger
+    products: jax.Array  #: in that measurement
+    measured_at: jax.Array  #: counted from 0; -1 until measured
+    step: jax.Array  #: the updates so far
+    vectors: tuple[PyTree, ...]  #: k trees like params, with None for the leaves that do not count
+    second_moment: PyTree  #: Adam's, or None
 
 
 def track_sharpness(
