@@ -120,6 +120,21 @@ def test_layers_in_a_scan():
     assert not checked_convolutions(loss, params)
 
 
+def test_a_product_can_be_transposed():
+    loss, params = layer((3,))
+    v, H = jnp.asarray(normal(3, flat(params).size)), hvp.Hessian(loss, params, precision="highest")
+    assert error(jax.linear_transpose(lambda v: H @ v, v)(v)[0], H @ v) < 1e-5
+
+
+def test_a_convolution_without_spatial_axes():
+    def loss(w, x):
+        return jnp.sin(lax.conv_general_dilated(x, w, (), [], feature_group_count=3)).sum()
+
+    w, x = normal(0, 3, 1), normal(1, 2, 3)
+    expected = -(x**2 * np.sin(x * w.T)).sum(0)
+    assert error(hvp.Hessian(loss, w, x) @ jnp.ones(3), expected) < 1e-3
+
+
 def test_a_product_can_be_differentiated():
     loss, params = layer((3,))
     v = normal(3, flat(params).size)

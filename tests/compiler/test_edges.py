@@ -66,6 +66,11 @@ def summed(messages, index=TARGETS, **options):
     return jax.ops.segment_sum(messages, index, NODES, **options)
 
 
+def mean_of_messages(p):
+    degrees = summed(jnp.ones((EDGES, 1), p["w"].dtype), TARGETS % 3)
+    return jnp.where(degrees > 0, summed(p["edges"] @ p["w"], TARGETS % 3) / degrees, 0)
+
+
 GATHERED = {
     "index": lambda p: p["x"][SOURCES] @ p["w"],
     "negative index": lambda p: p["x"][-1 - SOURCES] @ p["w"],
@@ -83,6 +88,7 @@ SUMMED = {
     "dropped edges": lambda p: summed(p["edges"] @ p["w"] + p["b"][None], PADDED),
     "clipped": lambda p: summed(p["edges"] @ p["w"] + p["b"][None], PADDED, mode="clip"),
     "onto the nodes": lambda p: p["x"].at[TARGETS].add(p["edges"] @ p["w"]),
+    "mean with a node of no edge": mean_of_messages,
     "of gathered rows": lambda p: summed(p["x"][SOURCES] @ p["w"]),
 }
 LEFT = {

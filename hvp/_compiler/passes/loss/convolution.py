@@ -107,6 +107,8 @@ def _reshaped(
         return None
     if not jnp.issubdtype(out.dtype, jnp.floating) or out.dtype != kernel.array.dtype:
         return None
+    if len(out_axes) == 2:  # It has no spatial axis.
+        return None
     conv = _Convolution(
         lax.transpose(image.array, (image_axes[0], *image_axes[2:], image_axes[1])),
         lax.transpose(kernel.array, (*kernel_axes[2:], kernel_axes[1], kernel_axes[0])),

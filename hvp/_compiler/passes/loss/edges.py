@@ -86,11 +86,12 @@ def _sum_of_matmul(search: Search, scatter: Equation) -> Substitute | None:
             return bind(scatter, [zeros, values[index], rows])[0]
 
         rows, weight = (values[atom] for atom in matmul.invars)
-        result = values[base] + bind(matmul, [summed(rows), weight])[0]
-        if bias is None:
-            return result
+        (total,) = bind(matmul, [summed(rows), weight])
         counts = summed(jnp.ones((len(rows), 1), rows.dtype))
-        return result + counts * values[bias.atom][:1]
+        if bias is not None:
+            total += counts * values[bias.atom][:1]
+        # The cotangent of a node with no edge may be NaN, which must not reach the weight's.
+        return values[base] + jnp.where(counts > 0, total, 0)
 
     description = "matmul of summed rows done after the sum"
     return Substitute(description, compute, covers=(search.view(messages),))

@@ -19,6 +19,7 @@ from hvp._compiler.ir.graph import Atom, Equation, Graph, Operand, is_real, size
 from hvp._compiler.ir.interpreter import Value, arrays_of
 from hvp._compiler.ir.primitives import ARITHMETIC
 from hvp._compiler.passes.context import Context
+from hvp._compiler.passes.stage.joint_sums import sum_together
 
 # With more taps, a kernel that also does other arithmetic runs out of registers.
 _FEW_TAPS = 9
@@ -181,7 +182,7 @@ def _correlated(image: jax.Array, cotangent: jax.Array, axes: Sequence[_Axis]) -
     views, sums = _windows(image, axes, splits_last=True), []
     for taps in np.array_split(range(len(views)), -(-len(views) // _MOST_SUMS_AT_ONCE)):
         some = [terms(views[tap]) for tap in taps]
-        sums += lax.reduce(some, [zero] * len(some), lambda x, y: [*map(lax.add, x, y)], (0, 2))
+        sums += sum_together(some, (0, 2))
     total = lax.concatenate(lax.optimization_barrier(sums), 1).sum(0)
     return total.reshape(len(views), -1, image.shape[-1]).swapaxes(0, 1)
 
