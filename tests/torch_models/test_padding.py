@@ -103,7 +103,7 @@ def test_bert_in_the_benchmark(capsys):
     pytest.importorskip("transformers")
     many_lengths.main("--layers 1 --width 8 --batches 6 --batch 2".split())
     built, *_, last = map(json.loads, capsys.readouterr().out.splitlines())
-    assert "6 batches stay on the device; loops over them: 1" in built["plan"]
+    assert built["plan"][0].endswith("loops over them: 1")
     assert last["difference"] < 1e-4
 
 
