@@ -112,6 +112,18 @@ def test_fast_is_right_at_any_scale():
     assert error(hvp.hvp(loss, PARAMS, v, 1.0, precision="fast"), dense @ v) < H.eps
 
 
+def test_fast_gives_the_gradient_of_a_wide_head_in_float32():
+    def loss(head, x):
+        return jax.nn.logsumexp(x @ head, axis=1).sum()
+
+    head, x = normal(0, 4, 2**14), normal(1, 2, 4)
+    H, v = hvp.Hessian(loss, head, x, precision="fast"), random_like(head)
+    steps = H._source._linear_part.program.graph.walk()
+    results = (x.outvars[0].aval for x in steps if x.primitive.name == "dot_general")
+    assert {(x.size, x.dtype.name) for x in results} == {(2**15, "float16"), (2**16, "float32")}
+    assert error(H @ v, exact_product(loss, head, v, x)) < 1.5e-3
+
+
 def test_fast_accepts_hessians_of_rank_one():
     def loss(w, x):
         return jnp.sum((x @ w) ** 2) / 2

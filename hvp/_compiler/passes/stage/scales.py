@@ -13,6 +13,7 @@ from hvp._compiler.config import Thresholds
 from hvp._compiler.ir.graph import Atom, Equation, size_of, variables
 from hvp._compiler.ir.primitives import MATMULS, VIEWS, viewed
 
+_VOCABULARY = 2**14  # the least axis that is taken for one
 _HEADROOM = 3  # bits, for the residuals of other batches
 
 
@@ -75,6 +76,11 @@ def find_sites(equations: Sequence[Equation], tangents: set[Atom], tuned: Thresh
             root_of[var] = root
         return roots.setdefault(root, len(roots))
 
+    multiplied: set[Atom] = set()  # all that leads to a matmul
+    for equation in reversed(equations):
+        if equation.primitive.name in MATMULS or not multiplied.isdisjoint(equation.outvars):
+            multiplied.update(variables(equation.invars))
+
     matmuls: dict[Atom, int] = {}
     operands, has_half_result, factors = [], [], set()
     for equation in equations:
@@ -90,7 +96,10 @@ def find_sites(equations: Sequence[Equation], tangents: set[Atom], tuned: Thresh
             operands.append(tuple(map(place, inputs)))
             # cuDNN cannot write float32 from float16. A matmul can, and does if that is cheap.
             is_small = size_of(out) < min(map(size_of, inputs))
-            has_half_result.append(name != "dot_general" or not is_small)
+            # A float16 result would lower the scale of a wide softmax's tangent. Its many tiny
+            # entries have one sign, and add up to a large error once they underflow.
+            is_head = out not in multiplied and max(out.aval.shape, default=0) >= _VOCABULARY
+            has_half_result.append(name != "dot_general" or not (is_small or is_head))
         elif name == "mul" and not tangents.issuperset(inputs):
             (residual,) = (var for var in inputs if var not in tangents)
             origin = producers.get(residual)
@@ -135,7 +144,7 @@ def _in_scope(scaling: Scaling, scope: Scope, largest: jax.Array) -> jax.Array:
 
     # A tensor's level is the exponent of its largest float16 entry under the probe. A typical unit
     # vector stays √n below that, and what is left up to 2¹⁶ covers a probe that is small by chance.
-    top = min(max(half_log_size + 2, 6), 12)
+    top = min(max(half_log_size + 2, 6), 13 + scaling.is_shared)
     ceiling = np.where(is_tangent, top, 15 - _HEADROOM * scaling.is_shared).astype(np.float32)
     lift = np.where(is_tangent, half_log_size, 0).astype(np.float32)
     # A float16 result must fit too, which limits the sum of its operands' levels.
