@@ -19,14 +19,12 @@ from hvp._runtime.caches import jit, light_jit
 from hvp._solvers.core import arguments, driver, identity, stored_format
 from hvp._solvers.core.driver import require_traceable
 from hvp._solvers.core.solver import when
-from hvp._solvers.core.watch import Watch, spans_processes
+from hvp._solvers.core.watch import Watch
 
 
 def run(method: Method, watch: Watch, A: Operator, inputs: Inputs) -> tuple[Estimate, jax.Array]:
     """The estimate, and the error of its total that comes from sampling the data."""
-    if spans_processes(A):
-        for name, value in identity.arguments_of(A, inputs, None).items():
-            processes.require_same(jax.tree.leaves(value), identity.shown(name))
+    driver.require_same_in_all_processes(A, inputs, None)
     inputs = arguments.on_device(inputs, method.sums.space)
     exact = interface.exact(A) if method.has_exact else None
     with jax.debug_nans(False), jax.debug_infs(False), notice.wanted(watch.bar is not None):

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from hvp._params.space import Vector
+from hvp._params.vectors import row
 from hvp._runtime.caches import light_jit
 
 Multiply = Callable[[Vector], Vector]
@@ -29,6 +30,9 @@ def for_each(
         except NotImplementedError:
             pass  # some operation, such as `ragged_dot`, has no rule for `vmap`
     return jax.lax.map(multiply, given)
+
+
+row_of = light_jit(row)
 
 
 @light_jit

@@ -37,6 +37,11 @@ def is_run_by_host(A: Products) -> bool:
     return not A.traceable or (_batches_of(A).is_compiled and is_top_level())
 
 
+def is_quick_on_the_host(A: Products) -> bool:
+    """Whether a loop on the host loses nothing against one on the device."""
+    return is_top_level() and (is_run_by_host(A) or A._traits().is_own_program)
+
+
 def fold(A: Products, step: Step[Carry], start: Carry) -> tuple[Carry, PyTree]:
     """One pass over the data, like `lax.scan` of `step(carry, term)` over the batches.
 
@@ -47,7 +52,7 @@ def fold(A: Products, step: Step[Carry], start: Carry) -> tuple[Carry, PyTree]:
     def of_whole(carry: Carry, term: Term) -> tuple[Carry, PyTree]:
         whole = _replaced(A, lambda x: _OneBatch(x._space, term.multiply, batches.total_weight))
         weight = _times(1 / batches.total_weight, term.weight)
-        return step(carry, Term(term.number, weight, whole._apply))
+        return step(carry, Term(weight, whole._apply))
 
     return batches.fold(of_whole, start)
 

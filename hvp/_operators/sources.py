@@ -278,9 +278,9 @@ class Hosted(Source):
         return self._host.total_weight
 
     def terms(self, sample: int | None = None) -> Iterator[Term]:
-        for number, (weight, multiply) in enumerate(self.host.terms(sample)):
-            turn, share = map(to_device, (np.int32(number), np.array(weight, self.space.dtype)))
-            yield Term(turn, share, functools.partial(blocks.for_each, multiply, traceable=False))
+        for weight, multiply in self.host.terms(sample):
+            share = to_device(np.array(weight, self.space.dtype))
+            yield Term(share, functools.partial(blocks.for_each, multiply, traceable=False))
             del multiply
 
     def fold(self, step: Step[Carry], start: Carry) -> tuple[Carry, PyTree]:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from hvp._operators.blocks import row_of
 from hvp._params import vectors
 from hvp._params.space import Space, Vector, jit_on_mesh
 from hvp._problems.batches.feeding import stack
@@ -23,7 +24,6 @@ _LARGE_VECTOR_BYTES = 2**24  # A block of such vectors is not copied for each ba
 
 
 class Term(NamedTuple):
-    number: jax.Array  # its place in this pass
     weight: jax.Array
     # It takes a vector or a block, and whether it is a block. All calls share one linearization.
     multiply: Callable[[Vector, bool], Vector]
@@ -75,7 +75,9 @@ def weighted_product(fold: Fold, space: Space, given: Vector, is_block: bool) ->
 
     def add_by_rows(total: Vector, term: Term) -> tuple[Vector, None]:
         for place in jax.device_put(list(np.arange(len(given[0]), dtype=np.int32))):
-            total = _add_to_row(total, place, term.weight, term.multiply(_row(given, place), False))
+            total = _add_to_row(
+                total, place, term.weight, term.multiply(row_of(given, place), False)
+            )
         return total, None
 
     is_large = is_block and is_top_level() and space.vector_bytes >= _LARGE_VECTOR_BYTES
@@ -95,5 +97,4 @@ def _add_to_row(block: Vector, place: jax.Array, weight: jax.Array, term: Vector
     return vectors.set_row(block, place, add_weighted(vectors.row(block, place), weight, term))
 
 
-_row = light_jit(vectors.row)
 _zeros_like = jit_on_mesh(lambda space, v: space.constrain(tuple(map(jnp.zeros_like, v))))

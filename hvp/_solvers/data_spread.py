@@ -11,21 +11,15 @@ import numpy as np
 
 from hvp._operators import by_batch, interface
 from hvp._operators.base import Operator
-from hvp._operators.blocks import quadratics
+from hvp._operators.blocks import quadratics, row_of
 from hvp._operators.terms import Term
 from hvp._params import vectors
 from hvp._results.status import Status
 from hvp._runtime import processes
 from hvp._runtime.caches import jit, light_jit
 from hvp._runtime.types import Array
-from hvp._runtime.xla import is_top_level
 from hvp._solvers.core import arguments
 from hvp._solvers.thick_restart import Eigenpairs
-
-
-def _goes_batch_by_batch(A: Operator) -> bool:
-    """Whether a loop on the host loses nothing against one on the device."""
-    return is_top_level() and (by_batch.is_run_by_host(A) or interface.traits_of(A).is_own_program)
 
 
 def stderr(values: Any, weights: Any) -> Any:
@@ -41,7 +35,7 @@ def stderr(values: Any, weights: Any) -> Any:
 def completed(A: Operator, outcome: Eigenpairs, budget: Array) -> Eigenpairs:
     """With one more pass for the errors that are not known yet. They are NaN if it is too dear."""
     space = interface.space_of(A)
-    if not _goes_batch_by_batch(A):
+    if not by_batch.is_quick_on_the_host(A):
         budget = arguments.on_device(budget, space)
         found = _on_device(interface.for_compiling(A), outcome, budget)
         return outcome._replace(data_stderr=found[0], products=found[1])
@@ -54,7 +48,7 @@ def completed(A: Operator, outcome: Eigenpairs, budget: Array) -> Eigenpairs:
         indices = arguments.on_device(list(missing.astype(np.int32)), space)
 
         def measure(_: None, term: Term) -> tuple[None, Any]:
-            rows = (_row(outcome.block, i) for i in indices)
+            rows = (row_of(outcome.block, i) for i in indices)
             return None, (term.weight, [_dot(x, term.multiply(x, False)) for x in rows])
 
         weights, columns = processes.to_host(by_batch.fold(A, measure, None)[1])
@@ -84,5 +78,4 @@ def _measured(A: Operator, outcome: Eigenpairs, budget: jax.Array) -> tuple[jax.
 
 
 _on_device = jit(_measured)
-_row = light_jit(vectors.row)
 _dot = light_jit(vectors.dot)

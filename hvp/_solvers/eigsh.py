@@ -27,9 +27,9 @@ from hvp._solvers import data_spread
 from hvp._solvers.block_passes import saving
 from hvp._solvers.block_passes.solver import BlockPasses, pays
 from hvp._solvers.certification import CertifiedRestart
-from hvp._solvers.core import arguments, derivatives, identity, in_place
-from hvp._solvers.core.driver import run
-from hvp._solvers.core.watch import Watch, read_watch, sized_as_before, spans_processes
+from hvp._solvers.core import arguments, derivatives, in_place
+from hvp._solvers.core.driver import require_same_in_all_processes, run
+from hvp._solvers.core.watch import Watch, read_watch, sized_as_before
 from hvp._solvers.distinct_values import MOST_STEPS, DistinctValues
 from hvp._solvers.ritz import WHICH
 from hvp._solvers.thick_restart import Eigenpairs, Inputs, ThickRestart, rows_kept
@@ -292,9 +292,7 @@ def _in_blocks(
     passes: BlockPasses, start: Vector | None, lanczos: Callable[..., Eigenpairs]
 ) -> Eigenpairs:
     A, inputs, (bar, checkpoint) = passes.A, passes.inputs, passes.watch
-    if spans_processes(A):
-        for name, value in identity.arguments_of(A, inputs, start).items():
-            processes.require_same(jax.tree.leaves(value), identity.shown(name))
+    require_same_in_all_processes(A, inputs, start)
     found = passes.run(start)
     if isinstance(found, Eigenpairs):
         return found

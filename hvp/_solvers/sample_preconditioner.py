@@ -33,7 +33,7 @@ def from_sample(
     if count < _FEWEST_BATCHES or not is_top_level() or arguments.is_traced((A, damping)):
         return None
     # A short pass on the device costs less than compiling this.
-    is_slow = by_batch.is_run_by_host(A) or interface.traits_of(A).is_own_program
+    is_slow = by_batch.is_quick_on_the_host(A)
     # Without damping the system may be singular, and a preconditioner would change its solution.
     is_damped = arguments.fetch(damping)[0] > 0
     if not (is_slow and is_damped and (max_products or _LEAST_BUDGET) >= _LEAST_BUDGET):

@@ -27,9 +27,8 @@ class Shortcuts:
     is_timed: bool
 
     def are_worth_trying(self, batches: int) -> bool:
-        context = self.split.context
-        is_large = batches * self.work >= context.target.tuned.least_work_in_a_pass
-        return is_large or context.precision == "fast"
+        least = self.split.context.target.tuned.least_work_in_a_pass
+        return self.must_narrow or batches * self.work >= least
 
     @property
     def must_narrow(self) -> bool:

@@ -12,15 +12,15 @@ import numpy as np
 from hvp._compiler.plan.linearization import Linearization
 from hvp._compiler.plan.stages import Keeping
 from hvp._operators.batches.one_batch import OneOfMany, Residuals, Shortcut, stored
+from hvp._operators.blocks import row_of
 from hvp._operators.terms import QUEUED_BATCHES, Carry, Step, Term, add_weighted
-from hvp._params import vectors
 from hvp._params.space import Space, Vector
 from hvp._problems.batches.batch import Batch
 from hvp._problems.batches.feeding import stack
 from hvp._problems.batches.problem import Prepared
 from hvp._problems.contents import Ledger
 from hvp._runtime import processes
-from hvp._runtime.caches import jit, light_jit
+from hvp._runtime.caches import jit
 from hvp._runtime.checksums import Condensed, checksums
 from hvp._runtime.types import PyTree
 
@@ -78,7 +78,7 @@ class Group:
         varying, total = self.keeping_of(self.linearization, self.shortcut).varying, None
         listed, losses = list[Residuals](), []
         for turn in range(len(self.weights)):
-            weight, *batch = _row((self.weights, *self.stacked), jax.device_put(np.int32(turn)))
+            weight, *batch = row_of((self.weights, *self.stacked), jax.device_put(np.int32(turn)))
             inputs = [*self.before, *batch, *self.after]
             _, value, gradient, computed = self.linearization.run_once(inputs, pieces)
             losses.append(value)
@@ -96,27 +96,23 @@ class Group:
         return replace(self, listed=listed), stack(losses), total
 
     def inputs(self, turn: int) -> list[jax.Array]:
-        batch = _row(tuple(self.stacked), jax.device_put(np.int32(turn)))
+        batch = row_of(tuple(self.stacked), jax.device_put(np.int32(turn)))
         return [*self.before, *batch, *self.after]
 
-    def term(self, number: int, turn: int, is_exact: bool) -> Term:
-        index, place = jax.device_put([np.int32(number), np.int32(turn)])
-        weight, *row = _row(self._columns(), place)
+    def term(self, turn: int, is_exact: bool) -> Term:
+        weight, *row = row_of(self._columns(), jax.device_put(np.int32(turn)))
         kept = self.listed[turn] if self.listed else None
-        return Term(index, weight, self._batch(row, is_exact, self.shortcut, kept).multiply)
+        return Term(weight, self._batch(row, is_exact, self.shortcut, kept).multiply)
 
-    def scan(
-        self, step: Step[Carry], start: Carry, first: int, is_exact: bool
-    ) -> tuple[Carry, PyTree]:
+    def scan(self, step: Step[Carry], start: Carry, is_exact: bool) -> tuple[Carry, PyTree]:
         """A scan cannot leave a shortcut that fails, nor reach what the host keeps."""
 
         def advance(carry: Carry, row: Sequence[jax.Array]) -> tuple[Carry, PyTree]:
-            batch = self._batch(row[2:], is_exact)
+            batch = self._batch(row[1:], is_exact)
             batch.linearized()  # here, and not inside some loop of the step's
-            return step(carry, Term(row[0], row[1], batch.multiply))
+            return step(carry, Term(row[0], batch.multiply))
 
-        numbers = jnp.arange(first, first + len(self.weights), dtype=np.int32)
-        return jax.lax.scan(advance, start, (numbers, *self._columns()))
+        return jax.lax.scan(advance, start, self._columns())
 
     def _columns(self) -> Vector:
         """The weights, and then the residuals that vary, or else the batches."""
@@ -196,5 +192,4 @@ def _merge(flags: Sequence[bool], flagged: Iterable[Any], others: Iterable[Any])
     return [next(sources[flag]) for flag in flags]
 
 
-_row = light_jit(vectors.row)
 _linearize_all = jit(_scan_once, static_argnums=(1, 2))

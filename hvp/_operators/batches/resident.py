@@ -3,7 +3,6 @@
 As many batches as fit keep their linearization, and the others are linearized again in each pass.
 """
 
-import itertools
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Self
@@ -17,7 +16,7 @@ from hvp._compiler.plan.linearization import Linearization
 from hvp._compiler.plan.stages import Keeping
 from hvp._operators.batches.group import Group
 from hvp._operators.batches.one_batch import Shortcut, try_shortcuts
-from hvp._operators.batches.source import OverBatches
+from hvp._operators.batches.source import BatchSource
 from hvp._operators.kronecker.squares import Visit
 from hvp._operators.sources import keeps_inputs
 from hvp._operators.terms import Carry, Step, Term
@@ -39,7 +38,7 @@ _BLOCK_SOLVER_VECTORS = 96  # and for some, since passes that are few save more 
 _Shape = tuple[Prepared, list[Batch]]
 
 
-class Resident(OverBatches):
+class Resident(BatchSource):
     keeps_order = True
     # Outside the pytree lie a mark of the original, and the losses with their batches' numbers.
     __slots__ = ("_inputs", "_values")
@@ -106,15 +105,15 @@ class Resident(OverBatches):
         listed = list(enumerate((x, turn) for x in self._groups for turn in range(len(x.weights))))
         if sample is not None:
             listed = sorted(listed, key=lambda x: rank_of(x[0]))[: min(sample, MOST_SAMPLED)]
-        for number, (group, turn) in listed:
-            yield group.term(number, turn, self.is_exact)
+        for _, (group, turn) in listed:
+            yield group.term(turn, self.is_exact)
 
     def fold(self, step: Step[Carry], start: Carry) -> tuple[Carry, PyTree]:
         if is_top_level():
             return super().fold(step, start)
-        firsts, rows = itertools.accumulate((len(x.weights) for x in self._groups), initial=0), []
-        for group, first in zip(self._groups, firsts, strict=False):
-            start, row = group.scan(step, start, first, self.is_exact)
+        rows = []
+        for group in self._groups:
+            start, row = group.scan(step, start, self.is_exact)
             rows.append(row)
         return start, jax.tree.map(lambda *parts: jnp.concatenate(parts), *rows)
 

@@ -16,7 +16,7 @@ from hvp._runtime import processes
 from hvp._runtime.types import PyTree
 
 
-class OverBatches(Compiled):
+class BatchSource(Compiled):
     is_over_batches = True
 
     def __init__(

@@ -17,7 +17,7 @@ from hvp._compiler.options import Options
 from hvp._compiler.plan.linearization import Linearization
 from hvp._operators.batches.group import Summary, add_summary
 from hvp._operators.batches.one_batch import OneOfMany, Shortcut, try_shortcuts
-from hvp._operators.batches.source import OverBatches
+from hvp._operators.batches.source import BatchSource
 from hvp._operators.kronecker.squares import Visit
 from hvp._operators.terms import Term
 from hvp._params.space import Space, Vector
@@ -171,7 +171,7 @@ def _checksum(arrays: list[jax.Array]) -> jax.Array:
     return total
 
 
-class Streamed(OverBatches):
+class Streamed(BatchSource):
     traceable = False
 
     def __init__(self, problem: BatchProblem, options: Options, why: str = "") -> None:
@@ -186,7 +186,7 @@ class Streamed(OverBatches):
             del once
             counts[batch.linearization] += 1
             passes.sample.offer(number, batch, passes.sampled(batch.size))
-        sample = (batch for _, batch in passes.sample.first(MOST_SAMPLED))
+        sample = passes.sample.first(MOST_SAMPLED)
         least = _LEAST_TRIAL_WEIGHT * passes.mean_weight
         for inputs, weight, linearization, *_ in sorted(sample, key=lambda x: -x.weight):
             shortcuts = linearization.shortcuts
@@ -209,10 +209,10 @@ class Streamed(OverBatches):
     def terms(self, sample: int | None = None) -> Iterator[Term]:
         passes = self._passes
         if sample is None:
-            turns: Iterable[tuple[int, _Turn]] = enumerate(passes.turns(not self.is_exact))
+            turns: Iterable[_Turn] = passes.turns(not self.is_exact)
         else:
-            turns = ((i, _Turn(x, [], lambda: None)) for i, x in passes.sample.first(sample))
-        for number, (batch, values, load_next) in turns:
+            turns = (_Turn(x, [], lambda: None) for x in passes.sample.first(sample))
+        for batch, values, load_next in turns:
             one = OneOfMany(
                 batch.linearization,
                 batch.inputs,
@@ -221,7 +221,7 @@ class Streamed(OverBatches):
                 meanwhile=load_next,
             )
             weight = _number(batch.weight / passes.divisor, self.space)
-            yield Term(to_device(np.int32(number)), weight, one.multiply)
+            yield Term(weight, one.multiply)
             if sample is None:
                 values.append(one.value)
             del one

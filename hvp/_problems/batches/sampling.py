@@ -21,8 +21,10 @@ class Reservoir(Generic[Item]):
 
     def offer(self, number: int, item: Item, most: int = MOST_SAMPLED) -> None:
         self._items[number] = item
-        self._items = dict(self.first(min(most, MOST_SAMPLED)))
+        self._items = {x: self._items[x] for x in self._lowest(min(most, MOST_SAMPLED))}
 
-    def first(self, count: int) -> list[tuple[int, Item]]:
-        """With their numbers."""
-        return sorted(self._items.items(), key=lambda pair: rank_of(pair[0]))[:count]
+    def first(self, count: int) -> list[Item]:
+        return [self._items[number] for number in self._lowest(count)]
+
+    def _lowest(self, count: int) -> list[int]:
+        return sorted(self._items, key=rank_of)[:count]

@@ -68,7 +68,7 @@ class TorchHost:
 
     def terms(self, sample: int | None) -> Iterator[tuple[float, Callable[[Vector], Vector]]]:
         if sample is not None:
-            for _, (batch, weight) in self._sample.first(sample):
+            for batch, weight in self._sample.first(sample):
                 yield weight / self._divisor, functools.partial(self._product_on, batch)
             return
         for found, weight in self._pass(self._later_run):

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from hvp._operators.blocks import row_of
 from hvp._params import draws, vectors
 from hvp._params.space import Space, Vector, jit_on_mesh, zero_vector
 from hvp._runtime import processes
@@ -63,7 +64,7 @@ def random(space: Space, seed: Array, draw: int) -> Vector:
 
 
 def row(space: Space, block: Vector, index: int) -> Vector:
-    return _row(*on_device((block, np.int32(index)), space))
+    return row_of(*on_device((block, np.int32(index)), space))
 
 
 def _added(total: Vector, weights: jax.Array, group: list[Vector]) -> Vector:
@@ -76,4 +77,3 @@ _add = light_jit(_added, donate_argnums=0)
 _overlaps = light_jit(lambda group, vector: jnp.stack([vectors.dot(x, vector) for x in group]))
 _normalized = light_jit(lambda vector: (vectors.unit(vector), vectors.norm(vector)))
 _normal = jit_on_mesh(lambda space, seed, draw: space.constrain(draws.normal(space, seed, draw)))
-_row = light_jit(vectors.row)

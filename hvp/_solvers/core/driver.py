@@ -50,9 +50,7 @@ def run(
     if derivative is not None:
         solve = functools.partial(run, solver, watch=watch)
         return with_derivative(solve, derivative, A, inputs, start)
-    if spans_processes(A):
-        for name, value in identity.arguments_of(A, inputs, start).items():
-            processes.require_same(jax.tree.leaves(value), identity.shown(name))
+    require_same_in_all_processes(A, inputs, start)
     inputs, start, no_limit = on_device((inputs, start, np.int32(_NO_LIMIT)), space_of(A))
     # A state holds NaN for what is not known yet. JAX's checks still see the outcome.
     with jax.debug_nans(False), jax.debug_infs(False), notice.wanted(watch.bar is not None):
@@ -84,6 +82,12 @@ def _would_step(A: Operator) -> bool:
 
 def _in_flight(A: Operator) -> int:
     return _IN_FLIGHT_WHEN_TIGHT if spare_vectors(A) < _PLENTY_OF_VECTORS else _VECTORS_IN_FLIGHT
+
+
+def require_same_in_all_processes(A: Operator, inputs: PyTree, start: Vector | None) -> None:
+    if spans_processes(A):
+        for name, value in identity.arguments_of(A, inputs, start).items():
+            processes.require_same(jax.tree.leaves(value), identity.shown(name))
 
 
 def require_traceable(A: Operator, checkpoint: Checkpoint | None) -> None:
