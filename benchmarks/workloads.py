@@ -10,6 +10,7 @@ import optax
 from models import (
     bigconv,
     experts,
+    fourier,
     gpt,
     graph_network,
     lenet,
@@ -55,6 +56,7 @@ _PROBLEMS |= {
     "experts": experts.problem,
     "state-space": state_space.problem,
     "graph": graph_network.problem,
+    "fourier": fourier.problem,
 }
 _TINY_LLAMA = {"batch": 2, "length": 4, "vocabulary": 7, "width": 8, "layers": 2, "hidden": 6}
 _TINY |= {
@@ -67,6 +69,7 @@ _TINY |= {
     "experts": {"tokens": 12, "width": 4, "layers": 1, "experts": 3, "hidden": 5},
     "state-space": {"batch": 2, "length": 5, "vocabulary": 7, "width": 3, "layers": 1},
     "graph": {"nodes": 5, "edges": 12, "width": 4, "rounds": 2},
+    "fourier": {"batch": 2, "size": 6, "channels": 2, "modes": 2, "layers": 2},
 }
 ARCHITECTURES = tuple(name for name in _PROBLEMS if name not in NAMES)
 

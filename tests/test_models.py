@@ -23,6 +23,7 @@ SMALL_PROBLEMS = {
     "gpt": lambda: gpt.problem(**TINY_GPT),
     "gru": gru.problem,
     "submodel": submodel.problem,
+    "fourier": partial(workloads.problem, "fourier", tiny=True),
     **{
         name: partial(workloads.problem, name, tiny=True)
         for name in ("llama", "vit", "unet", "mobilenet", "lstm", "pinn", "state-space", "graph")
