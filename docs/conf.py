@@ -1,20 +1,26 @@
 """The manual as a site. `make docs` builds it, and fails on any warning."""
 
+import contextlib
 import inspect
+import io
 import re
 from importlib import metadata
 from typing import Any
 
+from docutils import nodes
+from docutils.parsers.rst import Directive
+
+from hvp._cli.command import parse
+
 project, author = "hvp", "The hvp authors"
 release = metadata.version("hvp")
 
-extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.autosummary", "sphinx.ext.napoleon"]
+extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 myst_heading_anchors = 3
 default_role = "code"
 
 autodoc_typehints = "none"
 toc_object_entries = False
-autosummary_generate = False
 
 html_theme, html_title = "furo", f"hvp {release}"
 html_show_copyright = html_show_sourcelink = False
@@ -40,6 +46,18 @@ def _class_signature(
     return str(inspect.Signature([x.replace(annotation=x.empty) for x in parameters])), None
 
 
+class CommandHelp(Directive):
+    """What `hvp COMMAND --help` prints."""
+
+    required_arguments = 1
+
+    def run(self) -> list[nodes.Node]:
+        with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.suppress(SystemExit):
+            parse([*self.arguments, "--help"])
+        return [nodes.literal_block(text=out.getvalue(), language="text")]
+
+
 def setup(app: Any) -> None:
+    app.add_directive("command-help", CommandHelp)
     app.connect("autodoc-process-docstring", _as_plain_text, priority=400)
     app.connect("autodoc-process-signature", _class_signature)
