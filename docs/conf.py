@@ -24,6 +24,8 @@ toc_object_entries = False
 
 html_theme, html_title = "furo", f"hvp {release}"
 html_show_copyright = html_show_sourcelink = False
+# Lines of 100 characters then fit without scrolling.
+html_theme_options = {"light_css_variables": {"code-font-size": "73%"}}
 
 
 def _as_plain_text(*event: Any) -> None:
