@@ -103,7 +103,7 @@ def _add_spectrum(commands: "argparse._SubParsersAction[argparse.ArgumentParser]
         help="also give results for each layer, each leaf, or each start of a path of that depth",
     )
     add("--csv", type=_local_file, metavar="FILE", help="write a row for each run and layer")
-    add("--precision", choices=["highest", "mixed", "fast"], help="default: mixed")
+    add("--precision", choices=["auto", "highest", "mixed", "fast"], help="default: auto")
     add("--memory-limit", metavar="SIZE", help="device memory to stay within, as in 6GiB")
     add("--tol", type=_fraction, help="the residual to reach, relative to each eigenvalue")
     add(

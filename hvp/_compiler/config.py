@@ -62,6 +62,9 @@ class Thresholds(NamedTuple):
     # Less work in the loss of one batch, and of all, does not repay the trial of cheaper products.
     least_work_in_a_batch: float = 2e10  # multiplications
     least_work_in_a_pass: float = 4e12
+    # The same for an operator on one batch, after what the host's queueing hides of each equation.
+    least_work_in_one_batch: float = 3e11
+    queued_work: float = 6e7
     # A smaller matmul is over in true float32 before its operands have been split.
     fewest_split_multiplications: float = 2**28
     # Copying a scan's operands out of their stacks costs more than compiling a few large steps.

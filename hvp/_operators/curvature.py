@@ -33,6 +33,7 @@ def _on_batch(
         source = Hosted(instead.host())
     refuse_by_value(source.value, lambda: source.gradient, args, [*functions][-1])
     source.spare_the_gradient()
+    source.try_float16()
     return source
 
 
@@ -96,9 +97,10 @@ class Hessian(Planned):
     Args:
         loss, params, *args, wrt, has_aux, method: As for `hvp`.
         precision: "highest" is true float32 throughout. "mixed" linearizes in true float32 and
-            runs products on TF32 tensor cores. "fast" runs them in scaled float16. None follows
-            JAX's setting. Solvers certify their results against true float32 in any case. float64
-            parameters ignore this.
+            runs products on TF32 tensor cores. "fast" runs them in scaled float16. "auto" is
+            "mixed", but a large job takes float16 if a trial shows that it is about as accurate.
+            None follows JAX's setting. Solvers certify their results against true float32 in any
+            case. float64 parameters ignore this.
         memory_limit: Bytes, or text such as "6GiB". By default, most of the device's memory.
 
     Example:
@@ -116,7 +118,7 @@ class Hessian(Planned):
         params: PyTree,
         *args: Any,
         wrt: Wrt = None,
-        precision: Precision = "mixed",
+        precision: Precision = "auto",
         memory_limit: int | str | None = None,
         has_aux: bool = False,
         method: Method = "autodiff",
@@ -149,8 +151,7 @@ class Hessian(Planned):
                 such as that of the real tokens, or else the leading size of the batch's arrays.
             sharding: Splits each batch's leading axis over a mesh. With several processes, each
                 then passes its own batches, and those at the same position are joined into one.
-            precision: "auto" is "mixed", but a large job linearizes in split precision and
-                multiplies in float16 if a trial shows that this is about as accurate.
+            precision: Under "auto", a large job also tries to linearize in split precision.
             method: "pytorch" is as for `hvp`.
         """
         return _from_batches(cls, {"loss": loss}, params, batches, **options)
@@ -181,7 +182,7 @@ class GaussNewton(Planned):
         params: PyTree,
         *args: Any,
         wrt: Wrt = None,
-        precision: Precision = "mixed",
+        precision: Precision = "auto",
         memory_limit: int | str | None = None,
         has_aux: bool = False,
         method: Method = "autodiff",
@@ -229,7 +230,7 @@ class EmpiricalFisher(Planned):
         params: PyTree,
         *args: Any,
         wrt: Wrt = None,
-        precision: Precision = "mixed",
+        precision: Precision = "auto",
         memory_limit: int | str | None = None,
         has_aux: bool = False,
         method: Method = "autodiff",

@@ -109,7 +109,7 @@ class Jacobian(_Half):
         params: PyTree,
         *args: Any,
         wrt: Wrt = None,
-        precision: Precision = "mixed",
+        precision: Precision = "auto",
         memory_limit: int | str | None = None,
         has_aux: bool = False,
         method: Method = "autodiff",

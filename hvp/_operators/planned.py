@@ -47,6 +47,9 @@ class Source(Fields, abc.ABC):
     def spare_the_gradient(self) -> None:
         """Where memory is short, a source may free it, and compute it again on demand."""
 
+    def try_float16(self) -> None:
+        """The last step of building. It is left out for those that are only built to be checked."""
+
     @abc.abstractmethod
     def multiply(self, given: Vector, is_block: bool) -> Vector: ...
 

@@ -1,6 +1,7 @@
 """`hvp`: one Hessian-vector product."""
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 from hvp._compiler.frontend.emptiness import refuse_by_value
@@ -44,7 +45,7 @@ def hvp(
         *args: Passed on to `loss`. Arrays and Python floats are traced, and the rest is static.
         wrt: What counts: a glob or list of globs over '/'-joined leaf paths, or a tree like
             `params` of bools and boolean arrays.
-        precision: None follows JAX's setting. For "highest", "mixed" and "fast", see `Hessian`.
+        precision: None follows JAX's setting. For the other choices, see `Hessian`.
         has_aux: Whether `loss` returns `(scalar, aux)`. The aux is discarded.
         method: "finite_difference" differences the gradient, for a loss that JAX cannot
             differentiate twice. It is far less accurate; `Hessian` measures by how much.
@@ -59,6 +60,8 @@ def hvp(
         Array([ 6., 12.], dtype=float32)
     """
     options = read_options(Curvature.HESSIAN, precision, None, has_aux, method)
+    if options.precision == "auto":  # One product never repays a trial.
+        options = replace(options, precision="mixed")
     if options.precision == "fast":
         # The scales of float16 come from a linearization.
         H = Hessian(

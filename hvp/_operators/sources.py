@@ -23,6 +23,7 @@ from hvp._operators import blocks, interface
 from hvp._operators.fields import Fields
 from hvp._operators.kronecker.squares import Visit, diagonal_over
 from hvp._operators.measuring import measure_asymmetry
+from hvp._operators.narrowed import Narrowed
 from hvp._operators.planned import ERROR_MARGIN, Planned, Source
 from hvp._operators.terms import Carry, Step, Term, fold_on_host, weighted_product
 from hvp._operators.traits import Allowance, Diagonal
@@ -171,6 +172,7 @@ class OneBatch(Compiled):
         super().__init__(call.space, value, call.like_params(gradient), [linearization], [error])
         self._residuals = [inputs[position] for position in linearization.shared] + computed
         self._linear_part = linearization.each
+        self._narrowing, self._narrowed = linearization.optional_narrowing, list[Narrowed]()
         self._origin: Origin | None = Origin.of(linearization, inputs)
         if keeps_inputs(options):
             self._inputs = linearization, inputs
@@ -191,6 +193,26 @@ class OneBatch(Compiled):
         if self.plan.adds_in_place:
             self._gradient = ()
 
+    def try_float16(self) -> None:
+        if self._narrowing is None:
+            return
+        found, error = Narrowed.tried(self._narrowing, self._residuals, self._gradient)
+        plan, note = self.plan, f"in a trial, float16 was {error:.1e} from true float32"
+        if found:
+            self._narrowed, shared = [found], set(map(id, self._residuals))
+            more = sum(x.nbytes for x in found.residuals if id(x) not in shared)
+            plan = plan.in_float16(more, _accepted_eps(error))
+            note += "; under jit, vmap and grad, products are in TF32"
+        self.plan = replace(plan, notes=(*plan.notes, note))
+
+    def evidence(self) -> Evidence:
+        found = super().evidence()
+        if self._narrowing is None:
+            return found
+        # The trial compiles the true product anyway, and the one in TF32 may never be needed.
+        true = self._replace(is_exact=True)
+        return found._replace(products=[(self.eps, lambda v: true.multiply(v, False))])
+
     def add_product(self, given: Vector, total: Vector) -> Vector:
         if not self.plan.adds_in_place:
             return super().add_product(given, total)
@@ -206,9 +228,14 @@ class OneBatch(Compiled):
     def multiply(self, given: Vector, is_block: bool) -> Vector:
         if is_block:
             return blocks.for_each(lambda v: self.multiply(v, False), given, True, self.block_size)
+        product = None
         if is_top_level() and self.is_compiled:
             given = tuple(_committed_like(self.value, piece) for piece in given)
-        product = self._linear_part(self._residuals, given, self.is_exact)
+            if self.is_exact and self._narrowing:
+                product = tuple(self._narrowing.measure(*self._residuals, *given)[1:])
+            elif self._narrowed:
+                product = self._narrowed[0].multiply(given)
+        product = product or self._linear_part(self._residuals, given, self.is_exact)
         return self.space.follow(product, self._gradient)
 
     def contents(self) -> Contents:

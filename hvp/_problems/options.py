@@ -17,8 +17,7 @@ def read_options(
     is_over_batches: bool = False,
 ) -> Options:
     if precision is not None:
-        choices = ("auto",) * is_over_batches + ("highest", "mixed", "fast")
-        require_choice(precision, "precision", choices, " or None")
+        require_choice(precision, "precision", ("auto", "highest", "mixed", "fast"), " or None")
     differences = ("finite_difference",) * (curvature is Curvature.HESSIAN and not is_over_batches)
     require_choice(method, "method", ("autodiff", *differences, "pytorch"))
     if not isinstance(has_aux, bool | np.bool_):

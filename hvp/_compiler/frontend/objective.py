@@ -112,6 +112,11 @@ class Objective:
         """In the loss itself."""
         return sum(graph.multiplications(MATMULS) for graph in self._graphs)
 
+    @property
+    def equations(self) -> int:
+        """In the loss itself, apart from those inside loops."""
+        return sum(len(graph.equations) for graph in self._graphs)
+
     def keep_in_one_program(self) -> None:
         """From now on, no blocks are queued."""
         self._context = replace(self._context, is_queued=False)

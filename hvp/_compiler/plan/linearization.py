@@ -125,6 +125,12 @@ class Linearization:
             each = each.only("product", passes=pipeline.SPLIT)
         return self.once.only("value", "residuals", passes=pipeline.SPLIT), each
 
+    @property
+    def optional_narrowing(self) -> Narrowing | None:
+        """What an operator on one batch may try, and keep beside its float32 residuals."""
+        found = self.shortcuts and not self.shortcuts.is_shared and self.shortcuts.float16
+        return found.narrowing if found else None
+
     @functools.cached_property
     def is_run_by_host(self) -> bool:
         """Whether a loop over batches is quicker to compile or to run if the host runs it."""
@@ -155,8 +161,8 @@ class Linearization:
         if self.narrowing is None:
             return Linearized(None, value, gradient, computed)
         float32 = [*(inputs[position] for position in self.read), *computed]
-        error, residuals = self.narrowing(float32, gradient)
-        return Linearized(error, value, gradient, residuals[len(self.shared) :])
+        verdict, residuals = self.narrowing(float32, gradient)
+        return Linearized(verdict.error, value, gradient, residuals[len(self.shared) :])
 
     def jobs(self, inputs: Sequence[jax.Array]) -> tuple[list[Job], list[Job]]:
         """What to compile for `run_once` and for products. The caller must compile it."""
@@ -169,7 +175,11 @@ class Linearization:
         def jobs(program: Program, shared: Sequence[int]) -> list[Job]:
             return program.jobs([inputs[i] for i in shared], place)
 
-        once, each = jobs(self.once, range(len(inputs))), jobs(self.each.program, self.shared)
+        once = jobs(self.once, range(len(inputs)))
+        if optional := self.optional_narrowing:
+            later = jobs(optional.multiply, ()) + jobs(optional.convert, self.read)
+            return [*once, *jobs(optional.measure, self.read)], later
+        each = jobs(self.each.program, self.shared)
         if self.narrowing is None:
             return once, each
         trial = jobs(self.narrowing.measure, self.read) + jobs(self.narrowing.convert, self.read)

@@ -88,21 +88,47 @@ class _Planner:
         self._limit = options.memory_limit or call.target.memory
         self._objective, self._tuned = Objective(call, options), call.target.tuned
         self._is_one_batch = options.batches_held is None
-        is_large = self._objective.multiplications >= self._tuned.least_work_in_a_batch
-        if self._precision == "auto" and not (is_large and call.target.has_tf32 and is_top_level()):
+        if self._precision == "auto" and not self._may_repay_a_trial():
             self._precision = "mixed"
-        self._variants = Variants(self._objective, self._precision, self._is_one_batch)
+        self._variants = self._new_variants()
 
-    def choose(self) -> tuple[Linearization, list[jax.Array]]:
-        tried = []
+    def _new_variants(self) -> Variants:
+        return Variants(self._objective, self._precision, self._is_one_batch)
+
+    def _may_repay_a_trial(self) -> bool:
+        work, target, tuned = self._objective.multiplications, self._call.target, self._tuned
+        if not (target.has_tf32 and is_top_level() and self._options.method == "autodiff"):
+            return False
+        if not self._is_one_batch:
+            return work >= tuned.least_work_in_a_batch
+        # A Jacobian's products, and those on a mesh, always run under a trace.
+        if self._options.curvature is Curvature.JACOBIAN or self._space.layout.mesh is not None:
+            return False
+        has_room = 2 * tuned.solver_vectors * self._space.vector_bytes <= self._limit
+        queueing = self._objective.equations * tuned.queued_work
+        return has_room and work - queueing >= tuned.least_work_in_one_batch
+
+    def _fastest(self) -> tuple[_Candidate, list[_Candidate]]:
+        """The one that fits, and those passed over for it."""
+        if self._precision == "auto" and self._is_one_batch:
+            first = next(self._candidates())
+            beside = first.residual_bytes + TRIAL_VECTORS * self._space.vector_bytes
+            roomy = replace(first, multiplying=first.multiplying + beside)
+            if first.memory == "keep" and self._leaves_room(roomy, self._tuned.solver_vectors):
+                return first, []
+            self._precision = "mixed"
+            self._variants = self._new_variants()
+        tried = list[_Candidate]()
         for candidate in self._candidates():
             if self._leaves_room(candidate, self._tuned.solver_vectors):
-                break
+                return candidate, tried
             tried.append(candidate)
-        else:
-            tried += self._smaller_than(tried) if self._variants.has_blocks else []
-            candidate = self._compromise(tried)
-            tried = tried[: tried.index(candidate)]
+        tried += self._smaller_than(tried) if self._variants.has_blocks else []
+        candidate = self._compromise(tried)
+        return candidate, tried[: tried.index(candidate)]
+
+    def choose(self) -> tuple[Linearization, list[jax.Array]]:
+        candidate, tried = self._fastest()
         split, data = candidate.split, candidate.split.graph.closure
         program = functools.partial(
             Program, context=split.context, overlaps_kernels=candidate.overlaps
@@ -124,9 +150,13 @@ class _Planner:
         if split.trial is not None:
             narrowing = Narrowing(trial[0], trial[1], each, split.last.shared, split.trial[1])
         shortcuts = None
-        if split.context.may_narrow and not self._is_one_batch and is_top_level():
-            work = self._objective.multiplications
-            shortcuts = Shortcuts(split, candidate.keeping, work, program, is_timed)
+        if self._is_one_batch:
+            has_shortcuts = self._precision == "auto" and plan.has_long_products
+        else:
+            has_shortcuts = split.context.may_narrow and is_top_level()
+        if has_shortcuts:
+            work, is_shared = self._objective.multiplications, not self._is_one_batch
+            shortcuts = Shortcuts(split, candidate.keeping, work, program, is_timed, is_shared)
         linear, read = LinearPart(each, split.is_half, exact), split.stages.shared
         written = self._objective.written(once, data)
         linearization = Linearization(
@@ -177,7 +207,7 @@ class _Planner:
         if not any(self._leaves_room(x, modest) for x in (*tried, *found)):
             # Only as one program does the rest of the network follow the user's checkpoints.
             self._objective.keep_in_one_program()
-            self._variants = Variants(self._objective, self._precision, self._is_one_batch)
+            self._variants = self._new_variants()
             found += self._candidates()
         return found
 

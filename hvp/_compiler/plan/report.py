@@ -38,6 +38,19 @@ class Plan:
         """Without what a memory limit changes while the program stays the same."""
         return replace(self, peak_bytes=0, spare_bytes=0, memory_limit=0, notes=())
 
+    def in_float16(self, more_bytes: int, eps: float) -> "Plan":
+        """With a float16 copy of the residuals beside them."""
+        return replace(
+            self,
+            precision="fast",
+            arithmetic="scaled float16",
+            eps=max(self.eps, eps),
+            residual_bytes=self.residual_bytes + more_bytes,
+            peak_bytes=self.peak_bytes + more_bytes,
+            spare_bytes=self.spare_bytes - more_bytes,
+            block_size=1,  # A block would be multiplied under a trace.
+        )
+
     def __repr__(self) -> str:
         peak, limit = show_bytes(self.peak_bytes), show_bytes(self.memory_limit)
         rows = [

@@ -30,6 +30,8 @@ class Verdict(NamedTuple):
     scales: jax.Array
     error: jax.Array
     factor: jax.Array  # for the products: 1, or NaN if the error is too large
+    gain: jax.Array  # ‖Az‖/‖z‖ for a Gaussian z
+    typical_error: jax.Array  # ‖Ez‖/‖Az‖ for a Gaussian z
 
 
 class _Trial(NamedTuple):
@@ -39,6 +41,7 @@ class _Trial(NamedTuple):
     largest: jax.Array  # the magnitude of each tensor that needs a scale
     norm: jax.Array  # the largest ‖Az‖/‖z‖
     error: jax.Array  # the largest ‖Ez‖/‖z‖
+    gaussian: jax.Array  # the sums of ‖Az‖/‖z‖ and of ‖Ez‖/‖z‖ over the Gaussian probes
     dominant: Vector  # a direction in which A is large
     faulty: Vector  # and one in which E is
 
@@ -62,15 +65,15 @@ class Narrowing:
 
     def __call__(
         self, float32: Sequence[jax.Array], like: Vector
-    ) -> tuple[jax.Array, list[jax.Array]]:
-        """The error that the trial found, and the residuals for `multiply`."""
-        scales, error, factor = run_trial(
+    ) -> tuple[Verdict, list[jax.Array]]:
+        """What the trial found, and the residuals for `multiply`."""
+        verdict = run_trial(
             self.scaling,
             like,
             lambda z: self.measure(*float32, *z),
             lambda scales, one, z: tuple(self.multiply(*self.residuals(float32, scales, one), *z)),
         )
-        return error, self.residuals(float32, scales, factor)
+        return verdict, self.residuals(float32, verdict.scales, verdict.factor)
 
 
 def run_trial(
@@ -100,13 +103,14 @@ def run_trial(
         else:
             trial, _ = jax.lax.scan(lambda trial, _: (attempt(trial), None), trial, length=_ROUNDS)
         scales = _scaled(scaling, trial.largest, trial.largest)[1]
-        return Verdict(scales, *_judged(trial.error, trial.norm))
+        return Verdict(scales, *_judged(trial.error, trial.norm, trial.gaussian))
 
 
 def _first_state(scaling: Scaling, like: Vector) -> _Trial:
     zero, nothing = jnp.zeros((), np.float32), vectors.zeros_like(like)
     largest = jnp.zeros(scaling.magnitude_count, np.float32)
-    return _Trial(jnp.zeros((), np.int32), largest, zero, zero, nothing, nothing)
+    sums = jnp.zeros(2, np.float32)
+    return _Trial(jnp.zeros((), np.int32), largest, zero, zero, sums, nothing, nothing)
 
 
 def _next_probe(trial: _Trial) -> Vector:
@@ -135,21 +139,25 @@ def _after_comparing(trial: _Trial, z: Vector, product: Vector, in_float16: Vect
         number=trial.number + 1,
         norm=jnp.maximum(trial.norm, size / length),
         error=jnp.maximum(trial.error, error / length),
+        gaussian=trial.gaussian
+        + jnp.where(trial.number < _GAUSSIAN_PROBES, jnp.stack([size, error]) / length, 0),
         # Without its part along z, which is all that weight decay adds.
         dominant=vectors.add(product, -vectors.dot(z, product), z),
         faulty=tuple(map(jnp.nan_to_num, faulty)),
     )
 
 
-def _error_and_factor(error: jax.Array, norm: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _findings(error: jax.Array, norm: jax.Array, gaussian: jax.Array) -> tuple[jax.Array, ...]:
     error = error / jnp.where(norm == 0, 1, norm)
     # If float32 is not finite either, the fault is the loss's, and a solver will say so.
     error = jnp.where(jnp.isfinite(norm), jnp.where(error < 1, error, 1.0), 0.0)
-    return error, jnp.where(error <= MOST_TRIAL_ERROR, 1.0, jnp.nan).astype(np.float32)
+    factor = jnp.where(error <= MOST_TRIAL_ERROR, 1.0, jnp.nan).astype(np.float32)
+    sizes, misses = gaussian
+    return error, factor, sizes / _GAUSSIAN_PROBES, misses / sizes
 
 
 _begin = jit(_first_state, static_argnums=0)
 _probe = jit(_next_probe)
 _scaled = jit(_largest_and_scales, static_argnums=0)
 _compared = jit(_after_comparing)
-_judged = jit(_error_and_factor)
+_judged = jit(_findings)

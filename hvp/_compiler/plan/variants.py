@@ -59,7 +59,9 @@ class Split:
 
 class Variants:
     def __init__(self, objective: Objective, precision: Precision, is_one_batch: bool) -> None:
-        self._objective, self._precision, self._is_one_batch = objective, precision, is_one_batch
+        self._objective, self._is_one_batch = objective, is_one_batch
+        # One batch is linearized only once, so float16 is all that "auto" can add for it.
+        self._precision = "fast" if is_one_batch and precision == "auto" else precision
         self._traced, self._with_loops = functools.cache(self._trace), functools.cache(self._loops)
         self.get = functools.cache(self._split)
         self.has_blocks = False  # in any variant so far

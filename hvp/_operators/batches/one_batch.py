@@ -14,6 +14,7 @@ from hvp._compiler.plan.linearization import Linearization, LinearPart, are_off_
 from hvp._compiler.plan.shortcuts import Float16
 from hvp._compiler.plan.trial import TRIAL_VECTORS, Verdict, run_trial
 from hvp._operators.blocks import for_each
+from hvp._operators.narrowed import MOST_ERROR, MOST_SHRINKING, is_in_range
 from hvp._params.space import Space, Vector, zero_vector
 from hvp._runtime import processes, scheduler
 from hvp._runtime.caches import jit, light_jit
@@ -21,8 +22,6 @@ from hvp._runtime.devices import tied_sharding, to_device
 from hvp._runtime.scheduler import Job
 from hvp._runtime.xla import Jitted, is_top_level
 
-_MOST_ERROR = 1.5e-3  # that a trial may find, where TF32 products alone show about half of it
-_MOST_SHRINKING = 16  # of a float16 residual, before its batch may lose digits to underflow
 _ENTRIES = 256  # that show a residual's size; reading all would take a kernel for each
 
 
@@ -39,6 +38,7 @@ class Shortcut:
     scales: jax.Array | None  # for float16
     sizes: jax.Array | None  # the typical ones of the float16 residuals in the trial
     error: jax.Array
+    gain: jax.Array  # as in `Verdict`
     is_split: bool = field(metadata={"static": True})  # whether it linearizes in split precision
 
 
@@ -79,12 +79,12 @@ class OneOfMany:
         product, sizes = self.unchecked(given, is_block), self.linearized().sizes
         if sizes is None or self._shortcut is None or self._shortcut.sizes is None:
             return product
-        is_sound = _is_sound(product, sizes, self._shortcut.sizes)
+        is_sound = _is_sound(is_block, given, product, sizes, self._shortcut)
         self._meanwhile()
         if processes.to_host(is_sound):
             return product
         del product
-        # The scales are another batch's, and do not suit this one.
+        # The scales come from another batch and other vectors, and do not suit these.
         self._residuals = self._shortcut = None
         return self.unchecked(given, is_block)
 
@@ -143,8 +143,9 @@ def try_shortcuts(
     _compile(linearization, inputs, half, any(is_split for _, is_split in ways))
     for float16, is_split in ways:
         verdict = _trial(linearization, inputs, zero_vector(space), float16, is_split)
-        if shortcuts.must_narrow or processes.to_host(verdict.error) <= _MOST_ERROR:
-            found = Shortcut(verdict.scales if float16 else None, None, verdict.error, is_split)
+        if shortcuts.must_narrow or processes.to_host(verdict.error) <= MOST_ERROR:
+            scales = verdict.scales if float16 else None
+            found = Shortcut(scales, None, verdict.error, verdict.gain, is_split)
             sizes = OneOfMany(linearization, inputs, shortcut=found).linearized().sizes
             return found if sizes is None else replace(found, sizes=_typical(sizes))
     return None
@@ -184,7 +185,7 @@ def _trial(
         return [to_device(np.zeros(0, np.float32)), *true.unchecked(z, False)]
 
     def cheap(scales: jax.Array, one: jax.Array, z: Vector) -> Vector:
-        shortcut = Shortcut(scales if half else None, None, one, is_split)
+        shortcut = Shortcut(scales if half else None, None, one, one, is_split)
         return OneOfMany(linearization, inputs, shortcut=shortcut).unchecked(z, False)
 
     return run_trial(half.narrowing.scaling if half else Scaling((), 1), like, measure, cheap)
@@ -238,8 +239,10 @@ def _typical(sizes: jax.Array) -> jax.Array:
     return jnp.where(counts >= 8, middles[:, 0], 0)
 
 
-@light_jit
-def _is_sound(product: Vector, sizes: jax.Array, usual: jax.Array) -> jax.Array:
-    """An overflow anywhere reaches the product, since all steps are linear."""
-    is_finite = jnp.array([jnp.isfinite(piece).all() for piece in product]).all()
-    return is_finite & (sizes.max(axis=1) * _MOST_SHRINKING >= usual).all()
+@functools.partial(light_jit, static_argnums=0)
+def _is_sound(
+    is_block: bool, given: Vector, product: Vector, sizes: jax.Array, shortcut: Shortcut
+) -> jax.Array:
+    test = functools.partial(is_in_range, shortcut.gain)
+    are_in_range = (jax.vmap(test) if is_block else test)(given, product)
+    return are_in_range.all() & (sizes.max(axis=1) * MOST_SHRINKING >= shortcut.sizes).all()

@@ -34,7 +34,7 @@ from hvp._runtime.caches import jit
 from hvp._runtime.types import Function, Key, PyTree, Scalar, Wrt
 from hvp._runtime.xla import is_top_level, is_traced
 
-Precision = Literal["highest", "mixed"]
+Precision = Literal["auto", "highest", "mixed"]
 
 
 class KFAC(_InEigenbasis):
@@ -55,7 +55,7 @@ class KFAC(_InEigenbasis):
             exactly up to 16 outputs an example, and for more if that is cheap. Otherwise the
             fewer rows the data have, the more samples they get, and from 2,000 rows on just one.
         largest_factor: A factor with more rows than this is kept as its diagonal.
-        precision: "mixed" runs the passes on tensor cores, and "highest" in true float32.
+        precision: "auto" and "mixed" run the passes on tensor cores, and "highest" in true float32.
         key: The source of the samples. The default is fixed.
 
     Example:
@@ -76,7 +76,7 @@ class KFAC(_InEigenbasis):
         samples: int | None = None,
         wrt: Wrt = None,
         largest_factor: int = 8192,
-        precision: Precision = "mixed",
+        precision: Precision = "auto",
         has_aux: bool = False,
         key: Key | None = None,
     ) -> None:
@@ -101,7 +101,7 @@ class KFAC(_InEigenbasis):
         samples: int | None = None,
         wrt: Wrt = None,
         largest_factor: int = 8192,
-        precision: Precision = "mixed",
+        precision: Precision = "auto",
         has_aux: bool = False,
         key: Key | None = None,
     ) -> Self:
@@ -127,7 +127,7 @@ class KFAC(_InEigenbasis):
                 "KFAC cannot be built under jit, vmap or grad. Build it outside them, and pass it "
                 "in: its passes are compiled anyway."
             )
-        require_choice(precision, "precision", ("highest", "mixed"))
+        require_choice(precision, "precision", ("auto", "highest", "mixed"))
         settings = Settings(
             None if samples is None else scalars.count(samples, "samples"),
             scalars.count(largest, "largest_factor"),

@@ -1,0 +1,186 @@
+"""By default, a large job on one batch multiplies in float16 wherever that is as good as TF32."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import hvp
+from hvp._compiler.plan.trial import Narrowing
+from hvp._operators import interface
+from tests import data_sets
+from tests.data_sets import Counted
+from tests.oracles import dense_hessian, error, exact_product, flat, normal, weights
+
+PARAMS = weights(0, first=(6, 8), second=(8, 3))
+X, Y = normal(1, 32, 6), normal(2, 32, 3)
+
+
+@pytest.fixture(autouse=True)
+def as_a_large_job(gpu_rewrites, configure):
+    configure(least_work_in_one_batch=0, queued_work=0, long_product_bytes=0)
+
+
+def loss(params, x, y):
+    return jnp.mean((jnp.tanh(x @ params["first"]) @ params["second"] - y) ** 2)
+
+
+def matrix_of(H):
+    return H @ np.eye(H.shape[0], dtype=np.float32)
+
+
+def test_a_trained_network_takes_float16_and_keeps_its_true_products():
+    H, dense = hvp.Hessian(data_sets.loss, *data_sets.trained()), data_sets.dense()
+    assert (H.plan.precision, H.plan.arithmetic) == ("fast", "scaled float16")
+    v = normal(0, H.shape[0], 2)
+    assert 1e-5 < error(H @ v, dense @ v) < 1.5e-3
+    assert error(interface.exact(H) @ v, dense @ v) < 1e-5
+    found = hvp.eigsh(H, 3, tol=1e-4)
+    assert found.ok
+    np.testing.assert_allclose(found.values, np.linalg.eigvalsh(dense)[:-4:-1], rtol=1e-5)
+    again = hvp.Hessian(data_sets.loss, *data_sets.trained())
+    assert again.plan == H.plan
+    np.testing.assert_array_equal(again @ v, H @ v)
+
+
+def test_queued_blocks_take_it_too(configure):
+    def deep(params, x):
+        for layer in params:
+            x += jnp.tanh(x @ layer)
+        return jnp.mean(x**2)
+
+    configure(least_queued_work=0, fewest_rolled_equations=0, fewest_equal_blocks=3)
+    params, v = [normal(seed, 6, 6) / 4 for seed in range(7)], normal(9, 252)
+    H, expected = hvp.Hessian(deep, params, X), exact_product(deep, params, v, X)
+    assert H.plan.arithmetic == "scaled float16"
+    assert any("equal blocks handled as one" in line for line in H.plan.rewrites)
+    assert 1e-5 < error(H @ v, expected) < 1.5e-3
+    assert error(interface.exact(H) @ v, expected) < 1e-6
+
+
+def test_true_products_are_true_where_float16_does_not_reach():
+    def branching(params, x, y):
+        inner = lambda: loss(params, 2 * x, y)  # noqa: E731
+        return loss(params, x, y) + jax.lax.cond(x[0, 0] < 9, inner, lambda: 0.0)
+
+    graph = hvp.Hessian(branching, PARAMS, X, Y)._source._narrowing.measure.graph
+    matmuls = [x for x in graph.walk() if x.primitive.name == "dot_general"]
+    assert {x.params["precision"] for x in matmuls} == {(jax.lax.Precision.HIGHEST,) * 2}
+
+
+def test_it_can_be_differentiated_and_transposed():
+    H, dense = hvp.Hessian(loss, PARAMS, X, Y), dense_hessian(loss, PARAMS, X, Y)
+    assert H.plan.arithmetic == "scaled float16"
+    v = jnp.asarray(normal(0, 72))
+    assert error(jax.grad(lambda v: v @ (H @ v) / 2)(v), dense @ v) < 1e-5
+    assert error(jax.linear_transpose(lambda v: H @ v, v)(v)[0], dense @ v) < 1e-5
+    assert error(jax.jit(lambda H, v: H @ v)(H, v), dense @ v) < 1e-5
+    slope = jax.grad(lambda shift: hvp.eigsh(H.shift(shift), 1).values[0])(0.5)
+    assert slope == pytest.approx(1, abs=1e-5)
+
+    def sharpness(params, **options):
+        return hvp.eigsh(hvp.Hessian(loss, params, X, Y, **options), 1).values[0]
+
+    slopes = [flat(jax.grad(sharpness)(PARAMS, precision=x)) for x in ("auto", "mixed")]
+    np.testing.assert_array_equal(*slopes)
+
+
+def test_a_failed_trial_leaves_the_products_of_mixed():
+    def wide(params, x, y):
+        spread = jnp.logspace(-12, 12, 32)[:, None]
+        hidden = jnp.tanh((x * spread) @ params["first"] / spread)
+        return jnp.mean((hidden @ params["second"] - y) ** 2)
+
+    H = hvp.Hessian(wide, PARAMS, X, Y)
+    assert (H.plan.precision, H.plan.arithmetic, H.eps) == ("mixed", "TF32", 1e-3)
+    assert "in a trial, float16 was" in H.plan.notes[-1]
+    assert error(matrix_of(H), dense_hessian(wide, PARAMS, X, Y)) < 1e-5
+
+
+@pytest.mark.parametrize("deliver", [None, list, Counted], ids=["one batch", "list", "loader"])
+@pytest.mark.parametrize("size", [1e2, 1e4, 1e6, 1e8])
+def test_a_vector_that_lies_mostly_where_the_loss_is_flat(deliver, size, configure):
+    """Adam's preconditioner makes such vectors, for the rows of an embedding that are not used."""
+    configure(least_work_in_a_batch=0, least_work_in_a_pass=0)
+    x = X * (np.arange(6) > 0)
+    if deliver:
+        batches = deliver([(x[:16], Y[:16]), (x[16:], Y[16:])])
+        H = hvp.Hessian.from_batches(lambda params, batch: loss(params, *batch), PARAMS, batches)
+    else:
+        H = hvp.Hessian(loss, PARAMS, x, Y)
+    assert H.plan.arithmetic == "scaled float16"
+    d, v = np.where(np.arange(72) < 8, size, 1).astype(np.float32), normal(0, 72)
+    expected = d * (dense_hessian(loss, PARAMS, x, Y) @ (d * v))
+    assert error(H.scaled(d) @ v, expected) < 1e-3
+
+
+def test_a_product_that_overflows_is_computed_again(monkeypatch):
+    original = Narrowing.__call__
+
+    def with_too_little_room(self, float32, like):
+        verdict, _ = original(self, float32, like)
+        return verdict, self.residuals(float32, verdict.scales * 2.0**12, verdict.factor)
+
+    monkeypatch.setattr(Narrowing, "__call__", with_too_little_room)
+    H, v = hvp.Hessian(loss, PARAMS, X, Y), normal(0, 72)
+    assert H.plan.arithmetic == "scaled float16"
+    with jax.debug_nans(True):
+        assert error(H @ v, exact_product(loss, PARAMS, v, X, Y)) < 1e-5
+
+
+def test_it_is_mixed_for_a_small_job_and_where_memory_is_short(configure):
+    limit = hvp.Hessian(loss, PARAMS, X, Y, precision="mixed").plan.peak_bytes + 25 * 72 * 4
+    plan = hvp.Hessian(loss, PARAMS, X, Y, memory_limit=limit).plan
+    assert plan == hvp.Hessian(loss, PARAMS, X, Y, memory_limit=limit, precision="mixed").plan
+    configure(least_work_in_one_batch=1e9)
+    plan = hvp.Hessian(loss, PARAMS, X, Y).plan
+    assert plan == hvp.Hessian(loss, PARAMS, X, Y, precision="mixed").plan
+
+
+def test_a_checkpoint_from_mixed_resumes(tmp_path):
+    arguments, options = (data_sets.loss, *data_sets.trained()), {"checkpoint": tmp_path}
+    with pytest.warns(hvp.ConvergenceWarning):
+        hvp.eigsh(hvp.Hessian(*arguments, precision="mixed"), 3, max_products=8, **options)
+    found = hvp.eigsh(hvp.Hessian(*arguments), 3, **options)
+    assert found.ok
+    np.testing.assert_allclose(found.values, np.linalg.eigvalsh(data_sets.dense())[:-4:-1], 1e-3)
+
+
+def test_every_operator_and_hvp_accept_it():
+    def forward(params, x, y):
+        return jnp.tanh(x @ params["first"]) @ params["second"]
+
+    def criterion(outputs, x, y):
+        return jnp.mean((outputs - y) ** 2)
+
+    def losses(params, x, y):
+        return jnp.mean((forward(params, x, y) - y) ** 2, axis=1)
+
+    v = normal(0, 72)
+    for kind, *functions in [
+        (hvp.GaussNewton, forward, criterion),
+        (hvp.EmpiricalFisher, losses),
+        (hvp.Jacobian, forward),
+        (hvp.KFAC, forward, criterion),
+    ]:
+        own, true = (kind(*functions, PARAMS, X, Y, precision=x) for x in ("auto", "highest"))
+        assert error(own @ v, true @ v) < 1.5e-3
+    found = hvp.hvp(loss, PARAMS, v, X, Y, precision="auto")
+    assert error(found, exact_product(loss, PARAMS, v, X, Y)) < 1e-5
+
+
+def test_a_module_is_checked_with_one_trial(monkeypatch):
+    torch = pytest.importorskip("torch")
+    trials, original = [], Narrowing.__call__
+    monkeypatch.setattr(Narrowing, "__call__", lambda *x: trials.append(0) or original(*x))
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(6, 9), torch.nn.Tanh(), torch.nn.Linear(9, 3))
+    torch.nn.init.zeros_(model[0].bias)
+    arguments = (
+        lambda model, x, y: (model(x) - y).square().mean(),
+        model,
+        *map(torch.tensor, (X, Y)),
+    )
+    H, v = hvp.Hessian(*arguments), normal(0, 93)
+    assert (H.plan.arithmetic, len(trials)) == ("scaled float16", 1)
+    assert 1e-5 < error(H @ v, hvp.Hessian(*arguments, method="pytorch") @ v) < 1.5e-3
