@@ -63,8 +63,8 @@ class Thresholds(NamedTuple):
     least_work_in_a_batch: float = 2e10  # multiplications
     least_work_in_a_pass: float = 4e12
     # The same for an operator on one batch, after what the host's queueing hides of each equation.
-    least_work_in_one_batch: float = 3e11
-    queued_work: float = 6e7
+    least_work_in_one_batch: float = 2e11
+    queued_work: float = 1.5e8
     # A smaller matmul is over in true float32 before its operands have been split.
     fewest_split_multiplications: float = 2**28
     # Copying a scan's operands out of their stacks costs more than compiling a few large steps.

@@ -46,7 +46,7 @@ def test_a_trained_network_takes_float16_and_keeps_its_true_products():
 def test_queued_blocks_take_it_too(configure):
     def deep(params, x):
         for layer in params:
-            x += jnp.tanh(x @ layer)
+            x += jnp.tanh(x @ layer) @ layer
         return jnp.mean(x**2)
 
     configure(least_queued_work=0, fewest_rolled_equations=0, fewest_equal_blocks=3)
@@ -56,6 +56,21 @@ def test_queued_blocks_take_it_too(configure):
     assert any("equal blocks handled as one" in line for line in H.plan.rewrites)
     assert 1e-5 < error(H @ v, expected) < 1.5e-3
     assert error(interface.exact(H) @ v, expected) < 1e-6
+
+
+@pytest.mark.parametrize("is_committed", [False, True])
+def test_the_trial_compiles_nothing_in_turn(is_committed, compilations, monkeypatch):
+    def counted(*arguments):
+        compilations.clear()
+        found = original(*arguments)
+        late.extend(compilations)
+        return found
+
+    original, late = Narrowing.__call__, []
+    monkeypatch.setattr(Narrowing, "__call__", counted)
+    params = jax.device_put(PARAMS, jax.devices()[0] if is_committed else None)
+    assert hvp.Hessian(loss, params, X[:17], Y[:17]).plan.arithmetic == "scaled float16"
+    assert not late
 
 
 def test_true_products_are_true_where_float16_does_not_reach():
@@ -169,8 +184,7 @@ def test_every_operator_and_hvp_accept_it():
     assert error(found, exact_product(loss, PARAMS, v, X, Y)) < 1e-5
 
 
-def test_a_module_is_checked_with_one_trial(monkeypatch):
-    torch = pytest.importorskip("torch")
+def test_a_module_is_checked_with_one_trial(torch, monkeypatch):
     trials, original = [], Narrowing.__call__
     monkeypatch.setattr(Narrowing, "__call__", lambda *x: trials.append(0) or original(*x))
     torch.manual_seed(0)

@@ -172,18 +172,25 @@ class Linearization:
             return [], []
         self._compiled_for.add(place)
 
-        def jobs(program: Program, shared: Sequence[int]) -> list[Job]:
-            return program.jobs([inputs[i] for i in shared], place)
+        once, read = self.once.jobs(inputs, place), [inputs[i] for i in self.read]
+        if narrowing := self.narrowing or self.optional_narrowing:
+            return [*once, *narrowing.jobs(read, place)], []
+        later = self.each.program.jobs(read, place)
+        if self.shortcuts and self.shortcuts.are_foreseen:
+            later += self.shortcut_jobs(inputs)
+        return once, later
 
-        once = jobs(self.once, range(len(inputs)))
-        if optional := self.optional_narrowing:
-            later = jobs(optional.multiply, ()) + jobs(optional.convert, self.read)
-            return [*once, *jobs(optional.measure, self.read)], later
-        each = jobs(self.each.program, self.shared)
-        if self.narrowing is None:
-            return once, each
-        trial = jobs(self.narrowing.measure, self.read) + jobs(self.narrowing.convert, self.read)
-        return [*once, *each, *trial], []
+    def shortcut_jobs(self, inputs: Sequence[jax.Array]) -> list[Job]:
+        """What to compile for the first trial over batches, if nothing has asked for it yet."""
+        key = "shortcuts", (place := tied_sharding(inputs))
+        if key in self._compiled_for or self.plan.device != "gpu" or not are_off_any_mesh(inputs):
+            return []
+        self._compiled_for.add(key)
+        if not (self.shortcuts and (half := self.shortcuts.float16)):
+            return []
+        programs = [self.again] if self.shortcuts.must_narrow else [self.again, self.split[0]]
+        jobs = half.narrowing.jobs([inputs[i] for i in self.read], place)
+        return [*jobs, *(job for program in programs for job in program.jobs(inputs, place))]
 
 
 def are_off_any_mesh(inputs: Sequence[jax.Array]) -> bool:

@@ -112,8 +112,7 @@ class _Planner:
         """The one that fits, and those passed over for it."""
         if self._precision == "auto" and self._is_one_batch:
             first = next(self._candidates())
-            beside = first.residual_bytes + TRIAL_VECTORS * self._space.vector_bytes
-            roomy = replace(first, multiplying=first.multiplying + beside)
+            roomy = replace(first, multiplying=first.multiplying + self._bytes_for_float16(first))
             if first.memory == "keep" and self._leaves_room(roomy, self._tuned.solver_vectors):
                 return first, []
             self._precision = "mixed"
@@ -155,14 +154,21 @@ class _Planner:
         else:
             has_shortcuts = split.context.may_narrow and is_top_level()
         if has_shortcuts:
-            work, is_shared = self._objective.multiplications, not self._is_one_batch
-            shortcuts = Shortcuts(split, candidate.keeping, work, program, is_timed, is_shared)
+            work, batches = self._objective.multiplications, self._options.batches_held
+            has_room = plan.spare_bytes >= self._bytes_for_float16(candidate)
+            shortcuts = Shortcuts(
+                split, candidate.keeping, work, program, is_timed, batches, has_room
+            )
         linear, read = LinearPart(each, split.is_half, exact), split.stages.shared
         written = self._objective.written(once, data)
         linearization = Linearization(
             once, read, narrowing, linear, candidate.keeping, plan, written, shortcuts
         )
         return linearization, [to_device(item) for item in data]
+
+    def _bytes_for_float16(self, candidate: _Candidate) -> int:
+        """At most, beside the float32 residuals."""
+        return candidate.residual_bytes + TRIAL_VECTORS * self._space.vector_bytes
 
     def _leaves_room(self, candidate: _Candidate, vectors: int) -> bool:
         solving = candidate.multiplying + vectors * self._space.vector_bytes

@@ -28,9 +28,19 @@ class Shortcuts:
     work: int  # the multiplications in one batch's loss
     program: Callable[..., Program]
     is_timed: bool
-    is_shared: bool  # whether other batches will use the scales of the trial
+    batches: float | None  # about how many will share the scales, or None for one by itself
+    has_room: bool  # for a trial, and for residuals in both precisions
 
-    def are_worth_trying(self, batches: int) -> bool:
+    @property
+    def is_shared(self) -> bool:
+        return self.batches is not None
+
+    @property
+    def are_foreseen(self) -> bool:
+        """Whether their programs may as well compile beside the others."""
+        return self.batches is not None and self.are_worth_trying(self.batches)
+
+    def are_worth_trying(self, batches: float) -> bool:
         least = self.split.context.target.tuned.least_work_in_a_pass
         return self.must_narrow or batches * self.work >= least
 
@@ -41,7 +51,8 @@ class Shortcuts:
     @functools.cached_property
     def float16(self) -> Float16 | None:
         """Other plans store no float16 residuals, which show whether the scales suit a batch."""
-        split = self.split.in_float16() if self.split.context.memory == "keep" else None
+        is_kept = self.has_room and self.split.context.memory == "keep"
+        split = self.split.in_float16() if is_kept else None
         if split is None or split.half is None or split.trial is None:
             return None
         each = pipeline.run(pipeline.ORDER, split.half.each, split.context)

@@ -7,17 +7,19 @@ So after the Gaussian probes comes one step of the power method, first on A and 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Sharding
 
 from hvp._compiler.backend import Program
 from hvp._compiler.passes.stage.scales import Scaling, choose_scales
 from hvp._params import vectors
 from hvp._params.space import Vector
-from hvp._runtime.caches import jit
+from hvp._runtime.caches import light_jit
+from hvp._runtime.scheduler import Job
 from hvp._runtime.xla import is_top_level
 
 MOST_TRIAL_ERROR = 0.05
@@ -62,6 +64,30 @@ class Narrowing:
         """Those that `multiply` takes."""
         wide = [*float32, scales, factor]
         return [*(wide[position] for position in self.passed_on), *self.convert(*wide)]
+
+    def jobs(self, shared: Sequence[jax.Array], place: Sharding | None) -> list[Job]:
+        """What a trial must compile. `shared` are the first of the float32 residuals."""
+
+        def placed(types: Any) -> Any:
+            return jax.tree.map(
+                lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place), types
+            )
+
+        vector = placed(tuple(var.aval for var in self.multiply.graph.product))
+        trial = placed(jax.eval_shape(lambda x: _first_state(self.scaling, x), vector))
+        steps: list[Any] = [
+            (_scaled, self.scaling, trial.largest, trial.largest),
+            (_probe, trial),
+            (_compared, trial, vector, vector, vector),
+            (_begin, self.scaling, vector),
+            (_judged, trial.error, trial.norm, trial.gaussian),
+        ]
+        return [
+            *self.multiply.jobs([shared[i] for i in self.passed_on if i < len(shared)], place),
+            *self.measure.jobs(shared, place),
+            *self.convert.jobs(shared, place),
+            *(Job(program, arguments) for program, *arguments in steps),
+        ]
 
     def __call__(
         self, float32: Sequence[jax.Array], like: Vector
@@ -156,8 +182,8 @@ def _findings(error: jax.Array, norm: jax.Array, gaussian: jax.Array) -> tuple[j
     return error, factor, sizes / _GAUSSIAN_PROBES, misses / sizes
 
 
-_begin = jit(_first_state, static_argnums=0)
-_probe = jit(_next_probe)
-_scaled = jit(_largest_and_scales, static_argnums=0)
-_compared = jit(_after_comparing)
-_judged = jit(_findings)
+_begin = light_jit(_first_state, static_argnums=0)
+_probe = light_jit(_next_probe)
+_scaled = light_jit(_largest_and_scales, static_argnums=0)
+_compared = light_jit(_after_comparing)
+_judged = light_jit(_findings)

@@ -8,6 +8,7 @@ from typing import NamedTuple, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Sharding
 
 from hvp._compiler.passes.stage.scales import Scaling
 from hvp._compiler.plan.linearization import Linearization, LinearPart, are_off_any_mesh
@@ -79,7 +80,9 @@ class OneOfMany:
         product, sizes = self.unchecked(given, is_block), self.linearized().sizes
         if sizes is None or self._shortcut is None or self._shortcut.sizes is None:
             return product
-        is_sound = _is_sound(is_block, given, product, sizes, self._shortcut)
+        is_sound = _is_sound(
+            is_block, given, product, self._shortcut.gain, sizes, self._shortcut.sizes
+        )
         self._meanwhile()
         if processes.to_host(is_sound):
             return product
@@ -136,11 +139,13 @@ def try_shortcuts(
     shortcuts, plan = linearization.shortcuts, linearization.plan
     assert shortcuts is not None
     room = plan.spare_bytes - TRIAL_VECTORS * space.vector_bytes
-    half = shortcuts.float16 if room >= plan.residual_bytes else None
+    half = shortcuts.float16
     ways = [(half, False)] * bool(half)
     if not (shortcuts.must_narrow or is_kept or room < 0):
         ways = [(half, True), *ways, (None, True)] if half else [(None, True)]
-    _compile(linearization, inputs, half, any(is_split for _, is_split in ways))
+    if half and plan.device == "gpu" and are_off_any_mesh(inputs):
+        sizing = Job(cast(Jitted, _sizes), [_half_types(half, tied_sharding(inputs))])
+        scheduler.compile_ahead(linearization.shortcut_jobs(inputs), [sizing], on_a_gpu=True)
     for float16, is_split in ways:
         verdict = _trial(linearization, inputs, zero_vector(space), float16, is_split)
         if shortcuts.must_narrow or processes.to_host(verdict.error) <= MOST_ERROR:
@@ -151,22 +156,13 @@ def try_shortcuts(
     return None
 
 
-def _compile(
-    linearization: Linearization, inputs: Sequence[jax.Array], half: Float16 | None, splits: bool
-) -> None:
-    """What the first trial needs, side by side."""
-    if half and linearization.plan.device == "gpu" and are_off_any_mesh(inputs):
-        place, narrowing = tied_sharding(inputs), half.narrowing
-        programs = [narrowing.multiply, narrowing.measure, narrowing.convert, linearization.again]
-        programs += linearization.split[:1] * splits
-        kinds = (var.aval for var in narrowing.multiply.graph.inputs)
-        halves = [
-            jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place)
-            for x in kinds
-            if x.dtype == np.float16
-        ]
-        jobs = [job for program in programs for job in program.jobs((), place)]
-        scheduler.compile_ahead([Job(cast(Jitted, _sizes), [halves]), *jobs], on_a_gpu=True)
+def _half_types(half: Float16, place: Sharding | None) -> list[jax.ShapeDtypeStruct]:
+    kinds = (var.aval for var in half.narrowing.multiply.graph.inputs)
+    return [
+        jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place)
+        for x in kinds
+        if x.dtype == np.float16
+    ]
 
 
 def _trial(
@@ -241,8 +237,13 @@ def _typical(sizes: jax.Array) -> jax.Array:
 
 @functools.partial(light_jit, static_argnums=0)
 def _is_sound(
-    is_block: bool, given: Vector, product: Vector, sizes: jax.Array, shortcut: Shortcut
+    is_block: bool,
+    given: Vector,
+    product: Vector,
+    gain: jax.Array,
+    sizes: jax.Array,
+    usual: jax.Array,
 ) -> jax.Array:
-    test = functools.partial(is_in_range, shortcut.gain)
+    test = functools.partial(is_in_range, gain)
     are_in_range = (jax.vmap(test) if is_block else test)(given, product)
-    return are_in_range.all() & (sizes.max(axis=1) * MOST_SHRINKING >= shortcut.sizes).all()
+    return are_in_range.all() & (sizes.max(axis=1) * MOST_SHRINKING >= usual).all()
