@@ -124,7 +124,7 @@ def diagonal(
         >>> diagonal(A).value
         Array([1., 2., 4.], dtype=float32)
     """
-    A = arguments.operator(A)
+    A = interface.in_full_range(arguments.operator(A))
     budget, zero = arguments.budget(max_products, _MOST_PRODUCTS, least=2), np.zeros((), A.dtype)
     watch = read_watch(A, "diagonal", budget, progress, checkpoint, checkpoint_every)
     saved, sums = watch.saved_options(), Sums(space_of(A), "entry")

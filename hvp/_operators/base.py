@@ -291,4 +291,4 @@ def diagonally_shifted(A: Operator, diagonal: Vector) -> Operator:
 
 
 def diagonally_scaled(A: Operator, diagonal: Vector) -> Operator:
-    return _SymmetricExpression(Congruence(diagonal, A._space), A)
+    return _SymmetricExpression(Congruence(diagonal, A._space), interface.in_full_range(A))

@@ -55,6 +55,11 @@ def exact(A: Matrix) -> Matrix | None:
     return found if found.eps < A.eps else None
 
 
+def in_full_range(A: Matrix) -> Matrix:
+    """For callers to whom a product's small entries matter, since float16 rounds those to zero."""
+    return A._in_full_range() if any(x.precision == "fast" for x in A._traits().plans) else A
+
+
 def settled(A: Matrix) -> Matrix:
     """The operator with the shardings that it got, if it was built without knowing them."""
     return A._settled()

@@ -77,6 +77,9 @@ class Source(Fields, abc.ABC):
         measured = ERROR_MARGIN * float(np.max(jax.device_get(error))) if is_known else 0
         return max(rounding_noise(self.space.dtype), self.plan.eps, measured)
 
+    def in_full_range(self) -> Self:
+        return self
+
     def settled(self) -> Self:
         space = self.space.settled(self._gradient or (self.value,))
         return self if space is self.space else self._replace(space=space)
@@ -184,6 +187,12 @@ class Planned(BuiltIn, Operator):
         if not self._source.exact_block_size:
             return self
         return self._replace(_source=self._source._replace(is_exact=True))
+
+    def _in_full_range(self) -> Self:
+        source = self._source.in_full_range()
+        if hasattr(self._source, "_inputs"):  # They lie outside the pytree, and still hold.
+            source._inputs = self._source._inputs  # type: ignore[attr-defined]
+        return self._replace(_source=source)
 
     def _settled(self) -> Self:
         source = self._source.settled()

@@ -1,9 +1,9 @@
 """How a matrix computes, beneath its algebra.
 
-It gives products (`_apply`), says what is known of it (`_traits`, `_own_contents`), and makes three
-variants of itself (`_exact`, `_settled`, `_for_compiling`). A user's subclass has only public
-members, so the defaults go through `matvec` and `shape`, and inherit all else from the matrices
-among its fields.
+It gives products (`_apply`), says what is known of it (`_traits`, `_own_contents`), and makes four
+variants of itself (`_exact`, `_in_full_range`, `_settled`, `_for_compiling`). A user's subclass has
+only public members, so the defaults go through `matvec` and `shape`, and inherit all else from the
+matrices among its fields.
 """
 
 import abc
@@ -98,6 +98,10 @@ class Products(Fields, abc.ABC):
     def _exact(self) -> Self:
         """The same matrix with true float32 products. Nothing is traced until it is used."""
         return self._with_operands(lambda operand: operand._exact())
+
+    def _in_full_range(self) -> Self:
+        """The same matrix with products in TF32, where it has those beside float16's."""
+        return self._with_operands(lambda operand: operand._in_full_range())
 
     def _settled(self) -> Self:
         """The matrix with the shardings that it got, if it was built without knowing them."""

@@ -205,6 +205,9 @@ class OneBatch(Compiled):
             note += "; under jit, vmap and grad, products are in TF32"
         self.plan = replace(plan, notes=(*plan.notes, note))
 
+    def in_full_range(self) -> Self:
+        return self._replace(_narrowed=[]) if self._narrowed else self
+
     def evidence(self) -> Evidence:
         found = super().evidence()
         if self._narrowing is None:

@@ -112,21 +112,43 @@ def test_a_failed_trial_leaves_the_products_of_mixed():
     assert error(matrix_of(H), dense_hessian(wide, PARAMS, X, Y)) < 1e-5
 
 
-@pytest.mark.parametrize("deliver", [None, list, Counted], ids=["one batch", "list", "loader"])
-@pytest.mark.parametrize("size", [1e2, 1e4, 1e6, 1e8])
-def test_a_vector_that_lies_mostly_where_the_loss_is_flat(deliver, size, configure):
-    """Adam's preconditioner makes such vectors, for the rows of an embedding that are not used."""
+@pytest.fixture(params=[None, list, Counted], ids=["one batch", "list", "loader"])
+def hessian_on(request, configure):
+    def build(x):
+        batches = [(x[:16], Y[:16]), (x[16:], Y[16:])]
+        if request.param is None:
+            return hvp.Hessian(loss, PARAMS, x, Y)
+        return hvp.Hessian.from_batches(lambda w, xy: loss(w, *xy), PARAMS, request.param(batches))
+
     configure(least_work_in_a_batch=0, least_work_in_a_pass=0)
+    return build
+
+
+def test_a_vector_that_lies_mostly_where_the_loss_is_flat(hessian_on):
     x = X * (np.arange(6) > 0)
-    if deliver:
-        batches = deliver([(x[:16], Y[:16]), (x[16:], Y[16:])])
-        H = hvp.Hessian.from_batches(lambda params, batch: loss(params, *batch), PARAMS, batches)
-    else:
-        H = hvp.Hessian(loss, PARAMS, x, Y)
+    H, dense = hessian_on(x), dense_hessian(loss, PARAMS, x, Y)
     assert H.plan.arithmetic == "scaled float16"
-    d, v = np.where(np.arange(72) < 8, size, 1).astype(np.float32), normal(0, 72)
-    expected = d * (dense_hessian(loss, PARAMS, x, Y) @ (d * v))
-    assert error(H.scaled(d) @ v, expected) < 1e-3
+    for size in (1e1, 1e2, 1e4, 1e6, 1e8):
+        v = np.where(np.arange(72) < 8, size, 1).astype(np.float32) * normal(0, 72)
+        assert error(H @ v, dense @ v) < 1e-3
+
+
+def test_a_preconditioner_does_not_magnify_what_float16_loses(hessian_on):
+    """Adam's does that for a feature that is tiny, such as a rare token."""
+    x = X * np.where(np.arange(6) > 0, 1, 1e-11).astype(np.float32)
+    H, dense = hessian_on(x), dense_hessian(loss, PARAMS, x, Y)
+    assert H.plan.arithmetic == "scaled float16"
+    d = np.where(np.arange(72) < 8, 1e11, 1).astype(np.float32)
+    v = normal(0, 72) * (np.arange(72) >= 8)
+    assert error(H.shift(0.0).scaled(d) @ v, d * (dense @ v)) < 1e-3
+
+
+def test_the_diagonal_keeps_its_tiny_entries(hessian_on):
+    x = X * np.where(np.arange(6) > 0, 1, 1e-11).astype(np.float32)
+    H, expected = hessian_on(x), np.diag(dense_hessian(loss, PARAMS, x, Y))
+    found = hvp.diagonal(H.block("first"))
+    assert H.plan.arithmetic == "scaled float16"
+    np.testing.assert_allclose(found.value[:8], expected[:8], rtol=1e-3)
 
 
 def test_a_product_that_overflows_is_computed_again(monkeypatch):

@@ -42,6 +42,9 @@ class Shortcut:
     gain: jax.Array  # as in `Verdict`
     is_split: bool = field(metadata={"static": True})  # whether it linearizes in split precision
 
+    def in_full_range(self) -> "Shortcut":
+        return replace(self, scales=None, sizes=None)
+
 
 class OneOfMany:
     """A batch that is linearized when first needed, once for all its vectors."""
@@ -59,7 +62,8 @@ class OneOfMany:
         """`meanwhile` is called before waiting for the device."""
         self._linearization, self._inputs, self._is_exact = linearization, inputs, is_exact
         self._shortcut, self._meanwhile = None if is_exact else shortcut, meanwhile
-        is_usable = kept is not None and (kept.sizes is None or self._shortcut is not None)
+        is_half = self._shortcut is not None and self._shortcut.scales is not None
+        is_usable = kept is not None and (kept.sizes is None or is_half)
         self._residuals = kept if is_usable else None
         self._value: jax.Array | None = None
 

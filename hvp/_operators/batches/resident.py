@@ -126,6 +126,12 @@ class Resident(BatchSource):
             for turn, weight in enumerate(processes.to_host(group.weights)):
                 visit(group.linearization, group.inputs(turn), float(weight))
 
+    def in_full_range(self) -> Self:
+        groups = [
+            replace(x, shortcut=x.shortcut and x.shortcut.in_full_range()) for x in self._groups
+        ]
+        return self._replace(_groups=groups)
+
     def for_compiling(self) -> Self:
         groups = [group.for_compiling() for group in self._groups]
         return super().for_compiling()._replace(_groups=groups, _weighting=None)

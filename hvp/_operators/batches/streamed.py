@@ -7,7 +7,7 @@ import collections
 import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -195,6 +195,7 @@ class Streamed(BatchSource):
             if shortcuts.are_worth_trying(counts[linearization]):
                 passes.shortcuts[linearization] = try_shortcuts(linearization, inputs, space, False)
         ways = [(x, passes.shortcuts.get(x)) for x in passes.linearizations]
+        self._is_wide = False
         note = f"{len(passes.order)} batches are streamed from the host for each product{why}"
         super().__init__(problem, _divide(total, _number(passes.divisor, space)), ways, note)
 
@@ -213,11 +214,12 @@ class Streamed(BatchSource):
         else:
             turns = (_Turn(x, [], lambda: None) for x in passes.sample.first(sample))
         for batch, values, load_next in turns:
+            shortcut = passes.shortcuts.get(batch.linearization)
             one = OneOfMany(
                 batch.linearization,
                 batch.inputs,
                 is_exact=self.is_exact,
-                shortcut=passes.shortcuts.get(batch.linearization),
+                shortcut=shortcut.in_full_range() if shortcut and self._is_wide else shortcut,
                 meanwhile=load_next,
             )
             weight = _number(batch.weight / passes.divisor, self.space)
@@ -225,6 +227,9 @@ class Streamed(BatchSource):
             if sample is None:
                 values.append(one.value)
             del one
+
+    def in_full_range(self) -> Self:
+        return self._replace(_is_wide=True)
 
     def multiply(self, given: Vector, is_block: bool) -> Vector:
         _require_concrete(given)
