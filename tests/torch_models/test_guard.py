@@ -10,7 +10,8 @@ from torch.nn import functional as F
 
 import hvp
 from hvp._problems.torch.operations import ATEN
-from tests.oracles import error
+from hvp._problems.torch.rounding import Reference
+from tests.oracles import error, normal
 from tests.torch_models.reference import (
     Loader,
     Through,
@@ -410,3 +411,20 @@ STOPS = [
 @pytest.mark.parametrize("function", STOPS)
 def test_the_gradient_stops_where_autograd_stops_it(function):
     assert_translated(loss, network(Through(function)), X)
+
+
+@pytest.mark.parametrize("log_chances", [lambda x: x.log_softmax(1), lambda x: x.softmax(1).log()])
+def test_pytorch_is_accurate_over_a_vocabulary(monkeypatch, log_chances):
+    """Like a language model's, these logits share a large term, and most are improbable."""
+    torch.manual_seed(0)
+    model, x = nn.Linear(3, 4), torch.randn(2, 5, 3)
+    head, prior = 1 + torch.randn(4, 50_000), -16.0 * (torch.arange(50_000) > 1)
+    v, labels = normal(0, 16), torch.zeros(2, 5, dtype=torch.int64)
+
+    def loss(model, x):
+        return F.nll_loss(log_chances((model(x) @ head.to(x) + prior).mT), labels)
+
+    own = hvp.Hessian(loss, model, x, method="pytorch")
+    assert error(own @ v, exact_product(loss, model, v, x)) < 1e-4
+    monkeypatch.setattr(Reference, "_measure", lambda *_: False)  # No rounding is an excuse.
+    assert_translated(loss, model, x)

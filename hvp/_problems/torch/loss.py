@@ -17,6 +17,7 @@ from hvp._problems.torch.parameters import Parameters
 from hvp._problems.torch.peers import ALONE
 from hvp._problems.torch.recording import Recording
 from hvp._problems.torch.settings import WithoutCudnn, exactly, lock, with_cudnn
+from hvp._problems.torch.softmaxes import mending
 from hvp._problems.torch.spellings import Respelling
 from hvp._problems.torch.state import Loan, State, modules_behind
 from hvp._runtime.types import Function, PyTree
@@ -92,7 +93,7 @@ class Run:
     @contextlib.contextmanager
     def backward(self) -> Iterator[None]:
         # A checkpoint runs its part of the forward pass again, which must be spelled as before.
-        with with_cudnn(), WithoutCudnn(), self.spelling:
+        with with_cudnn(), WithoutCudnn(), self.spelling, mending(self.spelling.has_long_softmax):
             yield
 
 

@@ -18,7 +18,8 @@ import torch
 from hvp._problems.torch.containers import Tensor, is_plain, tensors_of
 from hvp._problems.torch.loss import Computed, Loss, Passes, Run, Weighted, Weights
 from hvp._problems.torch.peers import ALONE, Peers
-from hvp._problems.torch.recording import Recording, Watcher
+from hvp._problems.torch.recording import Recording
+from hvp._problems.torch.softmaxes import Mending
 from hvp._problems.torch.vectors import Sums, widened
 from hvp._runtime.noise import TF32_NOISE, rounding_noise
 
@@ -102,7 +103,9 @@ def _is_short_of_memory(device: torch.device) -> bool:
     return torch.cuda.memory_reserved(device) > total / 4
 
 
-class _Shaking(Watcher):
+class _Shaking(Mending):
+    """It mends every softmax, so the error of one that other runs leave counts as noise."""
+
     def __init__(self, seed: int, sign: int, is_rounded: bool) -> None:
         super().__init__()
         self._sign, self._is_rounded = sign, is_rounded
@@ -111,7 +114,8 @@ class _Shaking(Watcher):
     def __torch_dispatch__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        result, name = function(*args, **(kwargs or {})), function.overloadpacket.__name__
+        result = super().__torch_dispatch__(function, types, args, kwargs)
+        name = function.overloadpacket.__name__
         # What does not depend on the parameters may well be exact, as masks and positions are.
         is_rounding = name in _MATMULS or any(x.requires_grad for x in tensors_of(args))
         is_fresh = not any(x.alias_info for x in function._schema.returns)
@@ -121,15 +125,7 @@ class _Shaking(Watcher):
             if x.is_floating_point() and is_plain(x) and not x._is_zerotensor():
                 # A logarithm of a probability has the probability's error, however small it is.
                 x.copy_(self.shake(x, name in _SUMS, least=1 if name == "_log_softmax" else 0))
-                if name == "_log_softmax" and x.numel():
-                    x.add_(self._of_normalizers(x, args[1]))
         return result
-
-    def _of_normalizers(self, x: Tensor, axis: int) -> Tensor:
-        """The error of a row's sum is common to the row, so it does not average out later."""
-        noise = torch.empty_like(x.detach().sum(axis, keepdim=True))
-        size = torch.finfo(widened(x.dtype)).eps * (x.numel() / noise.numel()) ** 0.5
-        return self._sign * size * noise.normal_(generator=self._generator(x.device))
 
     def shake(self, x: Tensor, is_sum: bool = True, least: float = 0) -> Tensor:
         """Zeros and huge values stay, and nothing grows past 1, which may be a bound.

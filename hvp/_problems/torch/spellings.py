@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from hvp._problems.torch.operations import attention, inner, loops, plain
 from hvp._problems.torch.operations.plain import Spelling
+from hvp._problems.torch.softmaxes import mending, needs_mending
 from hvp._problems.torch.squares import Squares
 
 
@@ -126,6 +127,7 @@ class Respelling(TorchFunctionMode):
         self._spellings = _OWN | SPELLINGS | (FOR_INNER_DERIVATIVES if is_elementary else {})
         self._is_elementary, self._squares = is_elementary, Squares()
         self._called: set[Any] = set()
+        self.has_long_softmax = False
 
     @property
     def must_be_elementary(self) -> bool:
@@ -151,7 +153,11 @@ class Respelling(TorchFunctionMode):
             return result
         spelling = self._spellings.get(function)
         result = spelling(*args, **kwargs) if spelling else NotImplemented
-        if result is NotImplemented:
+        if result is NotImplemented and needs_mending(function, args):
+            self.has_long_softmax = True
+            with mending(is_needed=True):
+                result = function(*args, **kwargs)
+        elif result is NotImplemented:
             result = function(*args, **kwargs)
         return self._squares.follow(function, args, kwargs, result)
 

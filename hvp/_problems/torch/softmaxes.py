@@ -1,0 +1,60 @@
+"""Mending the rounding of PyTorch's softmax over many classes.
+
+On a CPU its kernels add up a row term by term, and lose the small terms. Over 50,000 classes that
+can put a gradient 4e-4 off, and a product 1e-2. `sum` itself is accurate, so it can find the error.
+"""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.nn import functional
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
+
+from hvp._problems.torch.containers import Tensor, is_plain
+from hvp._problems.torch.recording import Watcher
+
+_MANY_CLASSES = 2048
+_SOFTMAXES = {
+    functional.cross_entropy, functional.log_softmax, torch.log_softmax, torch.Tensor.log_softmax,
+    functional.softmax, torch.softmax, torch.Tensor.softmax,
+}  # fmt: skip
+
+
+class Mending(Watcher):
+    """It changes results in place, unseen by autograd and by a recording."""
+
+    def __torch_dispatch__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result, name = function(*args, **(kwargs or {})), function.overloadpacket.__name__
+        if name in ("_softmax", "_log_softmax") and _is_long(result, axis := args[1]):
+            with _disable_current_modes():  # Probabilities add up to 1.
+                if name == "_softmax":
+                    result.div_(result.sum(axis, keepdim=True))
+                else:
+                    result.sub_(result.logsumexp(axis, keepdim=True))
+        elif name.endswith("softmax_backward_data") and _is_long(result, axis := args[2]):
+            with _disable_current_modes():  # The slopes of logits add up to 0.
+                probabilities = args[1].exp() if name.startswith("_log") else args[1]
+                result.addcmul_(probabilities, result.sum(axis, keepdim=True), value=-1)
+        return result
+
+
+def needs_mending(function: Any, args: Sequence[Any]) -> bool:
+    """Whether this call of a public function may hold such a softmax."""
+    if function not in _SOFTMAXES or not (args and args[0].is_cpu and is_plain(args[0])):
+        return False
+    return any(_is_long(args[0], axis) for axis in range(1, args[0].ndim))
+
+
+def mending(is_needed: bool) -> contextlib.AbstractContextManager[object]:
+    """A second `Mending` would undo what a subclass adds to the results."""
+    if is_needed and not any(isinstance(x, Mending) for x in _get_current_dispatch_mode_stack()):
+        return Mending()
+    return contextlib.nullcontext()
+
+
+def _is_long(x: Tensor, axis: int) -> bool:
+    return x.dtype == torch.float32 and x.ndim > 0 and x.shape[axis] >= _MANY_CLASSES
