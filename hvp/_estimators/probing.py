@@ -154,9 +154,9 @@ class Sampling(_Estimator):
         return draws.sign_block(self.space, inputs.seed, products, self.width)
 
     def _advance(self, inputs: Inputs, state: State, product: Vector) -> State:
-        length = vectors.norm(product)
-        scale = jnp.where(state.scale == 0, length, state.scale)
+        scale = when(state.scale == 0, lambda _: vectors.norm(product), state.scale)
         product = vectors.divide(product, scale)
+        is_finite = jnp.isfinite(scale) & jnp.isfinite(vectors.dot(product, product))
         was_growing = state.deflation.is_growing
         state = state._replace(scale=scale)
         if self.capacity:
@@ -168,7 +168,7 @@ class Sampling(_Estimator):
             return vectors.project_out(self._probes(inputs, state.products), state.deflation.basis)
 
         status = first_status(
-            (~jnp.isfinite(length), Status.NON_FINITE),
+            (~is_finite, Status.NON_FINITE),
             ((state.probes >= FEWEST_PROBES) & self._is_accurate(inputs, state), Status.CONVERGED),
             (state.products + self.width > inputs.max_products, Status.MAX_PRODUCTS),
         )

@@ -120,6 +120,9 @@ def overlaps(block: Vector, vector: Vector) -> jax.Array:
 
 def gram(left: Vector, right: Vector) -> jax.Array:
     """The inner product of each row of one block with each row of another."""
+    if len(right[0]) > len(left[0]):
+        # A CPU repacks the right operand in new memory. The barrier keeps XLA from swapping back.
+        return jnp.transpose(jax.lax.optimization_barrier(gram(right, left)))
 
     def contract(a: jax.Array, b: jax.Array) -> jax.Array:
         axes, sharding = tuple(range(1, a.ndim)), jax.typeof(a).sharding
