@@ -230,13 +230,14 @@ def test_influence():
     )
 
 
-def branching_losses(model, batch):
-    return losses(model, batch) * (2 if batch[0].isnan().any() else 1)
+def hooked_losses(model, batch):
+    (found := losses(model, batch)).register_hook(lambda slope: slope)
+    return found
 
 
 @pytest.mark.parametrize(
     ("middle", "losses", "cause"),
-    [(Through(Cube.apply), losses, "Cube"), (nn.Identity(), branching_losses, "branches")],
+    [(Through(Cube.apply), losses, "Cube"), (nn.Identity(), hooked_losses, "hooks")],
 )
 def test_influence_without_a_translation(middle, losses, cause):
     model = network(middle)

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 import hvp
+from hvp._problems.torch import examples
 from tests.oracles import error
 from tests.torch_models.reference import Cube, Through
 
@@ -85,20 +86,47 @@ def branching(x):
 
 @pytest.mark.parametrize("activation", [torch.tanh, branching, Cube.apply])
 def test_scores_for_each_token(activation):
-    """The second has no translation, and the third has a backward pass of its own."""
+    """The second reads values, with too few examples to compile. The third has its own backward."""
     model, train, test = trained(activation), [(TOKENS[:2, :3],), (TOKENS[2:5],)], TOKENS[5:]
     short, long = (jacobian(of_tokens, model, *batch) for batch in train)
     gradients = np.concatenate([np.pad(short, [(0, 0), (0, 2), (0, 0)]), long])
     expected = -np.einsum("ip,jtp->ijt", jacobian(first_logit, model, test), gradients) / 2
     identity = np.eye(gradients.shape[2], dtype=np.float32)
     slower = pytest.warns(RuntimeWarning, match="one gradient at a time")
-    with contextlib.nullcontext() if activation is torch.tanh else slower:
+    with slower if activation == Cube.apply else contextlib.nullcontext():
         found = hvp.influence(
             identity, of_tokens, model, train, (test,), damping=1.0, test_losses=first_logit
         )
         own = hvp.influence(identity, of_tokens, model, train[1], "self", damping=1.0)
     assert error(found.scores, expected) < 1e-4
     assert error(own.scores, -np.einsum("jsp,jtp->jt", long, long) / 2) < 1e-4
+
+
+def masked_losses(model, batch):
+    """As Hugging Face's models do, it skips a mask that hides nothing."""
+    hidden = model[:4](batch[0])
+    if not batch[1].all():
+        hidden = hidden * batch[1][..., None]
+    return model[4](hidden.mean(1)).square().sum(1)
+
+
+def losses_that_stop(model, batch):
+    """The examples differ only in their derivatives."""
+    pairs = zip(masked_losses(model, batch), batch[0], strict=True)
+    return torch.stack([x if tokens.all() else x.detach() for x, tokens in pairs])
+
+
+@pytest.mark.parametrize("losses", [masked_losses, losses_that_stop])
+def test_padded_batches_are_taken_whole_if_pytorch_agrees(monkeypatch, losses):
+    monkeypatch.setattr(examples, "_WORTH_A_GUESS", 1)
+    model, batch = trained(torch.tanh), (TOKENS, torch.arange(5) < 5 - torch.arange(7)[:, None] % 3)
+    J = jacobian(lambda m, _: losses(m, batch), model, TOKENS)
+    slower = pytest.warns(RuntimeWarning, match="other results")
+    if losses is masked_losses:
+        monkeypatch.delattr(examples.TorchGradients, "_of_one")
+    with contextlib.nullcontext() if losses is masked_losses else slower:
+        found = hvp.influence(np.eye(J.shape[1], dtype="f"), losses, model, batch, batch, damping=1)
+    assert error(found.scores, -J @ J.T / 2) < 1e-4
 
 
 def test_a_wrong_result_is_refused_by_the_name_of_its_function():

@@ -2,14 +2,18 @@
 
 The loss of one example is translated, and mapped over the others. Every chunk also runs in PyTorch,
 and where its results differ, or there is no translation, PyTorch takes one gradient at a time.
+
+A loss that looks at the values, as Hugging Face's models do at a mask, is translated by the path
+of an example with padding. That usually serves the others too, and the comparison shows if not.
 """
 
 import contextlib
 import functools
 import warnings
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -33,7 +37,7 @@ from hvp._problems.example_gradients import (
 )
 from hvp._problems.protocol import NoSecondDerivative
 from hvp._problems.torch import rounding, vectors
-from hvp._problems.torch.binding import Binder
+from hvp._problems.torch.binding import Binder, Recorded
 from hvp._problems.torch.containers import Tensor, tensors_of
 from hvp._problems.torch.double_backward import Inputs, derivative, second
 from hvp._problems.torch.loss import Loss, Run, Weighted
@@ -41,11 +45,14 @@ from hvp._problems.torch.peers import Peers
 from hvp._problems.torch.rounding import Reference
 from hvp._problems.torch.transcript import Transcript
 from hvp._problems.torch.translation import Untranslatable
+from hvp._runtime import processes
 from hvp._runtime.caches import jit
 from hvp._runtime.devices import to_device
 from hvp._runtime.frames import caller_level
 from hvp._runtime.tensors import to_array, to_tensor
 from hvp._runtime.types import Function, PyTree
+
+_WORTH_A_GUESS = 128  # examples of one shape; fewer take PyTorch less time than compiling takes
 
 
 class _Flattened:
@@ -68,6 +75,12 @@ class _Flattened:
         return result if result.ndim == 1 else result.flatten()
 
 
+class _Path(NamedTuple):
+    recorded: Recorded
+    read: tuple[int, ...]  # which of the example's arrays are the recording's data
+    operations: int  # of which a path that skips the mask has fewer
+
+
 class TorchGradients:
     losses = None  # JAX cannot trace them for just any batch.
 
@@ -82,7 +95,8 @@ class TorchGradients:
         places = locate(self.space, jax.tree.leaves(self._params), parameters.paths)
         self._point = [parameters.counted[place] for place in places]
         self._mapped: dict[Hashable, ExampleGradients] = {}
-        self._has_warned = False
+        self._guessed: Counter[Hashable] = Counter()  # the examples whose values the loss reads
+        self._has_warned = self._has_differed = False
 
     @functools.cached_property
     def _fixed(self) -> list[jax.Array]:
@@ -109,13 +123,14 @@ class TorchGradients:
         return ledger.with_terms(Transcript(run, tensors).read)
 
     def gradients(self, examples: Examples, size: int) -> Function:
-        translated = self._translated(examples, lambda own, x: own.gradients(x, size))
+        translated = self._translated(examples, size, lambda own, x: own.gradients(x, size))
 
         def block(*arrays: jax.Array) -> Sequence[jax.Array]:
             tensors = self._tensors(arrays)
             if translated is not None:
                 found = translated(*arrays)
-                total = vectors.to_leaves(self.space, _sum_of_rows(found), self._point)
+                summed = _sum_of_rows(self._arrays([_shares(size)])[0], found)
+                total = vectors.to_leaves(self.space, summed, self._point)
                 if self._agrees(examples.layout, tensors, None, total, lambda leaves: leaves):
                     return found
             rows = [self._of_one(examples.layout, example)[1] for example in _each(tensors)]
@@ -124,7 +139,7 @@ class TorchGradients:
         return block
 
     def overlaps(self, examples: Examples, size: int, block: Vector) -> Function:
-        translated = self._translated(examples, lambda own, x: own.overlaps(x, size, block))
+        translated = self._translated(examples, size, lambda own, x: own.overlaps(x, size, block))
         pieces = len(block)
 
         def rows(*given: jax.Array) -> Sequence[jax.Array]:
@@ -137,7 +152,8 @@ class TorchGradients:
 
             if translated is not None:
                 values, slopes = found = translated(*given)
-                total = [to_tensor(slopes, self._point[0]).sum((0, 2) if self.has_tokens else 0)]
+                each = to_tensor(slopes, self._point[0])
+                total = [_shares(size).to(each) @ (each.sum(2) if self.has_tokens else each)]
                 if self._agrees(examples.layout, tensors, values, total, along):
                     return found
             if self.has_tokens:
@@ -152,20 +168,24 @@ class TorchGradients:
         return rows
 
     def _translated(
-        self, examples: Examples, program: Callable[[ExampleGradients, Examples], Function]
+        self,
+        examples: Examples,
+        size: int,
+        program: Callable[[ExampleGradients, Examples], Function],
     ) -> Function | None:
-        """The program for chunks of these examples, by the path that the first one takes."""
+        """The program for chunks of these examples, by the path that one of them takes."""
         self._require_digits(examples)
-        tensors = self._tensors(examples.first(1).arrays)
-        batch = [examples.layout.build(tensors)]
         try:
-            run = self._loss.record(batch)
-            recorded = self._binder.read(run, batch)
-            if not recorded.serves_any_values or run.has_hooks:
-                raise Untranslatable("it branches on the values in a batch, or has hooks")
-            bound, given = self._peers.placed(self._binder.bind(recorded)), tensors_of(batch)
-            positions = {id(x): position for position, x in enumerate(tensors)}
-            read = tuple(positions[id(given[place])] for place in recorded.data_places)
+            path = self._path(examples, 0)
+            if not path.recorded.serves_any_values:
+                shape = examples.layout, examples.chunk_types(size)
+                self._guessed[shape] += len(examples)
+                if self._has_differed or self._guessed[shape] < _WORTH_A_GUESS:
+                    return None
+                others = (self._path(examples, row) for row in _emptiest(examples) if row)
+                path = max([path, *others], key=lambda x: x.operations)
+            recorded, read, _ = path
+            bound = self._peers.placed(self._binder.bind(recorded))
             fixed, has_tokens = self._fixed, self.has_tokens
             has_experts = any(step.name == "_grouped_mm" for step in bound.translations[0].steps)
 
@@ -185,6 +205,17 @@ class TorchGradients:
         except Untranslatable as reason:
             self._warn(str(reason))
             return None
+
+    def _path(self, examples: Examples, row: int) -> _Path:
+        tensors = self._tensors([to_device(x[row : row + 1]) for x in examples.arrays])
+        batch = [examples.layout.build(tensors)]
+        run = self._loss.record(batch)
+        recorded, given = self._binder.read(run, batch), tensors_of(batch)
+        if run.has_hooks:
+            raise Untranslatable("it has hooks")
+        positions = {id(x): position for position, x in enumerate(tensors)}
+        read = tuple(positions[id(given[place])] for place in recorded.data_places)
+        return _Path(recorded, read, len(run.watchers[0].operations))
 
     def _require_digits(self, examples: Examples) -> None:
         """Chunks reach PyTorch by way of JAX, which may have rounded them to float32."""
@@ -216,10 +247,15 @@ class TorchGradients:
         total: list[Tensor],
         of_gradient: Callable[[list[Tensor]], list[Tensor]],
     ) -> bool:
-        """Whether PyTorch has these losses, and `total` is `of_gradient` of their gradient."""
+        """Whether PyTorch has these losses, and `total` is `of_gradient` of their gradient.
+
+        The examples have unequal `_shares` in it, so that their errors do not cancel.
+        """
 
         def read(run: Run) -> list[Tensor]:
-            gradient = vectors.masked(self.space, self._gradient(run))
+            shares = _shares(len(tensors[0]))
+            weights = shares.repeat_interleave(len(run.result) // len(shares))
+            gradient = vectors.masked(self.space, self._gradient(run, [weights]))
             return [run.result.detach(), *of_gradient(gradient)]
 
         batch = [layout.build(tensors)]
@@ -232,6 +268,7 @@ class TorchGradients:
             each = rounding.Comparison.of_losses(jax.device_get(values).ravel(), own, rtol)
         if reference.fault_in(sums, each, is_rounded=False, peers=self._peers) is None:
             return True
+        self._has_differed = True
         self._warn("its translation gives other results on some examples")
         return False
 
@@ -251,9 +288,9 @@ class TorchGradients:
         require_one_row_each(self._function.shape, len(tensors[0]), self._function.name)
         return run
 
-    def _gradient(self, run: Run) -> list[Tensor]:
+    def _gradient(self, run: Run, weights: list[Tensor] | None = None) -> list[Tensor]:
         with run.entered():
-            return derivative([run.result], Inputs(run, self._point), None)
+            return derivative([run.result], Inputs(run, self._point), weights)
 
     def _of_one(self, layout: BatchStructure, example: list[Tensor]) -> tuple[jax.Array, Vector]:
         run = self._run(layout, example)
@@ -290,9 +327,20 @@ def _slopes_of_tokens(run: Run, params: Inputs, directions: list[list[Tensor]]) 
     return torch.stack(list(map(of_token, torch.eye(len(values)))), 1).to(values.device)
 
 
+def _emptiest(examples: Examples) -> list[int]:
+    """For each array of tokens or masks, the example with the most zeros in it."""
+    masks = (x for x in examples.arrays if x.ndim == 2)
+    return sorted({int((processes.to_host(x) == 0).sum(1).argmax()) for x in masks})
+
+
+def _shares(count: int) -> Tensor:
+    """They are exact in bfloat16 too."""
+    return torch.tensor(1 + np.arange(count) * 37 % 64 / 64, dtype=torch.float32, device="cpu")
+
+
 def _each(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
     return [[tensor[i : i + 1] for tensor in tensors] for i in range(len(tensors[0]))]
 
 
 _overlaps, _as_vector = jit(arithmetic.overlaps), jit(as_gradient, static_argnums=0)
-_sum_of_rows = jit(lambda block: tuple(piece.sum(0) for piece in block))
+_sum_of_rows = jit(lambda shares, block: arithmetic.combine(shares.astype(block[0].dtype), block))
