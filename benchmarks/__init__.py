@@ -1,1 +1,1 @@
-"""Measurements of hvp beside its peers. `python -m benchmarks` runs them and prints the tables."""
+"""Measurements of hvp beside PyTorch and stock JAX. `python -m benchmarks` makes them."""

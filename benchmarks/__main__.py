@@ -1,83 +1,80 @@
-"""Times hvp beside stock JAX and PyTorch, and prints the tables of docs/performance.md.
-
-Each part runs in a process of its own, one after another: processes that share a GPU spoil each
-other's choice of kernels. The parts share a compilation cache, which starts empty.
-"""
+"""Measures the published figures, stores them, and writes the manual's tables and the chart."""
 
 import argparse
-import json
-import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks import long_context
-from benchmarks.measure import PARTS
-from benchmarks.tables import Row, Tables
-from benchmarks.workloads import ARCHITECTURES, LARGE, NAMES
-
-_ALLOCATOR_CAPS = {"small-card": 7 * 2**30, "400m-capped": 24 * 2**30}
-_NEED_A_GPU = ("small-card", "long-attention", *long_context.PARTS, *LARGE, *ARCHITECTURES)
+from benchmarks import figures, parts, publish, runner
 
 
-def _gpu_bytes() -> int | None:
-    query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
-    try:
-        return int(subprocess.check_output(query, text=True).split()[0]) * 2**20
-    except (OSError, subprocess.CalledProcessError, ValueError):
-        return None
-
-
-def _run(command: list[str], environment: dict[str, str], failures: list[str]) -> Iterator[Row]:
-    with subprocess.Popen(
-        [sys.executable, "-m", *command], env=environment, stdout=subprocess.PIPE, text=True
-    ) as process:
-        for line in process.stdout or ():
-            print(line, end="", file=sys.stderr, flush=True)
-            if line.startswith("{"):
-                yield json.loads(line)
-    if process.returncode:
-        failures.append(" ".join(command))
-
-
-def _parse() -> argparse.Namespace:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--parts", nargs="*", choices=PARTS, help="default: all")
-    parser.add_argument(
-        "--peers", nargs="+", choices=NAMES, default=(), metavar="WORKLOAD",
-        help="also time PyTorch and curvlinops on these workloads",
-    )  # fmt: skip
-    parser.add_argument("--tiny", action="store_true", help="shrink the workloads, to try it out")
-    parser.add_argument(
-        "--results", type=Path, help="a file of JSON lines to add to; the tables show all of it"
-    )
-    return parser.parse_args()
+    add = parser.add_argument
+    add("parts", nargs="*", metavar="PART", help="such as headline or products/vgg (default: all)")
+    add("--list", action="store_true", help="name the items of these parts, and stop")
+    add("--tiny", action="store_true", help="shrink the models, to try it out on a CPU")
+    add("--jobs", type=int, default=1, metavar="N", help="how many `products` compile side by side")
+    add("--commit", help="the commit to record (default: git's)")
+    add("--data", type=Path, metavar="FILE", help="store here, and only print the tables")
+    add("--merge", type=Path, metavar="FILE", help="measure nothing, and take this file's figures")
+    add("--tables", action="store_true", help="measure nothing, and write the tables and chart")
+    return parser
 
 
-def main() -> int:
-    options, gpu_bytes = _parse(), _gpu_bytes()
-    parts = options.parts
-    if parts is None:
-        parts = [part for part in PARTS if gpu_bytes or part not in _NEED_A_GPU]
-    commands = [["benchmarks.measure", part] for part in parts]
-    commands += [["benchmarks.torch_peers", name] for name in options.peers]
-    failures: list[str] = []
+def _commit() -> str:
+    def git(*arguments: str) -> str:
+        command = ["git", "-C", str(figures.ROOT), *arguments]
+        return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL).strip()
+
+    try:
+        changes = git("status", "--porcelain", "--", "hvp", "models", "benchmarks/*.py")
+        return git("rev-parse", "--short=7", "HEAD") + "-dirty" * bool(changes)
+    except (OSError, subprocess.CalledProcessError):
+        raise ValueError("git cannot tell the commit here, so give it with --commit.") from None
+
+
+def _check(options: argparse.Namespace) -> None:
+    if options.jobs < 1:
+        raise ValueError(f"--jobs must be at least 1, but is {options.jobs}.")
+    if (options.merge or options.tables) and (options.parts or options.tiny):
+        raise ValueError("--merge and --tables measure nothing, so leave out the parts and --tiny.")
+    if options.tiny and options.data and options.data.resolve() == figures.PUBLISHED.resolve():
+        raise ValueError("Tiny figures are not published, so give --data another file.")
+    if options.merge and not options.merge.is_file():
+        raise ValueError(f"There is no file {options.merge} to merge.")
+    if options.merge and any(x.get("tiny") for x in figures.read(options.merge)):
+        raise ValueError(f"{options.merge} has figures from --tiny, which are not merged.")
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = _parser()
+    options = parser.parse_intermixed_args(arguments)
+    measures = not (options.list or options.merge or options.tables)
+    try:
+        _check(options)
+        items = parts.select(options.parts)
+        commit = options.commit or (_commit() if measures and not options.tiny else "unknown")
+    except ValueError as error:
+        parser.error(str(error))
+    if options.list:
+        print(*(item.name for item in items), sep="\n")
+        return 0
+
+    failures = []
     with tempfile.TemporaryDirectory() as scratch:
-        results = options.results or Path(scratch, "results.jsonl")
-        results.touch()
-        for command in commands:
-            environment = {"JAX_COMPILATION_CACHE_DIR": scratch, **os.environ}
-            if (cap := _ALLOCATOR_CAPS.get(command[1])) and gpu_bytes:
-                environment["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(cap / gpu_bytes)
-                environment["XLA_PYTHON_CLIENT_PREALLOCATE"] = "true"
-            for row in _run(command + ["--tiny"] * options.tiny, environment, failures):
-                with results.open("a") as file:
-                    print(json.dumps(row), file=file)
-        print(Tables(map(json.loads, results.read_text().splitlines())))
+        data = options.data or (Path(scratch, "tiny.jsonl") if options.tiny else figures.PUBLISHED)
+        if measures:
+            failures = runner.measure(items, data, commit, options.jobs, options.tiny)
+        for older in figures.merge(data, options.merge) if options.merge else ():
+            print(f"Kept a newer {older['quantity']} of {older['item']}.", file=sys.stderr)
+        if data.resolve() == figures.PUBLISHED.resolve():
+            publish.write(figures.read(data))
+        else:
+            print(publish.as_text(figures.read(data)))
     for failure in failures:
-        print(f"Not all of it ran: python -m {failure}", file=sys.stderr)
+        print(failure, file=sys.stderr)
     return int(bool(failures))
 
 

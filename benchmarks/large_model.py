@@ -1,16 +1,7 @@
-"""Llama-7B's shape in bfloat16 on one card: the first product, the top five values and a density.
+"""Llama-7B's shape in bfloat16 on one card, with random weights and the layers in a Python loop."""
 
-    python -m benchmarks.large_model jax --memory-limit 72GiB
-    python -m benchmarks.large_model transformers
-    python -m benchmarks.large_model jax --layers 4 --width 128 --length 32
-
-The weights are random, and the layers are a Python loop. Seconds are counted from the built model.
-"""
-
-import argparse
-import json
-import time
-from collections.abc import Iterator
+import sys
+import warnings
 from typing import Any
 
 import jax
@@ -18,9 +9,10 @@ import jax.numpy as jnp
 import optax
 
 import hvp
-from benchmarks.timing import peak_gib
+from benchmarks.timing import Clock, Readings, Run, finished, peak_gib, reading, timed
 from models.llama import Block
 
+_STEPS = 12
 _VOCABULARY = 32_000
 
 
@@ -65,36 +57,23 @@ def _in_transformers(layers: int, width: int, hidden: int, length: int) -> tuple
     return lambda model, ids: model(ids, labels=ids).loss, model.eval(), ids
 
 
-def measure(problem: tuple[Any, ...], options: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    start = time.perf_counter()
-
-    def row(stage: str, result: Any, **more: Any) -> dict[str, Any]:
-        jax.block_until_ready(result)
-        return {"stage": stage, "seconds": time.perf_counter() - start, "gib": peak_gib()} | more
-
-    H = hvp.Hessian(*problem, memory_limit=options.memory_limit)
-    yield row("built", H.value, plan=repr(H.plan).splitlines()[2:])
-    yield row("first two products", hvp.density(H, steps=2, probes=1, progress=False))
-    top = hvp.eigsh(H, 5, vectors=False, max_products=options.products, progress=False)
-    yield row(
-        "top five", top, values=top.values.tolist(), products=int(top.products), ok=bool(top.ok)
-    )
-    yield row("density", hvp.density(H, steps=options.steps, probes=1, progress=False))
-
-
-def main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("framework", choices=["jax", "transformers"])
-    sizes = {"layers": 32, "width": 4096, "length": 1024, "products": 200, "steps": 20}
-    for name, default in sizes.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
-    parser.add_argument("--memory-limit")
-    options = parser.parse_args(arguments)
-    build = _in_jax if options.framework == "jax" else _in_transformers
-    problem = build(options.layers, options.width, options.width * 43 // 16, options.length)
-    for row in measure(jax.block_until_ready(problem), options):
-        print(json.dumps(row), flush=True)
-
-
-if __name__ == "__main__":
-    main()
+def measure(run: Run, framework: str) -> Readings:
+    run.take_gpu()
+    build, limit = (_in_jax, "72GiB") if framework == "jax" else (_in_transformers, None)
+    problem = finished(build(2, 128, 16, 8) if run.tiny else build(32, 4096, 11_008, 1024))
+    clock = Clock()
+    with clock.running():
+        H = hvp.Hessian(*problem, memory_limit=limit)
+        finished(H.value)
+    yield reading("built_s", clock.seconds, plan=H.plan.notes)
+    clock.run(hvp.density, H, steps=2, probes=1, progress=False)
+    yield reading("two_products_s", clock.seconds)
+    for _ in range(2):  # Only the second run is warm.
+        _, seconds = timed(hvp.density, H, steps=_STEPS, probes=1, progress=False)
+    yield reading("step_s", seconds / _STEPS)
+    # Only the solver's memory is published, and that does not grow with its steps.
+    with warnings.catch_warnings(action="ignore", category=hvp.ConvergenceWarning):
+        finished(hvp.eigsh(H, 5, vectors=False, max_products=_STEPS, progress=False))
+    yield reading("jax_gib", peak_gib())
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        yield reading("pytorch_gib", torch.cuda.max_memory_allocated() / 2**30)

@@ -1,234 +1,170 @@
-"""Measurements as the Markdown tables of docs/performance.md. What is missing shows as a dash."""
+"""The tables of docs/performance.md, from the figures of one card."""
 
-import math
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Iterator
 
-from benchmarks import long_context
-from benchmarks.certified import PRECISIONS
-from benchmarks.workloads import ARCHITECTURES, LARGE, NAMES
+from benchmarks.figures import Card, Figure
+from benchmarks.parts import (
+    DATA_SET_BATCHES,
+    JAX_MODELS,
+    LANCZOS_STEPS,
+    TORCH_MODELS,
+    WITH_A_DENSITY,
+    WORKLOADS,
+    rival_of,
+)
+from benchmarks.workloads import NAMES
 
-Row = dict[str, Any]
-Cell = Callable[[str], str]
+Rows = Iterator[list[str]]
+"""The heading, and then the rows."""
 
+MODELS = TORCH_MODELS | JAX_MODELS
+DATA_SET_JOBS = {"trace_s": "Trace to 1%", "top_ten_s": "Top ten"}
+DASH = "–"
 
-class Tables:
-    def __init__(self, rows: Iterable[Row]) -> None:
-        self._rows = {
-            (row["workload"], " ".join(filter(None, (row.get("peer"), row["method"])))): row
-            for row in rows
-        }
-
-    def __str__(self) -> str:
-        rows = self._rows.values()
-        devices = sorted({row["device"] for row in rows})
-        versions = sorted(
-            {f"{key} {row[key]}" for row in rows for key in ("jax", "torch") if key in row}
-        )
-        sections = {
-            "One product": self._products(),
-            "Other ways to one product": self._by_workload(
-                {
-                    "stock `jit(jvp(grad))`": self._time("stock"),
-                    '`"mixed"`, a Lanczos step': self._speed("in Lanczos"),
-                    '`"mixed"`, a MINRES step': self._speed("in MINRES"),
-                    '`"mixed"`, in a block of 32': self._speed("in a block"),
-                    "`hvp()`": self._speed("hvp()"),
-                    "PyTorch `jvp(grad)`": self._speed("eager jvp(grad)"),
-                    "PyTorch double backward": self._speed("eager double backward"),
-                    "`torch.compile`": self._speed("compile jvp(grad)"),
-                    "stock gradient": self._time("gradient"),
-                }
-            ),
-            "Memory of one product": self._by_method(
-                lambda method: lambda name: _gib(self._rows[name, method]["gib"])
-            ),
-            "Start-up": self._by_workload(self._start_up()),
-            "Long contexts": self._long_contexts(),
-            "Top ten eigenvalues": self._by_workload(
-                {
-                    "`eigsh(Hessian(...), 10)`": self._solve("top ten"),
-                    "the same with `tol=1e-3`": self._solve("top ten, tight"),
-                    "SciPy over stock": self._solve("SciPy"),
-                    "curvlinops": self._solve("curvlinops top ten"),
-                }
-            ),
-            "Solves at each precision": self._certified(),
-            "At ten times the batch": self._by_workload(
-                {"time": self._growth("ms"), "memory": self._growth("gib")}
-            ),
-            "Tight memory": self._tight_memory(),
-            "Large transformers": self._large_transformers(),
-        }
-        shown = [f"### {title}\n\n{table}" for title, table in sections.items() if table]
-        return "\n\n".join(
-            [f"Measured on {', '.join(devices)} with {', '.join(versions)}.", *shown]
-        )
-
-    def _by_workload(self, cells: dict[str, Cell]) -> str:
-        names = [name for name in NAMES if any(key[0] == name for key in self._rows)]
-        return _table(
-            ["", *names],
-            [[label, *(_try(cell, n) for n in names)] for label, cell in cells.items()],
-        )
-
-    def _products(self) -> str:
-        def with_error(method: str) -> Cell:
-            time = (self._time if method == "stock" else self._speed)(method)
-            return lambda name: f"{time(name)}, {self._rows[name, method]['error']:.1e}"
-
-        cells = {
-            "stock": with_error("stock"),
-            '`"mixed"`': with_error("mixed"),
-            '`"fast"`': with_error("fast"),
-        }
-        names = (*NAMES, *ARCHITECTURES)
-        lines = [[name, *(_try(cell, name) for cell in cells.values())] for name in names]
-        return _table(["", *cells], lines)
-
-    def _by_method(self, cell: Callable[[str], Cell]) -> str:
-        return self._by_workload({name: cell(name) for name in ("stock", "mixed", "fast")})
-
-    def _field(self, method: str, field: str, form: str) -> Cell:
-        return lambda name: form.format(self._rows[name, method][field])
-
-    def _ms(self, name: str, method: str) -> float:
-        return float(self._rows[name, method]["ms"])
-
-    def _time(self, method: str) -> Cell:
-        return lambda name: _duration(self._ms(name, method))
-
-    def _speed(self, method: str) -> Cell:
-        def cell(name: str) -> str:
-            if "failed" in self._rows[name, method]:
-                return "failed"
-            ms = self._ms(name, method)
-            return f"{_duration(ms)}, {self._ms(name, 'stock') / ms:.2f}×"
-
-        return cell
-
-    def _start_up(self) -> dict[str, Cell]:
-        def compiling(name: str, method: str) -> str:
-            row = self._rows[name, method]
-            return f"{row['first_build_seconds']:.0f} s + {row['first_product_seconds']:.0f} s"
-
-        def linearizing(name: str, method: str) -> str:
-            cost = self._rows[name, method]["build_ms"]
-            gain = self._ms(name, "stock") - self._ms(name, method)
-            return f"{_duration(cost)}, {math.ceil(cost / gain) if gain > 0 else 'never'}"
-
-        cells = {"stock: compiling": self._field("stock", "first_product_seconds", "{:.0f} s")}
-        for label, cell in (
-            ("compiling", compiling),
-            ("linearizing, products to repay it", linearizing),
-        ):
-            for method in ("mixed", "fast"):
-                cells[f"{method}: {label}"] = lambda name, c=cell, m=method: c(name, m)  # type: ignore[misc]
-        cells["`torch.compile`: compiling"] = self._field(
-            "compile jvp(grad)", "compile_seconds", "{:.0f} s"
-        )
-        return cells
-
-    def _solve(self, method: str) -> Cell:
-        def cell(name: str) -> str:
-            row = self._rows[name, method]
-            if "failed" in row:
-                return str(row["failed"]).removeprefix("TimeoutError: ")[:60]
-            ms = row["ms"] if "ms" in row else 1e3 * row["seconds"]
-            doubt = "" if row.get("converged", True) else ", not converged"
-            return f"{_duration(ms)}, {row['products']} products{doubt}"
-
-        return cell
-
-    def _certified(self) -> str:
-        def cell(name: str, method: str) -> str:
-            return f"{self._solve(method)(name)}, {self._rows[name, method]['error']:.0e}"
-
-        lines = [
-            [
-                f"{name.removesuffix('-solves')}: {label}",
-                *(_try(partial(cell, name), f"{solve}, {mode}") for mode in PRECISIONS),
-            ]
-            for solve, label in (("ends", "three from each end"), ("cg", "damped `cg`"))
-            for name in dict.fromkeys(workload for workload, _ in self._rows)
-        ]
-        return _table(["", *(f'`"{mode}"`' for mode in PRECISIONS)], lines)
-
-    def _growth(self, field: str) -> Cell:
-        return lambda n: f"{self._rows[n, 'tenfold'][field] / self._rows[n, 'mixed'][field]:.1f}×"
-
-    def _long_contexts(self) -> str:
-        def product(name: str) -> Row:
-            return self._rows[name, "fast" if name.startswith("llama") else "mixed"]
-
-        columns: dict[str, Cell] = {
-            "a product": lambda name: _duration(product(name)["ms"]),
-            "its kernels": self._time("kernels"),
-            "error": lambda name: f"{product(name)['error']:.1e}",
-            "its memory": lambda name: _gib(product(name)["product_gib"]),
-            "peak while building": lambda name: _gib(product(name)["gib"]),
-            "products for the top eigenvalue": self._field("top one", "products", "{}"),
-        }
-        lines = [[n, *(_try(cell, n) for cell in columns.values())] for n in long_context.PARTS]
-        return _table(["", *columns], lines)
-
-    def _tight_memory(self) -> str:
-        cases = {
-            ("small-card", "top one"): "bigconv's top eigenvalue, allocator capped at 7 GiB",
-            ("memory-limit", "top one"): 'the same with `memory_limit="4.5GiB"`',
-            (
-                "long-attention",
-                "hvp()",
-            ): "one `hvp()` of gpt with cuDNN attention, 1 × 8,192 tokens",
-        }
-        lines = [
-            [
-                label,
-                row.get("plan", "–"),
-                _gib(row.get("estimate_gib")),
-                _gib(row["gib"]),
-                _duration(row["ms"]),
-            ]
-            for key, label in cases.items()
-            if (row := self._rows.get(key))
-        ]
-        return _table(["", "plan", "estimated peak", "measured peak", "a product"], lines)
-
-    def _large_transformers(self) -> str:
-        lines = [
-            [
-                f"{name}: {method}{'' if row.get('converged', True) else ', not converged'}",
-                f"{row['parameters']:,}",
-                str(row.get("products", "–")),
-                f"{row['seconds'] - row['compile_seconds']:.1f} s",
-                f"{row['compile_seconds']:.0f} s",
-                _gib(row["gib"]),
-            ]
-            for (name, method), row in self._rows.items()
-            if name in LARGE
-        ]
-        return _table(["", "parameters", "products", "running", "compiling", "peak so far"], lines)
+_UNITS = {"s": "s", "ms": "ms", "gib": "GiB"}
+_LIBRARIES = {"jax": "JAX", "torch": "PyTorch"}
 
 
-def _try(cell: Cell, name: str) -> str:
-    try:
-        return cell(name)
-    except KeyError:
-        return "–"
+def show(figure: Figure | None) -> str:
+    if figure is None:
+        return DASH
+    value, kind = figure["value"], figure["quantity"].rpartition("_")[2]
+    if kind == "error":
+        return f"{value:.0e}".replace("e-0", "e-")
+    if kind not in _UNITS:
+        return str(value)
+    text = f"{float(f'{value:.3g}'):,g} {_UNITS[kind]}"
+    return text + " (computed)" * figure.get("computed", False) + _unfinished(figure)
 
 
-def _gib(amount: float | None) -> str:
-    if amount is None:
-        return "–"
-    return f"{amount:.2f} GiB" if amount >= 0.1 else f"{1024 * amount:.0f} MiB"
+def _unfinished(figure: Figure) -> str:
+    return "" if figure.get("ok", True) else " (not converged)"
 
 
-def _duration(ms: float) -> str:
-    return f"{ms:.3g} ms" if ms < 999 else f"{ms / 1e3:.3g} s"
+def compare(ours: Figure | None, theirs: Figure | None) -> str:
+    if not (ours and theirs) or _unfinished(ours):
+        return DASH
+    ratio = theirs["value"] / ours["value"]
+    factor = f"{max(ratio, 1 / ratio):.1f}"
+    return "the same" if factor == "1.0" else f"{factor}× {'faster' if ratio > 1 else 'slower'}"
 
 
-def _table(header: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
-    lines = [line for line in lines if set(line[1:]) - {"–"}]
-    rows = [header, ["---"] * len(header), *lines] if lines else []
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+def whole_job(card: Card, model: str, quantity: str) -> tuple[Figure | None, Figure | None]:
+    """Ours and the rival's."""
+    ours, theirs = (f"headline/{model}/{side}" for side in ("hvp", rival_of(model)))
+    return card.get(ours, quantity), card.get(theirs, quantity)
+
+
+def data_set_job(card: Card, quantity: str) -> tuple[Figure | None, Figure | None]:
+    """Ours with the building, and PyTorch's as computed from its time for a batch."""
+    built, ours = (card.get("data-sets/hvp", x) for x in ("built_s", quantity))
+    ours = ours | {"value": built["value"] + ours["value"]} if built and ours else None
+    probes = card.get("data-sets/hvp", "plain_probes")
+    passes = (probes and probes["value"]) if quantity == "trace_s" else LANCZOS_STEPS
+    batch = card.get("data-sets/pytorch", "vector_ms")
+    if not (batch and passes):
+        return ours, None
+    seconds = passes * DATA_SET_BATCHES * batch["value"] / 1e3
+    return ours, {"quantity": quantity, "value": seconds, "computed": True}
+
+
+def _beside(ours: Figure | None, theirs: Figure | None) -> list[str]:
+    return [show(ours), show(theirs), compare(ours, theirs)]
+
+
+def _whole_jobs(card: Card) -> Rows:
+    yield ["Model", "Job", "hvp", "PyTorch or stock JAX", "hvp is"]
+    for quantity, job in (("top_five_s", "Top five"), ("density_s", "Top five, then a density")):
+        for model in MODELS if quantity == "top_five_s" else WITH_A_DENSITY:
+            yield [MODELS[model], job, *_beside(*whole_job(card, model, quantity))]
+
+
+def _waits(card: Card) -> Rows:
+    rival = "PyTorch or stock JAX"
+    yield ["Model", "First product", rival, "A later product", rival, "hvp's arithmetic"]
+    for model, label in MODELS.items():
+        times = (*whole_job(card, model, "first_product_s"), *whole_job(card, model, "product_ms"))
+        yield [label, *map(show, (*times, card.get(f"headline/{model}/hvp", "arithmetic")))]
+
+
+def _data_sets(card: Card) -> Rows:
+    yield ["", "hvp", "PyTorch", "hvp is"]
+    yield ["Building the operator", show(card.get("data-sets/hvp", "built_s")), "", ""]
+    for quantity, job in DATA_SET_JOBS.items():
+        yield [f"{job}, with the building", *_beside(*data_set_job(card, quantity))]
+    theirs = card.get("data-sets/pytorch", "vector_ms")
+    for quantity, label in (("vector_ms", "alone"), ("block_ms", "in a block of 8")):
+        ours = card.get("data-sets/hvp", quantity)
+        yield [f"A batch and a vector, {label}", *_beside(ours, theirs)]
+
+
+def _many_lengths(card: Card) -> Rows:
+    yield ["", "hvp", "PyTorch", "hvp is"]
+    for quantity, label in (("first_product_s", "First"), ("later_product_s", "A later")):
+        ours, theirs = (card.get(f"many-lengths/{side}", quantity) for side in ("hvp", "pytorch"))
+        yield [f"{label} product", *_beside(ours, theirs)]
+
+
+def _products(card: Card) -> Rows:
+    yield [
+        "Workload", "Stock JAX", '`"mixed"`', '`"fast"`', "`hvp()`",
+        "Stock's error", '`"mixed"` error', '`"fast"` error', "The default takes",
+    ]  # fmt: skip
+    times = [f"{method}_ms" for method in ("stock", "mixed", "fast", "single")]
+    errors = [f"{method}_error" for method in ("stock", "mixed", "fast")]
+    for name in WORKLOADS:
+        found = (card.get(f"products/{name}", x) for x in (*times, *errors, "default_arithmetic"))
+        yield [name, *map(show, found)]
+
+
+def _torch_products(card: Card) -> Rows:
+    yield ["Workload", "Double backward", "`torch.compile` of `jvp(grad)`"]
+    for name in NAMES:
+        item = f"torch-products/{name}"
+        yield [name, *(show(card.get(item, x)) for x in ("double_backward_ms", "compiled_ms"))]
+
+
+def _long_context(card: Card) -> Rows:
+    yield ["A product", "Its error", "Peak memory", "Peak with the top eigenvalue"]
+    quantities = ("product_ms", "error", "built_gib", "top_one_gib")
+    yield [show(card.get("long-context/llama", x)) for x in quantities]
+
+
+def _large_model(card: Card) -> Rows:
+    yield ["", "Built after", "Two products after", "A later step", "JAX's peak", "PyTorch's peak"]
+    quantities = ("built_s", "two_products_s", "step_s", "jax_gib", "pytorch_gib")
+    for name, label in (("jax", "JAX, within 72 GiB"), ("transformers", "`transformers`")):
+        yield [label, *(show(card.get(f"large-model/{name}", x)) for x in quantities)]
+
+
+TABLES: dict[str, Callable[[Card], Rows]] = {
+    "whole-jobs": _whole_jobs,
+    "waits": _waits,
+    "data-sets": _data_sets,
+    "many-lengths": _many_lengths,
+    "products": _products,
+    "torch-products": _torch_products,
+    "long-context": _long_context,
+    "large-model": _large_model,
+}
+
+
+def _caption(card: Card) -> str:
+    versions = sorted({pair for x in card.used for pair in x["versions"].items()})
+    software = ", ".join(f"{_LIBRARIES.get(name, name)} {number}" for name, number in versions)
+    dated = sorted(card.used, key=lambda x: x["date"])
+    commits = list(dict.fromkeys(x["commit"] for x in dated))
+    where = (
+        f"commit {commits[0]}" if len(commits) == 1 else f"commits {commits[0]} to {commits[-1]}"
+    )
+    notes = dict.fromkeys(x["note"] for x in card.used if "note" in x)
+    return " ".join([f"*{card.name}; {software}; {where}.*", *notes])
+
+
+def markdown(name: str, card: Card) -> str | None:
+    """The table with its caption, unless the card has none of its figures."""
+    heading, *rows = TABLES[name](card)
+    if not card.used:
+        return None
+    lines = [f"| {' | '.join(row)} |" for row in (heading, ["---"] * len(heading), *rows)]
+    return "\n".join([*lines, "", _caption(card)])

@@ -1,21 +1,8 @@
-"""Times PyTorch's Hessian-vector products on the benchmark's workloads, with TF32 allowed.
+"""PyTorch's own products on the JAX workloads.
 
-    python -m benchmarks.torch_peers vgg --peers eager compile
-
-Each network takes its weights and data from `models/`, so the Hessian is the same matrix. Each
-measurement prints one line of JSON with `workload`, `peer`, `method`, `device` and `torch`, and
-then either its figures or `failed` with the reason.
-
-Needs torch, and curvlinops-for-pytorch 3.0.1 for that peer.
+Each network takes its weights and data from `models/`, so the Hessian is the same matrix.
 """
 
-import argparse
-import gc
-import json
-import statistics
-import sys
-import time
-import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -23,15 +10,13 @@ from typing import Any
 
 import jax
 import numpy as np
-import scipy.sparse.linalg
 import torch
 from torch import Tensor, nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from benchmarks.workloads import GPT_HEADS, NAMES, problem
-
-Figures = dict[str, Any]
-Timer = Callable[[], Figures]
+from benchmarks.timing import Readings, Run, finished, milliseconds, reading
+from benchmarks.torch_jobs import DEVICE
+from benchmarks.workloads import GPT_HEADS, problem
 
 
 @dataclass
@@ -217,160 +202,33 @@ TRANSLATIONS: dict[str, Callable[..., Workload]] = {
 }
 
 
-def _clock() -> float:
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-    return time.perf_counter()
-
-
-def _time_product(product: Callable[[], object]) -> Figures:
-    """The median of three loops of about 0.2 s."""
-
-    def seconds_each(calls: int) -> float:
-        start = _clock()
-        for _ in range(calls):
-            product()
-        return (_clock() - start) / calls
-
-    product()
-    calls = max(1, min(200, int(0.2 / seconds_each(1))))
-    return {"ms": 1e3 * statistics.median(seconds_each(calls) for _ in range(3))}
-
-
-def prepare_func(workload: Workload) -> Timer:
-    product = partial(workload.product, *workload.params_and_vector())
-    product()
-    return partial(_time_product, product)
-
-
-def prepare_double_backward(workload: Workload) -> Timer:
+def double_backward(workload: Workload) -> Callable[[], Any]:
     """Differentiates a kept graph of the gradient, which is how PyHessian iterates."""
     params = list(workload.model.parameters())
     _, vector = workload.params_and_vector()
-
     gradient = torch.autograd.grad(workload.loss(), params, create_graph=True)
-    product = partial(torch.autograd.grad, gradient, params, vector, retain_graph=True)
-    return partial(_time_product, product)
+    return partial(torch.autograd.grad, gradient, params, vector, retain_graph=True)
 
 
-def prepare_compiled(workload: Workload) -> Timer:
+def compiled(workload: Workload) -> Callable[[], Any]:
     params, vector = workload.params_and_vector()
-    expected = nn.utils.parameters_to_vector(x.flatten() for x in workload.product(params, vector))
-    start = _clock()
-    # Traced to plain operators first, so that the whole product compiles as one graph.
+    # It is traced to plain operators first, so that the whole product compiles as one graph.
     graph = make_fx(partial(workload.product))(params, vector)
     graph.graph.eliminate_dead_code()  # Forward mode leaves shape checks that Dynamo refuses.
     graph.recompile()
-    product = partial(torch.compile(graph, fullgraph=True, dynamic=False), params, vector)
-    actual = nn.utils.parameters_to_vector(x.flatten() for x in product())
-    figures = {
-        "compile_seconds": _clock() - start,
-        "difference_from_eager": float((actual - expected).norm() / expected.norm()),
-    }
-    return lambda: _time_product(product) | figures
+    return partial(torch.compile(graph, fullgraph=True, dynamic=False), params, vector)
 
 
-def prepare_curvlinops(workload: Workload, max_seconds: float) -> Timer:
-    """The top ten eigenvalues by SciPy's `eigsh`, from building the operator to the answer."""
-    from curvlinops import HessianLinearOperator
-
-    def operator() -> scipy.sparse.linalg.LinearOperator:
-        return HessianLinearOperator(
-            workload.model,
-            workload.criterion,
-            list(workload.model.parameters()),
-            [(workload.inputs, workload.targets)],
-            check_deterministic=False,
-        ).to_scipy(np.dtype(np.float32))
-
-    warm = operator()
-    v0 = np.random.default_rng(0).standard_normal(warm.shape[0], dtype=np.float32)
-    warm.matvec(v0)
-
-    def solve() -> Figures:
-        start, products = _clock(), 0
-        hessian = operator()
-
-        def matvec(vector: np.ndarray) -> np.ndarray:
-            nonlocal products
-            if time.perf_counter() - start > max_seconds:
-                raise TimeoutError(f"unfinished after {max_seconds:g} s and {products} products")
-            products += 1
-            return hessian.matvec(vector)
-
-        counted = scipy.sparse.linalg.LinearOperator(hessian.shape, matvec, dtype=np.float32)
-        values, _ = scipy.sparse.linalg.eigsh(counted, k=10, which="LA", tol=1e-3, v0=v0)
-        seconds = _clock() - start
-        return {"seconds": seconds, "products": products, "eigenvalues": values[::-1].tolist()}
-
-    return solve
-
-
-def _release_memory() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()
-
-
-def _failure(error: Exception) -> Figures:
-    traceback.print_exception(error)
-    return {"failed": f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"}
-
-
-def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        prog="python -m benchmarks.torch_peers",
-        description=__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    peers = ["eager", "compile", "curvlinops"]
-    parser.add_argument("workload", choices=NAMES)
-    parser.add_argument("--peers", nargs="+", choices=peers, default=peers)
-    parser.add_argument("--tiny", action="store_true", help="shrink the workload, to try it out")
-    parser.add_argument(
-        "--max-seconds",
-        type=float,
-        default=30.0,
-        help="when to give up on curvlinops' solve (default: %(default)s)",
-    )
-    return parser.parse_args(argv)
-
-
-def main(argv: Sequence[str] | None = None) -> int:
-    """Returns 1 if any measurement failed, after trying them all."""
-    options = _parse(argv)
-    methods: dict[tuple[str, str], Callable[[Workload], Timer]] = {
-        ("eager", "jvp(grad)"): prepare_func,
-        ("eager", "double backward"): prepare_double_backward,
-        ("compile", "jvp(grad)"): prepare_compiled,
-        ("curvlinops", "top ten"): partial(prepare_curvlinops, max_seconds=options.max_seconds),
-    }
-    if options.workload == "bigconv":
-        # There it becomes a convolution whose kernel is the whole image, which is far too slow.
-        del methods["eager", "double backward"]
-    on_gpu = torch.cuda.is_available()
-    failures = []
-
-    def report(peer: str, method: str, figures: Figures) -> None:
-        device = torch.cuda.get_device_name() if on_gpu else "cpu"
-        row = {"workload": options.workload, "peer": peer, "method": method, "device": device}
-        print(json.dumps(row | {"torch": torch.__version__} | figures), flush=True)
-        failures.append("failed" in figures)
-
-    workload = TRANSLATIONS[options.workload](*problem(options.workload, options.tiny)[1:])
-    workload = workload.to("cuda" if on_gpu else "cpu")
-    for (peer, method), prepare in methods.items():
-        if peer in options.peers:
-            try:
-                report(peer, method, prepare(workload)())
-            except Exception as error:  # noqa: BLE001 (a peer can fail in any way)
-                report(peer, method, _failure(error))
-            _release_memory()
-    return int(any(failures))
-
-
-if __name__ == "__main__":
-    # JAX only supplies weights and data here, and must leave the GPU's memory alone.
-    jax.config.update("jax_platforms", "cpu")
+def measure(run: Run, name: str) -> Readings:
+    jax.config.update("jax_platforms", "cpu")  # JAX only supplies the weights and data.
     torch.backends.cudnn.benchmark = True
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = True
-    sys.exit(main())
+    workload = TRANSLATIONS[name](*problem(name, run.tiny)[1:])
+    run.share_gpu()
+    workload = workload.to(DEVICE)
+    product = compiled(workload)
+    finished(product())
+    run.take_gpu()
+    yield reading("compiled_ms", milliseconds(product))
+    # For bigconv it becomes a convolution whose kernel is the whole image, which is far too slow.
+    if name != "bigconv":
+        yield reading("double_backward_ms", milliseconds(double_backward(workload)))

@@ -1,148 +1,77 @@
-"""From a built PyTorch module to its first product and top five eigenvalues, in this fresh process.
+"""From a built model to its first product, its top five eigenvalues, and then a spectral density.
 
-    python -m benchmarks.whole_jobs smollm2 mixed   # or fast, pytorch
-    python -m benchmarks.whole_jobs smollm2 mixed --layers 4 --batch 1 --length 64
-
-The models have the shapes of well-known ones, and random weights. PyTorch keeps the gradient's
-graph, takes 60 plain Lanczos steps, and does not check that they converged. "again" is the
-time to build the operator after a step of an optimizer.
+Each time is counted from the built model, so it includes the stages before it.
 """
 
-import argparse
-import json
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-import jax
-import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
+import numpy as np
+import scipy.linalg
 
 import hvp
-from benchmarks.cold_start import largest_by_lanczos
-from benchmarks.timing import milliseconds
-from benchmarks.torch_modules import seconds_to_build_again
+from benchmarks.parts import DENSITY_PROBES, DENSITY_STEPS, LANCZOS_STEPS
+from benchmarks.timing import Clock, Readings, finished, milliseconds, reading
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+Multiply = Callable[[Any], Any]
 
-
-def _decoder(vocabulary: int, width: int, hidden: int, heads: int, groups: int) -> dict[str, Any]:
-    return {
-        "vocab_size": vocabulary,
-        "hidden_size": width,
-        "intermediate_size": hidden,
-        "num_attention_heads": heads,
-        "num_key_value_heads": groups,
-        "tie_word_embeddings": True,
-    }
+# A rival's stage that would take more seconds is computed from its time for a product.
+PATIENCE = 15.0
 
 
-# Each has its kind in transformers, its layers, the shape of its batch, and its other sizes.
-_TRANSFORMERS: dict[str, tuple[str, int, tuple[int, int], dict[str, Any]]] = {
-    "gpt2": ("gpt2", 12, (8, 512), {}),
-    "bert": ("bert", 12, (32, 128), {}),
-    "smollm2": ("llama", 30, (2, 1024), _decoder(49_152, 576, 1536, 9, 3)),
-    "qwen2": ("qwen2", 24, (2, 1024), _decoder(151_936, 896, 4864, 14, 2)),
-    "narrow-llama": ("llama", 32, (4, 64), _decoder(512, 128, 384, 4, 2)),
-}
-_IMAGE_MODELS = ("resnet50", "convnext_tiny")
+def ours(problem: tuple[Any, ...], v: Any, with_density: bool) -> Readings:
+    clock = Clock()
+    with clock.running():
+        H = hvp.Hessian(*problem)
+        v = H.flatten(v)
+        finished(H @ v)
+    yield reading("first_product_s", clock.seconds, arithmetic=H.plan.arithmetic)
 
-Problem = tuple[Any, ...]
-
-
-def _transformer(options: argparse.Namespace) -> Problem:
-    import transformers
-
-    kind, layers, (batch, length), sizes = _TRANSFORMERS[options.model]
-    config = transformers.AutoConfig.for_model(
-        kind, num_hidden_layers=options.layers or layers, **sizes
-    )
-    ids = torch.randint(config.vocab_size, (options.batch or batch, options.length or length))
-    if kind != "bert":
-        model = transformers.AutoModelForCausalLM.from_config(config)
-        return lambda model, ids: model(ids, labels=ids).loss, model, ids
-    lengths = torch.randint(1, ids.shape[1] + 1, (len(ids), 1))
-    mask, labels = (torch.arange(ids.shape[1]) < lengths).long(), ids[:, 0] % 2
-    model = transformers.AutoModelForSequenceClassification.from_config(config)
-    return lambda model, x, mask, y: model(x, mask, labels=y).loss, model, ids, mask, labels
+    top = clock.run(hvp.eigsh, H, 5, progress=False)
+    outcome = {"largest": float(top.values[0]), "products": int(top.products), "ok": bool(top.ok)}
+    del top
+    yield reading("top_five_s", clock.seconds, arithmetic=H.plan.arithmetic, **outcome)
+    if with_density:
+        sizes: dict[str, Any] = {"steps": DENSITY_STEPS, "probes": DENSITY_PROBES}
+        found = clock.run(hvp.density, H, progress=False, **sizes)
+        outcome = {"largest": float(found.nodes.max()), "ok": bool(found.ok)}
+        yield reading("density_s", clock.seconds, arithmetic=H.plan.arithmetic, **outcome)
+    yield reading("product_ms", milliseconds(lambda: H @ v))
+    yield reading("arithmetic", H.plan.arithmetic, plan=[*H.plan.rewrites, *H.plan.notes])
 
 
-def _image_model(options: argparse.Namespace) -> Problem:
-    import timm
-
-    images = torch.randn(options.batch or 32, 3, *[options.length or 224] * 2)
-    model, labels = timm.create_model(options.model), torch.randint(1000, (len(images),))
-    return lambda model, x, y: torch.nn.functional.cross_entropy(model(x), y), model, images, labels
-
-
-def finished(result: Any) -> Any:
-    if DEVICE == "cuda":
-        torch.cuda.synchronize()
-    return jax.block_until_ready(result)
-
-
-def double_backward(loss: Callable[..., Any], model: Any, *args: Any) -> Callable[[Any], Any]:
-    """PyTorch's own product with a flat vector, which keeps the gradient's graph."""
-    params = list(model.parameters())
-    with sdpa_kernel(SDPBackend.MATH):  # The others have no double backward.
-        slopes = torch.autograd.grad(loss(model, *args), params, create_graph=True)
-    gradient = torch.cat([x.flatten() for x in slopes])
-
-    def multiply(v: Any) -> Any:
-        product = torch.autograd.grad(gradient, params, v, retain_graph=True)
-        return torch.cat([x.flatten() for x in product])
-
-    return multiply
+def gauss_rule(multiply: Multiply, v: Any, steps: int) -> tuple[np.ndarray, np.ndarray]:
+    """The nodes and weights from plain Lanczos, on JAX's arrays or PyTorch's tensors."""
+    v, previous, beta, entries = v / (v @ v) ** 0.5, 0 * v, 0 * (v @ v), []
+    for _ in range(steps):
+        w = multiply(v) - beta * previous
+        alpha = w @ v
+        w = w - alpha * v
+        beta = (w @ w) ** 0.5
+        previous, v = v, w / beta
+        entries.append((alpha, beta))
+    alphas, betas = np.array([list(map(float, pair)) for pair in entries]).T
+    nodes, vectors = scipy.linalg.eigh_tridiagonal(alphas, betas[:-1])
+    return nodes, vectors[0] ** 2
 
 
-def measure(method: Any, loss: Callable[..., Any], model: Any, *args: Any) -> Iterator[Any]:
-    """All seconds are counted from the built module."""
-    v = finished(torch.randn(sum(x.numel() for x in model.parameters()), device=DEVICE))
-    start = time.perf_counter()
-    if method == "pytorch":
-        multiply = double_backward(loss, model, *args)
-    else:
-        H = hvp.Hessian(loss, model, *args, precision=method)
-        v, multiply = H.flatten(v), H.__matmul__
+def rival(build: Callable[[], Multiply], draw: Callable[[], Any], with_density: bool) -> Readings:
+    """`draw` gives a new random vector each time."""
+    clock, v = Clock(), finished(draw())
+    multiply = clock.run(build)
+    clock.run(multiply, v)
+    yield reading("first_product_s", clock.seconds)
+    ms = milliseconds(lambda: multiply(v))
+    yield reading("product_ms", ms)
 
-    finished(multiply(v))
-    yield {"stage": "first product", "seconds": time.perf_counter() - start}
-    if method == "pytorch":
-        top: dict[str, Any] = {"largest": largest_by_lanczos(multiply, v)}
-    else:
-        found = hvp.eigsh(H, 5, progress=False)
-        top = {"largest": float(found.values[0]), "products": int(found.products)}
-        top["plan"] = [H.plan.memory, *H.plan.rewrites, *H.plan.notes]
-    yield {"stage": "top five", "seconds": time.perf_counter() - start} | top
-    yield {"stage": "product", "ms": milliseconds(lambda: finished(multiply(v)))}
-    if method != "pytorch":
-        del H, found
-        multiply = v = None  # type: ignore[assignment]
-        yield {"stage": "again", "seconds": seconds_to_build_again(loss, model, args, method)}
-
-
-def parser_with(description: str | None) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("model", choices=[*_TRANSFORMERS, *_IMAGE_MODELS])
-    parser.add_argument("method", choices=["auto", "mixed", "fast", "pytorch"])
-    for size in ("--layers", "--batch", "--length"):
-        parser.add_argument(size, type=int)
-    return parser
-
-
-def problem_of(options: argparse.Namespace) -> Problem:
-    """The loss, the module and the batch."""
-    torch.manual_seed(0)
-    loss, model, *args = (_image_model if options.model in _IMAGE_MODELS else _transformer)(options)
-    return loss, model.eval().to(DEVICE), *(x.to(DEVICE) for x in args)
-
-
-def main(arguments: list[str] | None = None) -> None:
-    options = parser_with(__doc__).parse_args(arguments)
-    for row in measure(options.method, *problem_of(options)):
-        print(json.dumps({"model": options.model, "method": options.method} | row), flush=True)
-
-
-if __name__ == "__main__":
-    torch.set_float32_matmul_precision("high")
-    main()
+    stages = [("top_five_s", 1, LANCZOS_STEPS), ("density_s", DENSITY_PROBES, DENSITY_STEPS)]
+    is_computed = False
+    for quantity, probes, steps in stages[: 1 + with_density]:
+        expected = probes * steps * ms / 1e3
+        is_computed |= expected > PATIENCE
+        if is_computed:
+            clock.seconds += expected
+            yield reading(quantity, clock.seconds, computed=True)
+        else:
+            rules = [clock.run(gauss_rule, multiply, clock.run(draw), steps) for _ in range(probes)]
+            yield reading(quantity, clock.seconds, largest=max(float(x[-1]) for x, _ in rules))

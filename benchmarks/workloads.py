@@ -78,13 +78,6 @@ _TINY |= {
     "trained-cnn": {"batch": 4, "channels": (2, 2), "hidden": 8, "rate": 3e-2},
     "trained-gpt": {"batch": 2, "length": 4, "width": 4, "layers": 1, "heads": 1, "steps": 10},
 }
-TRAINED = ("trained-cnn", "trained-gpt")
-
-# Changes to gpt. Each block is a `jax.checkpoint`, as is usual at these sizes.
-LARGE = {
-    "billion": {"width": 2048, "layers": 18, "heads": 16, "batch": 2, "remat": True},
-    "400m-capped": {"width": 1024, "layers": 28, "heads": 16, "batch": 2, "remat": True},
-}
 
 
 def problem(name: str, tiny: bool = False, **changes: Any) -> tuple[Any, ...]:

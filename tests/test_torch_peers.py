@@ -1,14 +1,15 @@
-"""The PyTorch side of the benchmark works on the same Hessians, and reports what happened."""
+"""The PyTorch side of the benchmark works on the same Hessians."""
 
 import importlib
-import json
 
 import jax
 import numpy as np
 import pytest
 
 import hvp
-from benchmarks import cold_start
+from benchmarks import tables
+from benchmarks.figures import Card
+from benchmarks.timing import Run
 from benchmarks.workloads import problem
 from tests.compiler.cases import quick_and_system
 
@@ -16,10 +17,6 @@ from tests.compiler.cases import quick_and_system
 @pytest.fixture
 def peers(torch):
     return importlib.import_module("benchmarks.torch_peers")
-
-
-def printed_rows(capsys):
-    return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
 
 
 @pytest.mark.parametrize("name", quick_and_system(["vgg"], ["lenet", "resnet18", "bigconv", "gpt"]))
@@ -46,19 +43,16 @@ def test_pytorch_in_float64_gives_our_product(name, peers, torch):
     assert (actual - expected).norm() < 1e-5 * expected.norm()
 
 
-def test_a_failing_peer_is_reported_and_the_others_go_on(peers, monkeypatch, capsys):
-    monkeypatch.setattr(peers, "prepare_func", lambda workload: 1 / 0)
-    assert peers.main(["vgg", "--tiny", "--peers", "eager"]) == 1
-    failed, timed = printed_rows(capsys)
-    assert (failed["method"], timed["method"]) == ("jvp(grad)", "double backward")
-    assert failed["failed"].startswith("ZeroDivisionError")
-    assert timed["ms"] > 0
-
-
 @pytest.mark.system
-def test_the_rivals_of_a_cold_start_find_the_same_eigenvalue(torch):
-    def top(method):
-        rows = cold_start.measure("lenet", method, tiny=True)
-        return next(row["result"] for row in rows if row["stage"] == "top ten")
+def test_the_data_set_gives_every_figure_of_its_table(torch, monkeypatch):
+    pytest.importorskip("transformers")
+    from benchmarks import data_sets
 
-    assert [top("stock"), top("pytorch")] == pytest.approx([top("mixed")] * 2, rel=1e-2)
+    monkeypatch.setattr(data_sets, "_TRAINING_STEPS", 30)
+    found = [
+        x | {"item": f"data-sets/{side}", "card": "cpu"}
+        for side, measure in (("hvp", data_sets.ours), ("pytorch", data_sets.rival))
+        for x in measure(Run(tiny=True))
+    ]
+    cells = [x for row in tables.TABLES["data-sets"](Card("cpu", found)) for x in row[:3]]
+    assert tables.DASH not in cells

@@ -123,15 +123,3 @@ def test_distilgpt2():
         expected = (p @ table.square().sum(1) - (p @ table).square().sum(-1)).mean().item()
     last = hvp.KFAC(logits, next_token, model, tokens, wrt="ln_f.bias").to_dense()
     assert np.trace(last) == pytest.approx(expected, rel=0.05)
-
-
-@pytest.mark.system
-def test_the_benchmark_times_both_libraries():
-    if not os.environ.get("HVP_REQUIRE_TORCH"):
-        pytest.importorskip("curvlinops")
-    from benchmarks import kronecker
-
-    model, x = built(convolutional)
-    rows = list(kronecker.measure(model, [(x, Y)]))
-    assert [row["library"] for row in rows] == (["hvp"] * 3 + ["curvlinops"] * 3) * 2
-    assert all(row["seconds"] > 0 for row in rows)

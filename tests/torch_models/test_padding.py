@@ -1,7 +1,6 @@
 """Batches of many lengths share a few programs, wherever padding them changes nothing."""
 
 import copy
-import json
 import warnings
 from collections import Counter, UserDict
 
@@ -13,7 +12,6 @@ from torch import nn
 from torch.nn import functional as F
 
 import hvp
-from benchmarks import many_lengths
 from hvp._compiler.options import Curvature
 from hvp._problems.torch import padding
 from hvp._problems.torch.loss import Loss
@@ -99,12 +97,17 @@ def test_more_lengths_than_could_be_compiled_share_one_program(kind):
 
 
 @pytest.mark.system
-def test_bert_in_the_benchmark(capsys):
+def test_bert_in_the_benchmark():
     pytest.importorskip("transformers")
-    many_lengths.main("--layers 1 --width 8 --batches 6 --batch 2".split())
-    built, *_, last = map(json.loads, capsys.readouterr().out.splitlines())
-    assert built["plan"][0].endswith("loops over them: 1")
-    assert last["difference"] < 1e-4
+    from benchmarks import many_lengths, timing, torch_jobs
+
+    model, batches = many_lengths.problem(timing.Run(tiny=True))
+    H, v = (
+        hvp.Hessian.from_batches(many_lengths.loss, model, batches),
+        torch_jobs.random_vector(model),
+    )
+    assert H.plan.notes[0].endswith("loops over them: 1")
+    assert error((H @ v).cpu(), many_lengths.in_pytorch(model, batches)(v).cpu()) < 1e-4
 
 
 def masked_by_id(model, batch):

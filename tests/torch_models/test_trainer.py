@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import json
 import os
 
 import numpy as np
@@ -10,7 +9,6 @@ import pytest
 import torch
 
 import hvp
-from benchmarks import sharpness
 from tests.oracles import error
 from tests.torch_models.test_tracker import dense, top
 
@@ -183,12 +181,3 @@ def test_bad_calls_fail_before_the_first_step(tmp_path):
     with pytest.raises(ValueError, match="give other examples each time"):
         once.train()
     assert trainer.state.global_step == once.state.global_step == 0
-
-
-def test_the_benchmark_s_two_sides_agree(capsys):
-    found = []
-    for method in ("mixed", "pytorch"):
-        sizes = "--layers 1 --batch 1 --length 4 --measurements 2 --every 1"
-        sharpness.main(["narrow-llama", method, *sizes.split()])
-        found.append([json.loads(x)["sharpness"] for x in capsys.readouterr().out.splitlines()])
-    assert error(*found) < 1e-3

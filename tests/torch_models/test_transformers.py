@@ -1,6 +1,5 @@
 """Hugging Face's models, unchanged."""
 
-import json
 import os
 
 import numpy as np
@@ -10,7 +9,8 @@ import torch
 from torch import nn
 
 import hvp
-from benchmarks import data_sets, whole_jobs
+from benchmarks import torch_jobs, whole_jobs
+from benchmarks.timing import Run
 from tests.compiler.cases import in_blocks_of
 from tests.oracles import error, normal
 from tests.torch_models.reference import assert_translated, exact_product, products_of
@@ -141,20 +141,13 @@ def test_top_eigenvalue_of_real_weights(kind, name, batch):
 
 
 @pytest.mark.system
-def test_the_benchmark_of_data_sets(capsys):
-    sizes = "--layers 1 --batch 1 --length 8 --batches 2 --steps 2 --loader --jobs passes"
-    for method in ("auto", "pytorch"):
-        data_sets.main(["narrow-llama", method, *sizes.split()])
-    stages = [json.loads(line)["stage"] for line in capsys.readouterr().out.splitlines()]
-    assert stages == ["built", "1 vectors", "8 vectors", "first pass", "one vector"]
-
-
-@pytest.mark.system
-def test_a_deep_llama_is_one_block_and_its_whole_job_agrees_with_pytorch(capsys, configure):
+def test_a_deep_llama_is_one_block_and_its_whole_job_agrees_with_pytorch(configure, monkeypatch):
     configure(fewest_scanned_blocks=6)
-    rows = {}
-    for method in ("mixed", "pytorch"):
-        whole_jobs.main(["narrow-llama", method, "--layers", "6", "--batch", "1", "--length", "8"])
-        rows[method] = json.loads(capsys.readouterr().out.splitlines()[1])
-    assert rows["mixed"]["largest"] == pytest.approx(rows["pytorch"]["largest"], rel=1e-3)
-    assert "6 equal blocks handled as one" in rows["mixed"]["plan"]
+    monkeypatch.setitem(torch_jobs.TINY, "num_hidden_layers", 6)
+    monkeypatch.setattr(whole_jobs, "PATIENCE", np.inf)
+    ours, theirs = (
+        {x["quantity"]: x for x in side(Run(tiny=True), "smollm2")}
+        for side in (torch_jobs.ours, torch_jobs.rival)
+    )
+    assert ours["top_five_s"]["largest"] == pytest.approx(theirs["top_five_s"]["largest"], rel=1e-3)
+    assert "6 equal blocks handled as one" in ours["arithmetic"]["plan"]
