@@ -117,12 +117,11 @@ def _exact_block_size(linearizations: Sequence[Linearization]) -> int:
     return min((x.block_size if x else 0 for x in exact), default=0)
 
 
+def _trial_note(error: float) -> str:
+    return f"in a trial, float16 was {error:.1e} from true float32"
+
+
 def _accepted_eps(error: float) -> float:
-    if error > MOST_TRIAL_ERROR:
-        raise FloatingPointError(
-            f"precision='fast' is off by {error:.0%} or more on a trial product: the values in "
-            "this loss span too wide a range for float16. Use precision='mixed'."
-        )
     # In coarse steps, so that operators at nearby points share their compiled solvers.
     return next(
         eps for eps in (2e-3, 3e-3, 5e-3, 1e-2, 2e-2, 5e-2, 0.1) if eps >= ERROR_MARGIN * error
@@ -169,7 +168,15 @@ class OneBatch(Compiled):
         linearization, data = linearize(call, options)
         inputs, pieces = [*data, *call.arrays], len(call.space.piece_shapes)
         error, value, gradient, computed = linearization.run_once(inputs, pieces)
-        super().__init__(call.space, value, call.like_params(gradient), [linearization], [error])
+        note = None
+        if error is not None and not is_traced(error) and jax.device_get(error) > MOST_TRIAL_ERROR:
+            note = _trial_note(float(jax.device_get(error)))
+            del gradient, computed
+            linearization, data = linearize(call, replace(options, precision="mixed"))
+            inputs = [*data, *call.arrays]
+            error, value, gradient, computed = linearization.run_once(inputs, pieces)
+        gradient = call.like_params(gradient)
+        super().__init__(call.space, value, gradient, [linearization], [error], note)
         self._residuals = [inputs[position] for position in linearization.shared] + computed
         self._linear_part = linearization.each
         self._narrowing, self._narrowed = linearization.optional_narrowing, list[Narrowed]()
@@ -197,7 +204,7 @@ class OneBatch(Compiled):
         if self._narrowing is None:
             return
         found, error = Narrowed.tried(self._narrowing, self._residuals, self._gradient)
-        plan, note = self.plan, f"in a trial, float16 was {error:.1e} from true float32"
+        plan, note = self.plan, _trial_note(error)
         if found:
             self._narrowed, shared = [found], set(map(id, self._residuals))
             more = sum(x.nbytes for x in found.residuals if id(x) not in shared)

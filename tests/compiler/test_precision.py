@@ -134,15 +134,21 @@ def test_fast_accepts_hessians_of_rank_one():
         assert error(H @ x[0], x[0] * (x[0] @ x[0])) < H.eps
 
 
-def test_fast_refuses_a_loss_whose_range_is_too_wide():
+def test_fast_gives_way_to_mixed_for_a_loss_whose_range_is_too_wide():
     uneven = np.array([1e-8, 1, 1e8], np.float32)
 
     def loss(p):
         return jnp.sum(jnp.sin(((X @ p["a"]) * uneven[None]) @ (p["b"] / uneven[:, None])))
 
     params = weights(0, a=(3, 3), b=(3, 2))
-    with pytest.raises(FloatingPointError, match="precision='mixed'"):
-        hvp.Hessian(loss, params, precision="fast")
+    H, v = hvp.Hessian(loss, params, precision="fast"), normal(0, 15)
+    assert H.plan.precision == "mixed"
+    assert H.plan.notes[-1].startswith("in a trial, float16 was")
+    over_batches = hvp.Hessian.from_batches(lambda p, _: loss(p), params, [X, X], precision="fast")
+    with jax.numpy_dtype_promotion("standard"):
+        expected = exact_product(loss, params, v)
+    for A in (H, over_batches):
+        assert error(A @ v, expected) < max(A.eps, 1e-5)
     under_jit = jax.jit(lambda p: hvp.Hessian(loss, p, precision="fast") @ np.ones(15))
     assert np.isnan(under_jit(params)).all()
 

@@ -13,7 +13,7 @@ from jax.sharding import Sharding
 from hvp._compiler.passes.stage.scales import Scaling
 from hvp._compiler.plan.linearization import Linearization, LinearPart, are_off_any_mesh
 from hvp._compiler.plan.shortcuts import Float16
-from hvp._compiler.plan.trial import TRIAL_VECTORS, Verdict, run_trial
+from hvp._compiler.plan.trial import MOST_TRIAL_ERROR, TRIAL_VECTORS, Verdict, run_trial
 from hvp._operators.blocks import for_each
 from hvp._operators.narrowed import MOST_ERROR, MOST_SHRINKING, is_in_range
 from hvp._params.space import Space, Vector, zero_vector
@@ -152,7 +152,8 @@ def try_shortcuts(
         scheduler.compile_ahead(linearization.shortcut_jobs(inputs), [sizing], on_a_gpu=True)
     for float16, is_split in ways:
         verdict = _trial(linearization, inputs, zero_vector(space), float16, is_split)
-        if shortcuts.must_narrow or processes.to_host(verdict.error) <= MOST_ERROR:
+        most = MOST_TRIAL_ERROR if shortcuts.must_narrow else MOST_ERROR
+        if processes.to_host(verdict.error) <= most:
             scales = verdict.scales if float16 else None
             found = Shortcut(scales, None, verdict.error, verdict.gain, is_split)
             sizes = OneOfMany(linearization, inputs, shortcut=found).linearized().sizes

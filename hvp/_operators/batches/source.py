@@ -43,8 +43,8 @@ class BatchSource(Compiled):
             plan = replace(plan, precision="fast", arithmetic="scaled float16")
         elif plan.precision == "fast":
             notes.append(
-                "over batches, float16 needs memory for the 'keep' plan and a trial, float32 "
-                "matmuls that it can reach, and a loop that is outside jit and in one process"
+                "over batches, float16 needs memory for the 'keep' plan, a trial that it passes, "
+                "float32 matmuls that it can reach, and a loop outside jit and in one process"
             )
         # A batch's float32 residuals are held until they have been narrowed.
         more = (kept_bytes or 0) + max(in_float16, default=0)

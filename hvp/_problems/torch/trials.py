@@ -88,11 +88,7 @@ class Trials:
             for place, recorded in trial.recorded.items():
                 others = self._binder.bind(recorded).others
                 chosen[place] = replace(bounds[place], others=others, weight=1.0)
-            try:
-                self._compare(evidence_of(self._binder.params(trial.weights), chosen), trial)
-            except FloatingPointError:  # float16's range may not suffice at made-up weights
-                if not trial.weights:
-                    raise
+            self._compare(evidence_of(self._binder.params(trial.weights), chosen), trial)
         for key, sizes in self._pending.items():
             _tried.put(key, sizes)
 
