@@ -8,6 +8,7 @@ from typing import Any, Literal, Self, TypeVar
 import jax
 
 from hvp._compiler.frontend.emptiness import refuse_by_value
+from hvp._compiler.kernels.trust import with_checks_last
 from hvp._compiler.options import Curvature, Method, Options, Precision
 from hvp._operators.batches.resident import Resident
 from hvp._operators.batches.streamed import Streamed
@@ -27,14 +28,17 @@ Decorated = TypeVar("Decorated", bound=Callable[..., Any])
 def _on_batch(
     functions: dict[str, Function], params: PyTree, args: Sequence[Any], wrt: Wrt, options: Options
 ) -> Source:
-    try:
-        source: Source = problem_of(functions, params, wrt, options).on_batch(args, OneBatch)
-    except NotCompiled as instead:
-        source = Hosted(instead.host())
-    refuse_by_value(source.value, lambda: source.gradient, args, [*functions][-1])
-    source.spare_the_gradient()
-    source.try_float16()
-    return source
+    def build() -> Source:
+        try:
+            source: Source = problem_of(functions, params, wrt, options).on_batch(args, OneBatch)
+        except NotCompiled as instead:
+            source = Hosted(instead.host())
+        refuse_by_value(source.value, lambda: source.gradient, args, [*functions][-1])
+        source.spare_the_gradient()
+        source.try_float16()
+        return source
+
+    return with_checks_last(build)
 
 
 def _from_batches(
@@ -54,7 +58,6 @@ def _from_batches(
     method: Method = "autodiff",
 ) -> Matrix:
     options = read_options(cls._kind, precision, memory_limit, has_aux, method, True)
-    data = Data(batches, args, reduction, weight, sharding)
 
     def build(problem: BatchProblem, options: Options) -> Compiled:
         if problem.batches.is_loader:
@@ -67,13 +70,17 @@ def _from_batches(
             problem.batches.freeze()
             return Streamed(problem, options, ", because they do not fit on the device")
 
-    try:
-        source: Source = problem_of(functions, params, wrt, options).over_batches(data, build)
-    except NotCompiled as instead:
-        source = Hosted(instead.host())
-    if data.weigher:
-        source.plan = replace(source.plan, notes=(*source.plan.notes, data.weigher.note))
-    Planned.__init__(A := cls.__new__(cls), source)
+    def compiled_or_hosted() -> Source:
+        data = Data(batches, args, reduction, weight, sharding)
+        try:
+            source: Source = problem_of(functions, params, wrt, options).over_batches(data, build)
+        except NotCompiled as instead:
+            source = Hosted(instead.host())
+        if data.weigher:
+            source.plan = replace(source.plan, notes=(*source.plan.notes, data.weigher.note))
+        return source
+
+    Planned.__init__(A := cls.__new__(cls), with_checks_last(compiled_or_hosted))
     return A
 
 

@@ -14,6 +14,7 @@ import numpy as np
 from hvp._compiler.frontend.call import Call
 from hvp._compiler.frontend.fresh import has_own_rules
 from hvp._compiler.frontend.written import Written
+from hvp._compiler.kernels import trust
 from hvp._compiler.options import Curvature, Options
 from hvp._compiler.plan.linearization import Linearization
 from hvp._compiler.plan.planner import linearize
@@ -83,7 +84,7 @@ class Compiled(Source):
         products = ((A.eps, functools.partial(interface.apply, A)) for A in both)
         gradient = self.gradient
         self.spare_the_gradient()
-        return Evidence(self._batch_values(), gradient, is_rounded, products)
+        return Evidence(self._batch_values(), gradient, is_rounded, products, trust.vouch)
 
     def _batch_values(self) -> Sequence[Any]:
         """The loss of each batch, in the order in which they were read."""
@@ -206,6 +207,7 @@ class OneBatch(Compiled):
         found, error = Narrowed.tried(self._narrowing, self._residuals, self._gradient)
         plan, note = self.plan, _trial_note(error)
         if found:
+            trust.excuse()
             self._narrowed, shared = [found], set(map(id, self._residuals))
             more = sum(x.nbytes for x in found.residuals if id(x) not in shared)
             plan = plan.in_float16(more, _accepted_eps(error))
@@ -221,7 +223,8 @@ class OneBatch(Compiled):
             return found
         # The trial compiles the true product anyway, and the one in TF32 may never be needed.
         true = self._replace(is_exact=True)
-        return found._replace(products=[(self.eps, lambda v: true.multiply(v, False))])
+        products = [(self.eps, lambda v: true.multiply(v, False))]
+        return found._replace(products=products, vouch=lambda: None)
 
     def add_product(self, given: Vector, total: Vector) -> Vector:
         if not self.plan.adds_in_place:

@@ -24,6 +24,7 @@ class Evidence(NamedTuple):
     gradient: Vector  # for a Jacobian, that of the outputs weighted by `output_weights`
     is_rounded: bool  # whether matmuls in TF32 went into these two
     products: Iterable[tuple[float, Callable[[Vector], Vector]]] = ()  # with errors, best last
+    vouch: Callable[[], None] = lambda: None  # to be called if the first of those always agreed
 
 
 class Built(Protocol):

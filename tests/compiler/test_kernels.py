@@ -7,7 +7,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import hvp
-from hvp._compiler.kernels import check
+from hvp._compiler.kernels import check, sweep
 from hvp._compiler.kernels.attention import on_each_device
 from hvp._compiler.kernels.halves import UNIT, to_halves
 from hvp._compiler.kernels.operands import HIDDEN, ZERO, Form, Mask
@@ -109,6 +109,62 @@ def test_a_failed_check_falls_back_with_a_note(outcome, note, as_on_hopper, monk
     H, v = hvp.Hessian(loss, params), random_like(params)
     assert any("no fused kernel" in text and note in text for text in H.plan.rewrites)
     assert error(H @ v, exact_product(loss, params, v)) < 1.5e-3
+
+
+@pytest.fixture(params=["sound", "wrong", "raising"])
+def kernels(request, as_on_hopper, monkeypatch, configure):
+    """How the emulated kernels behave, and a list with an entry for each time they are checked."""
+
+    def run(*arguments, **options):
+        if request.param == "raising":
+            raise RuntimeError("Mosaic has changed.")
+        return [x * (1.2 if request.param == "wrong" else 1) for x in whole(*arguments, **options)]
+
+    emulate_kernels(monkeypatch)
+    whole, original, checks = sweep.Sweep.run, check.largest_error, []
+    monkeypatch.setattr(sweep.Sweep, "run", run)
+    monkeypatch.setattr(check, "largest_error", lambda *x: checks.append(x) or original(*x))
+    configure(is_strict=False, long_product_bytes=0, queued_work=0)
+    return request.param, checks
+
+
+def test_the_trial_of_float16_stands_in_for_the_check(kernels, configure):
+    def loss(w, x):
+        return jnp.mean(jnp.sin(causal(*(x @ w[i] for i in range(3)))))
+
+    (kind, checks), w, x = kernels, normal(0, 3, 8, 8) / 3, normal(1, 1, 24, 2, 8)
+    configure(least_work_in_one_batch=0)
+    with standard_promotion():
+        H, v = hvp.Hessian(loss, w, x), normal(2, 192)
+        assert ("attention in fused kernels" in H.plan.rewrites) == (kind == "sound")
+        assert len(checks) == (kind != "sound")
+        assert error(H @ v, exact_product(loss, w, v, x)) < 1.5e-3
+
+
+@pytest.mark.parametrize("is_over_batches", [False, True])
+def test_the_comparison_with_pytorch_stands_in_for_the_check(kernels, is_over_batches, torch):
+    def loss(w, x):
+        return (
+            torch.nn.functional.scaled_dot_product_attention(*(x @ w[i] for i in range(3)))
+            .sin()
+            .mean()
+        )
+
+    def build(**options):
+        if is_over_batches:
+            return hvp.Hessian.from_batches(loss, w, [x, 2 * x], **options)
+        return hvp.Hessian(loss, w, x, **options)
+
+    (kind, checks), v = kernels, normal(2, 192)
+    w, x = (
+        torch.tensor(normal(0, 3, 8, 8) / 3, requires_grad=True),
+        torch.tensor(normal(1, 1, 2, 24, 8)),
+    )
+    for H in (build(), build()):
+        assert ("attention in fused kernels" in H.plan.rewrites) == (kind == "sound")
+        assert H.traceable
+        assert error(H @ v, build(method="pytorch") @ v) < 1.5e-3
+    assert len(checks) == (kind != "sound")
 
 
 def test_spans_skip_what_is_masked_and_nothing_else():

@@ -8,6 +8,7 @@ import pytest
 import hvp
 from hvp._compiler.plan.trial import Narrowing
 from hvp._operators import interface
+from hvp._runtime import scheduler
 from tests import data_sets
 from tests.data_sets import Counted
 from tests.oracles import dense_hessian, error, exact_product, flat, normal, weights
@@ -61,6 +62,7 @@ def test_queued_blocks_take_it_too(configure):
 @pytest.mark.parametrize("is_committed", [False, True])
 def test_the_trial_compiles_nothing_in_turn(is_committed, compilations, monkeypatch):
     def counted(*arguments):
+        scheduler.wait()
         compilations.clear()
         found = original(*arguments)
         late.extend(compilations)

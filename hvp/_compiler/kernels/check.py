@@ -1,30 +1,21 @@
-"""The kernels' check of themselves against the blockwise form, once for each kind of attention."""
+"""The kernels' check of themselves against the blockwise form, on small random operands."""
 
-import contextlib
 import functools
 import itertools
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextvars import ContextVar
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax import lax
 
-from hvp._compiler.config import Target
 from hvp._compiler.kernels.attention import COUNTS, compute
-from hvp._compiler.kernels.halves import HEAD_SIZES, kernel_head_size
 from hvp._compiler.kernels.operands import Arrays, Form, Mask
 from hvp._runtime import notice, scheduler, xla
-from hvp._runtime.caches import Recent
 from hvp._runtime.devices import Device
 from hvp._runtime.scheduler import Job
 
 MOST_ERROR = 5e-3  # rounding gives a tenth of this
 _QUERIES, _KEYS = 300, 460  # more tiles than are in flight, and some padding
-
-_Built = TypeVar("_Built")
 
 
 class Specimen(NamedTuple):
@@ -34,64 +25,6 @@ class Specimen(NamedTuple):
     leaves: tuple[tuple[str, bool, bool], ...]  # a dtype, and whether it varies by query and by key
     sizes: tuple[int, int]  # of a key and of a value
     parts: tuple[str, ...]  # that may run as kernels
-
-
-class _Check(NamedTuple):
-    device: Device
-    specimen: Specimen
-    is_strict: bool
-
-
-_verdicts: Recent[tuple[str | None]] = Recent(128)
-_trusted: ContextVar[list[_Check] | None] = ContextVar("trusted", default=None)
-
-
-def kernel_obstacle(target: Target, specimen: Specimen) -> str | None:
-    """Why the kernels cannot serve, if so."""
-    if target.capability[0] != 9:
-        return "it needs a Hopper GPU"
-    if not all(map(kernel_head_size, specimen.sizes)):
-        return f"heads have more than {HEAD_SIZES[-1]} features"
-    if jax.config.values["jax_enable_x64"]:
-        return "jax_enable_x64 is set"
-    if not target.config.checks_kernels:
-        return None
-    check = _Check(target.device, specimen, target.config.is_strict)
-    if (trusted := _trusted.get()) is None or _verdicts.get(check):
-        return _obstacle(check)
-    trusted.append(check)
-    return None
-
-
-def beside_checks(build: Callable[[], _Built], jobs_of: Callable[[_Built], list[Job]]) -> _Built:
-    """Builds as if the checks passed, and runs them while XLA compiles. If not, it builds again."""
-    token = _trusted.set(trusted := list[_Check]())
-    try:
-        built = build()
-    finally:
-        _trusted.reset(token)
-    if not trusted:
-        return built
-    with contextlib.suppress(Exception):  # The check, or else the first call, meets it too.
-        scheduler.compile_ahead((), jobs_of(built), on_a_gpu=True)
-    has_failed = any(map(_obstacle, trusted))
-    scheduler.wait()
-    return build() if has_failed else built
-
-
-def _obstacle(check: _Check) -> str | None:
-    if (verdict := _verdicts.get(check)) is None:
-        # Another thread is outside the caller's trace, mesh and transfer guard.
-        with ThreadPoolExecutor(1) as pool:
-            try:
-                error = pool.submit(largest_error, check.device, check.specimen).result()
-                verdict = (None if error <= MOST_ERROR else f"its check was off by {error:.1e}",)
-            except Exception as failure:  # Mosaic's interface changes between releases.
-                if check.is_strict:
-                    raise
-                verdict = (f"it raised {type(failure).__name__} with JAX {jax.__version__}",)
-        _verdicts.put(check, verdict)
-    return verdict[0]
 
 
 def largest_error(device: Device, specimen: Specimen) -> float:

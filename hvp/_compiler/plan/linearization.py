@@ -174,7 +174,11 @@ class Linearization:
 
         once, read = self.once.jobs(inputs, place), [inputs[i] for i in self.read]
         if narrowing := self.narrowing or self.optional_narrowing:
-            return [*once, *narrowing.jobs(read, place)], []
+            first, later = (
+                [*once, *narrowing.measure.jobs(read, place)],
+                narrowing.jobs(read, place),
+            )
+            return ([*later, *first], []) if self.narrowing else (first, later)
         later = self.each.program.jobs(read, place)
         if self.shortcuts and self.shortcuts.are_foreseen:
             later += self.shortcut_jobs(inputs)
@@ -189,7 +193,8 @@ class Linearization:
         if not (self.shortcuts and (half := self.shortcuts.float16)):
             return []
         programs = [self.again] if self.shortcuts.must_narrow else [self.again, self.split[0]]
-        jobs = half.narrowing.jobs([inputs[i] for i in self.read], place)
+        read = [inputs[i] for i in self.read]
+        jobs = [*half.narrowing.jobs(read, place), *half.narrowing.measure.jobs(read, place)]
         return [*jobs, *(job for program in programs for job in program.jobs(inputs, place))]
 
 

@@ -16,7 +16,7 @@ from hvp._compiler.ir.calls import is_block
 from hvp._compiler.ir.graph import Atom, Graph, bodies
 from hvp._compiler.ir.loops import flat_equations, open_as_written
 from hvp._compiler.ir.primitives import MATMULS, callbacks_in
-from hvp._compiler.kernels.check import beside_checks
+from hvp._compiler.kernels import trust
 from hvp._compiler.options import Curvature, MemoryPlan, Options
 from hvp._compiler.plan.linearization import ExactPart, Linearization, LinearPart
 from hvp._compiler.plan.memory import (
@@ -46,16 +46,21 @@ _LARGEST_BLOCK = 64
 def linearize(call: Call, options: Options) -> tuple[Linearization, list[jax.Array]]:
     """The programs for a call, and the data that go before the call's arrays."""
 
-    def jobs_of(found: tuple[Linearization, list[jax.Array]]) -> list[Job]:
+    def build() -> tuple[tuple[Linearization, list[trust.Check]], list[jax.Array]]:
+        (found, data), checks = trust.assuming(lambda: _Planner(call, options).choose())
+        return (found, checks), data
+
+    def jobs() -> list[Job]:
         # A loop over batches takes the other programs into its own.
-        if not (is_top_level() and (options.batches_held is None or found[0].is_run_by_host)):
+        if not (is_top_level() and (options.batches_held is None or linearization.is_run_by_host)):
             return []
-        once, each = found[0].jobs([*found[1], *call.arrays])
+        once, each = linearization.jobs([*data, *call.arrays])
         return [*each, *once]
 
-    linearization, data = call.recall(
-        options, lambda: beside_checks(lambda: _Planner(call, options).choose(), jobs_of)
-    )
+    (linearization, checks), data = call.recall((options, trust.failures()), build)
+    has_a_trial = linearization.optional_narrowing is not None
+    if not (trust.defer(checks, has_a_trial) or trust.hold(checks, jobs)):
+        return linearize(call, options)
     residency.refuse_callbacks(linearization.plan.callbacks)
     return linearization, data
 

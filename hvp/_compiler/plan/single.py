@@ -10,7 +10,7 @@ from hvp._compiler.config import Target
 from hvp._compiler.frontend.call import Call
 from hvp._compiler.frontend.objective import Ends, Objective, Results
 from hvp._compiler.ir.graph import Graph, Name
-from hvp._compiler.kernels.check import beside_checks
+from hvp._compiler.kernels.trust import beside_checks
 from hvp._compiler.options import Options
 from hvp._compiler.plan.memory import (
     RECOMPUTED_SHARES,

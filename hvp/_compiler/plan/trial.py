@@ -66,7 +66,7 @@ class Narrowing:
         return [*(wide[position] for position in self.passed_on), *self.convert(*wide)]
 
     def jobs(self, shared: Sequence[jax.Array], place: Sharding | None) -> list[Job]:
-        """What a trial must compile. `shared` are the first of the float32 residuals."""
+        """What a trial must compile, apart from `measure`. `shared` are the first residuals."""
 
         def placed(types: Any) -> Any:
             return jax.tree.map(
@@ -84,7 +84,6 @@ class Narrowing:
         ]
         return [
             *self.multiply.jobs([shared[i] for i in self.passed_on if i < len(shared)], place),
-            *self.measure.jobs(shared, place),
             *self.convert.jobs(shared, place),
             *(Job(program, arguments) for program, *arguments in steps),
         ]

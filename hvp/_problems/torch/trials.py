@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from hvp._compiler.kernels import trust
 from hvp._problems.protocol import Evidence, NoSecondDerivative
 from hvp._problems.torch import rounding, vectors
 from hvp._problems.torch.binding import Binder, Bound, Recorded
@@ -83,12 +84,19 @@ class Trials:
         kinds = self._first, [(bool(x.weights), list(x.recorded)) for x in trials]
         if any(other != kinds for other in self._loss.peers.gather("the trials", kinds)):
             raise Untranslatable("its products cannot be compared alike in all processes")
+        if trials and not self._first:
+            trust.expect_a_comparison()
+        agreed, vouch = not self._first, None
         for trial in trials:
             chosen = [replace(bound, weight=0.0) for bound in bounds]
             for place, recorded in trial.recorded.items():
                 others = self._binder.bind(recorded).others
                 chosen[place] = replace(bounds[place], others=others, weight=1.0)
-            self._compare(evidence_of(self._binder.params(trial.weights), chosen), trial)
+            evidence = evidence_of(self._binder.params(trial.weights), chosen)
+            agreed, vouch = self._compare(evidence, trial) and agreed, evidence.vouch
+            del evidence
+        if agreed and vouch:
+            vouch()
         for key, sizes in self._pending.items():
             _tried.put(key, sizes)
 
@@ -150,11 +158,12 @@ class Trials:
         reference.measure_ahead()
         return _Trial(weights, found, reference) if found else None
 
-    def _compare(self, evidence: Evidence, trial: _Trial) -> None:
+    def _compare(self, evidence: Evidence, trial: _Trial) -> bool:
+        """Whether the first of the products agrees. It raises if none does."""
         space, expected = self._space, trial.reference.sums.totals()
         chosen, first, peers = self._chosen, self._first, self._loss.peers
         least, fault = rounding.tolerance(space.dtype, evidence.is_rounded), None
-        for eps, multiply in evidence.products:
+        for number, (eps, multiply) in enumerate(evidence.products):
             zeros = map(torch.zeros_like, chosen[:first])
             v = itertools.chain(zeros, vectors.direction(space, chosen, first))
             product = multiply(peers.placed(vectors.to_vector(space, v), "PyTorch's random draws"))
@@ -163,10 +172,11 @@ class Trials:
             del found, product
             fault = trial.reference.fault_in(leaves, None, evidence.is_rounded, peers)
             if fault is None:
-                return
+                return number == 0
         if fault is not None:
             place = repr(space.segments[first + fault].path or "params")
             raise Untranslatable(f"its translation has another second derivative in {place}")
+        return False
 
     def _filled(self) -> Weights:
         def is_filled(x: Tensor) -> Tensor:

@@ -11,8 +11,9 @@ from hvp._compiler.ir.blocks import block_size
 from hvp._compiler.ir.graph import Equation
 from hvp._compiler.ir.interpreter import Known
 from hvp._compiler.kernels.attention import COUNTS, attend
-from hvp._compiler.kernels.check import Specimen, kernel_obstacle
+from hvp._compiler.kernels.check import Specimen
 from hvp._compiler.kernels.operands import Form
+from hvp._compiler.kernels.trust import kernel_obstacle
 from hvp._compiler.passes.context import Context
 from hvp._compiler.passes.loss.attention_pattern import Attention, Obstacle, Placed, find_attention
 from hvp._compiler.passes.loss.substitution import PatternRule, Search, Substitute, Values
