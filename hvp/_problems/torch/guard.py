@@ -21,6 +21,7 @@ from hvp._problems.torch.containers import Tensor, tensors_of
 from hvp._problems.torch.double_backward import Derivatives
 from hvp._problems.torch.loss import Loss, Passes, Run, Weighted
 from hvp._problems.torch.padding import Padded, Padding
+from hvp._problems.torch.recording import Recording
 from hvp._problems.torch.rounding import Comparison, Reference
 from hvp._problems.torch.translation import Untranslatable
 from hvp._problems.torch.trials import Trials, Untried
@@ -131,11 +132,15 @@ class Guard(Generic[Result]):
         """What is built is compared with PyTorch on the caller's batch, never on a padded one."""
         if not self._padding.is_short(weighted.batch):
             return self._padding.pad(weighted.batch)
+        seen = list[Recording]()
         if self._is_first_pass:
             # The first run must be recorded, to put back what the loss overwrites.
             run = self._loss.run if self._programs else self._loss.record
-            self._reference.add(run(weighted.batch), weighted.weight)
-        padded = self._padding.pad(weighted.batch)
+            own = run(weighted.batch)
+            self._reference.add(own, weighted.weight)
+            seen = [x for x in own.watchers if isinstance(x, Recording)]
+            del own
+        padded = self._padding.pad(weighted.batch, seen)
         return padded._replace(batch=[*padded.batch])  # a new list, even if it is not padded
 
     def _read(self, batch: Sequence[Any], given: Weighted) -> tuple[Recorded, bool]:

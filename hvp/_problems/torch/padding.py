@@ -25,6 +25,7 @@ from hvp._problems.torch.binding import Bound, Recorded
 from hvp._problems.torch.containers import Tensor, is_plain, leaves_of, tensors_of
 from hvp._problems.torch.double_backward import Derivatives
 from hvp._problems.torch.loss import Loss, Run, Weighted
+from hvp._problems.torch.recording import Recording
 from hvp._problems.torch.rounding import Comparison, Reference
 from hvp._problems.torch.settings import without_autocast
 from hvp._problems.torch.state import State
@@ -106,14 +107,15 @@ class Padding:
             self._sizes.append(shapes)
         return target not in (None, shapes)
 
-    def pad(self, batch: Sequence[Any]) -> Padded:
+    def pad(self, batch: Sequence[Any], seen: Sequence[Recording] = ()) -> Padded:
+        """`seen` are the recordings of a run of this batch, if there was one."""
         if not self._sizes:
             return Padded(batch, {})
         shapes = _shapes(tensors := tensors_of(batch))
         if self.is_short(batch) and (target := _target(shapes, self._sizes)):
             key: Hashable = (own := fingerprint(batch)) and (own, target)
             if (values := self._accepted.get(key)) is None:
-                found = self._loss.peers.gather("padding", self._harmless_values(batch, target))
+                found = self._loss.peers.gather("padding", self._harmless(batch, target, seen))
                 values = found[0] if all(x == found[0] for x in found) else None
             if values is not None:
                 if key and len(self._accepted) < MOST_FINGERPRINTS:
@@ -126,11 +128,16 @@ class Padding:
     def end_pass(self) -> None:
         self._judge.release()
 
-    def _harmless_values(self, batch: Sequence[Any], target: Shapes) -> dict[int, int] | None:
+    def _harmless(
+        self, batch: Sequence[Any], target: Shapes, seen: Sequence[Recording]
+    ) -> dict[int, int] | None:
+        """The values to pad with."""
         try:
-            run = self._judge.record(batch)
+            # A recording takes several times as long as a run.
+            is_known = bool(self._guesses and seen) and not any(x.is_narrow for x in seen)
+            run = self._judge.run(batch) if is_known else self._judge.record(batch)
             self._guesses = self._guesses or self._guess(run, batch)
-            reference = self._judge.reference(run, batch)
+            reference = self._judge.reference(run, batch, seen if is_known else run.watchers)
             del run
         except Exception:  # noqa: BLE001 (a loss may refuse made-up weights in any way)
             return None
@@ -172,10 +179,14 @@ class _Judge:
             raise FloatingPointError("Rounding to 16 bits could hide a difference.")
         return run
 
-    def reference(self, run: Run, batch: Sequence[Any]) -> Reference:
+    def run(self, batch: Sequence[Any]) -> Run:
+        with without_autocast():
+            return self._at_moved_weights().run(batch)
+
+    def reference(self, run: Run, batch: Sequence[Any], seen: Sequence[Recording]) -> Reference:
         # The gradient all around a point settles the Hessian there, unless it is stopped somewhere:
         # a divergence from the model's own detached outputs has curvature, and never a gradient.
-        is_stopped = any(x.stops_gradient for x in run.watchers)
+        is_stopped = any(x.stops_gradient for x in seen)
         self._needs_product = is_stopped or run.loss.curvature is not Curvature.HESSIAN
         passes = [Weighted(batch, 1.0)]
         found = Reference(self._moved, lambda: passes, {}, self._results, is_mean=False)
