@@ -112,16 +112,28 @@ def test_fast_is_right_at_any_scale():
     assert error(hvp.hvp(loss, PARAMS, v, 1.0, precision="fast"), dense @ v) < H.eps
 
 
-def test_fast_gives_the_gradient_of_a_wide_head_in_float32():
-    def loss(head, x):
-        return jax.nn.logsumexp(x @ head, axis=1).sum()
+@pytest.mark.parametrize("layout", ["trained head", "frozen head", "rows in a scan"])
+def test_fast_keeps_the_tail_of_a_wide_softmax(layout):
+    # Two words are likely. The others are not, but they share a large feature, and so add up.
+    head, bias = np.zeros((4, 2**15), np.float32), np.full(2**15, -18, np.float32)
+    head[:3, :2], head[3, 2:], bias[:2] = normal(0, 3, 2), 30, 0
+    w, x = normal(1, 64, 4) * np.array([[0.1, 0.1, 0.1, 0]], np.float32), normal(2, 2, 3, 64)
+    params = {"w": w} if layout == "frozen head" else {"w": w, "head": head}
 
-    head, x = normal(0, 4, 2**14), normal(1, 2, 4)
-    H, v = hvp.Hessian(loss, head, x, precision="fast"), random_like(head)
-    steps = H._source._linear_part.program.graph.walk()
-    results = (x.outvars[0].aval for x in steps if x.primitive.name == "dot_general")
-    assert {(x.size, x.dtype.name) for x in results} == {(2**15, "float16"), (2**16, "float32")}
-    assert error(H @ v, exact_product(loss, head, v, x)) < 1.5e-3
+    def loss(p, x, head, bias):
+        def of_rows(rows):
+            logits = rows @ p["w"] @ p.get("head", head) + bias[None]
+            return jax.nn.logsumexp(logits, axis=1).sum()
+
+        return jax.lax.map(of_rows, x).sum() if layout == "rows in a scan" else of_rows(x[0])
+
+    H, v = hvp.Hessian(loss, params, x, head, bias, precision="fast"), random_like(params)
+    assert H.eps <= 3e-3
+    # Repeated products lead to the vector with the largest tangents, which must not overflow.
+    for _ in range(3):
+        expected = exact_product(loss, params, v, x, head, bias)
+        assert error(H @ v, expected) < 1.5e-3
+        v = np.asarray(expected, np.float32)
 
 
 def test_fast_accepts_hessians_of_rank_one():

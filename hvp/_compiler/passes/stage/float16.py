@@ -3,7 +3,8 @@
 float16 has TF32's mantissa but a narrow range. The scales are fixed at linearization, from products
 with Gaussian probes z. A tangent entry is a·v for some a, so over all unit vectors v it is at most
 ‖a‖, which is the typical size of a·z. Each vector is normalized, and the probes' magnitudes then
-bound every tangent.
+bound every tangent. That leaves too little range for the tangent of a wide softmax, so each vector
+rescales that one by its largest entry.
 
 Equal blocks stay one program, which takes each block's own scales. They hand each other float32.
 """

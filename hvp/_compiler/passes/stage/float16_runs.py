@@ -5,7 +5,7 @@ an open loop has one scale for all steps.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,8 @@ from hvp._compiler.ir.primitives import ATTENTION, VIEWS
 from hvp._compiler.passes.stage.scales import Sites
 
 HALF = jnp.float16
+_TOP = 2.0**15  # where the largest entry of a rescaled tangent is put
+_MOST_GAIN = 2.0**20
 
 CallBlock = Callable[[Equation, list[Operand]], list[Operand]]
 
@@ -94,17 +96,21 @@ def _in_true_float32(equation: Equation, sites: Sites) -> Equation:
 class _Half:
     array: jax.Array
     place: int = field(metadata={"static": True})  # of its scale
+    gain: jax.Array | None = None  # a further scale, which this vector chose
 
 
 @dataclass(frozen=True)
 class HalfRun:
-    """One product. Once a tangent is narrowed all its readers use that copy, the only one kept."""
+    """One product. Once a tangent is narrowed all its readers use that copy, the only one kept.
+
+    Residuals and rescaled tangents stay as they are, and their float16 `copies` are held apart.
+    """
 
     sites: Sites
     tangents: set[Atom]
     scales: jax.Array
     known: Known
-    narrowed_residuals: dict[Atom, _Half] = field(default_factory=dict)
+    copies: dict[Atom, _Half] = field(default_factory=dict)
     call_block: CallBlock = bind
 
     def read(self, atom: Atom) -> jax.Array:
@@ -120,8 +126,8 @@ class HalfRun:
 
     def _loop(self, loop: Loop) -> None:
         def run_body(inner: Known) -> None:
-            residuals = dict(self.narrowed_residuals)
-            HalfRun(self.sites, self.tangents, self.scales, inner, residuals).run(loop.equations)
+            copies = dict(self.copies)
+            HalfRun(self.sites, self.tangents, self.scales, inner, copies).run(loop.equations)
 
         loop.run(self.known, run_body, self._widen)
 
@@ -153,23 +159,31 @@ class HalfRun:
 
     def _matmul(self, equation: Equation, index: int) -> jax.Array:
         kind = HALF if self.sites.scope.has_half_result[index] else np.float32
-        operands = [self._half(var).array for var in equation.invars]
+        halves = list(map(self._half, equation.invars))
+        operands = [half.array for half in halves]
         with equation.ctx.manager:
             (result,) = bind(
                 equation, operands, preferred_element_type=np.dtype(kind), precision=None
             )
-        return result.astype(np.float32) * self._scale(2 * len(self.sites.roots) + index)
+        scale = self._scale(2 * len(self.sites.roots) + index)
+        for half in halves:
+            scale = scale if half.gain is None else scale / half.gain
+        return result.astype(np.float32) * scale
 
     def _half(self, var: Atom) -> _Half:
         root = self.sites.root_of[var]
         place, store = self.sites.roots[root], self.known
-        if var not in self.tangents:
-            store = self.narrowed_residuals
+        if var not in self.tangents or root in self.sites.rescaled:
+            store = self.copies
         # A loop can be handed a stack that has another scale, or a view without its source.
         if not (isinstance(store.get(var), _Half) and store[var].place == place):
             view = None if var is root else self.sites.producers[var]
             if view is not None and view.invars[0] in self.known:
                 store[var] = _viewed(view, self._half(view.invars[0]))
+            elif root in self.sites.rescaled:
+                scaled = self.read(var) * self._scale(place)
+                gain = _TOP / jnp.maximum(jnp.max(jnp.abs(scaled)), _TOP / _MOST_GAIN)
+                store[var] = _Half((scaled * gain).astype(HALF), place, gain)
             else:
                 store[var] = _Half((self.read(var) * self._scale(place)).astype(HALF), place)
         return store[var]
@@ -184,4 +198,4 @@ class HalfRun:
 
 
 def _viewed(linear: Equation, source: _Half, dtype: type = HALF) -> _Half:
-    return _Half(evaluate(linear, [source.array.astype(dtype)])[0], source.place)
+    return replace(source, array=evaluate(linear, [source.array.astype(dtype)])[0])

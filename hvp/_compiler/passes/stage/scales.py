@@ -1,6 +1,7 @@
 """Which tensors of a product are held in float16, and the power-of-two scale of each."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from hvp._compiler.config import Thresholds
+from hvp._compiler.ir.calls import is_block
 from hvp._compiler.ir.graph import Atom, Equation, size_of, variables
 from hvp._compiler.ir.primitives import MATMULS, VIEWS, viewed
 
@@ -59,6 +61,7 @@ class Sites(NamedTuple):
     matmuls: dict[Atom, int]  # by result
     scope: Scope
     factors: set[Atom]  # the results of products of a tangent and a narrowed residual
+    rescaled: set[Atom]  # the roots whose scale each vector adjusts
 
 
 def find_sites(equations: Sequence[Equation], tangents: set[Atom], tuned: Thresholds) -> Sites:
@@ -76,11 +79,7 @@ def find_sites(equations: Sequence[Equation], tangents: set[Atom], tuned: Thresh
             root_of[var] = root
         return roots.setdefault(root, len(roots))
 
-    multiplied: set[Atom] = set()  # all that leads to a matmul
-    for equation in reversed(equations):
-        if equation.primitive.name in MATMULS or not multiplied.isdisjoint(equation.outvars):
-            multiplied.update(variables(equation.invars))
-
+    wide = _behind_wide_sums(equations, tangents)
     matmuls: dict[Atom, int] = {}
     operands, has_half_result, factors = [], [], set()
     for equation in equations:
@@ -96,9 +95,7 @@ def find_sites(equations: Sequence[Equation], tangents: set[Atom], tuned: Thresh
             operands.append(tuple(map(place, inputs)))
             # cuDNN cannot write float32 from float16. A matmul can, and does if that is cheap.
             is_small = size_of(out) < min(map(size_of, inputs))
-            # A float16 result would lower the scale of a wide softmax's tangent. Its many tiny
-            # entries have one sign, and add up to a large error once they underflow.
-            is_head = out not in multiplied and max(out.aval.shape, default=0) >= _VOCABULARY
+            is_head = not wide.isdisjoint(inputs)
             has_half_result.append(name != "dot_general" or not (is_small or is_head))
         elif name == "mul" and not tangents.issuperset(inputs):
             (residual,) = (var for var in inputs if var not in tangents)
@@ -109,9 +106,31 @@ def find_sites(equations: Sequence[Equation], tangents: set[Atom], tuned: Thresh
                 place(residual)
     if not matmuls:
         roots, root_of, factors = {}, {}, set()
+    # A float16 result has room only for the fixed scales of its operands.
+    fixed = {place for pair in itertools.compress(operands, has_half_result) for place in pair}
+    rescaled = {root for root in wide & roots.keys() if roots[root] not in fixed}
     is_tangent = tuple(root in tangents for root in roots)
     scope = Scope(is_tangent, tuple(operands), tuple(has_half_result))
-    return Sites(producers, roots, root_of, matmuls, scope, factors)
+    return Sites(producers, roots, root_of, matmuls, scope, factors, rescaled)
+
+
+def _behind_wide_sums(equations: Sequence[Equation], tangents: set[Atom]) -> set[Atom]:
+    """The tangents of a softmax over a vocabulary, up to the next matmul.
+
+    Their many tiny entries have one sign. Under a scale that has room for the worst vector they
+    underflow, and add up to a large error.
+    """
+    found: set[Atom] = set()
+    for equation in equations:
+        name, inputs = equation.primitive.name, list(variables(equation.invars))
+        if name in MATMULS or is_block(equation) or tangents.isdisjoint(inputs):
+            continue
+        summed = equation.params["axes"] if name == "reduce_sum" else ()
+        # A sum over the first axis is one over the examples.
+        is_wide = any(inputs[0].aval.shape[axis] >= _VOCABULARY for axis in summed if axis)
+        if is_wide or not found.isdisjoint(inputs):
+            found.update(equation.outvars)
+    return {var for var in found if max(var.aval.shape, default=0) >= _VOCABULARY}
 
 
 def _is_small_and_depthwise(matmul: Equation, tuned: Thresholds) -> bool:
