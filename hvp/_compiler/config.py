@@ -56,6 +56,9 @@ class Thresholds(NamedTuple):
     fewest_positions_to_widen: int = 2**17
     # Launching more kernels costs more than a graph with fewer features on its edges can save.
     fewest_edge_entries: int = 2**21
+    # A smaller FFT is over as soon as one matmul, and one with more modes needs less arithmetic.
+    fewest_fourier_entries: int = 2**16
+    most_fourier_modes: int = 64  # along an axis
     # A smaller tensor saves nothing in float16.
     smallest_narrowed_factor: int = 2**16  # entries
     smallest_narrowed_depthwise: int = 2**22

@@ -20,8 +20,10 @@ from hvp._compiler.passes.loss import (
     edges,
     equal_blocks,
     experts,
+    few_modes,
     fixed_rounding,
     inlining,
+    linear_scans,
     pooling,
     row_blocks,
     softmax,
@@ -83,6 +85,8 @@ LOSS = (
     # A moved scale needs the kernel's gradient, which a product by itself never computes.
     Pass("channel-scale", Patterns(channel_scale.RULES), lambda c: c.is_kept),
     Pass("edges", Patterns(edges.RULES)),
+    Pass("linear-scans", Patterns(linear_scans.RULES)),
+    Pass("few-modes", few_modes.transform_by_matmuls),
     _ROUNDING,  # It would hide an attention's scores from the patterns.
     Pass("alignment", alignment.align_matmuls, lambda c: c.is_gpu),
     Pass("convolution", convolution.reshape_convolutions),  # Its patches are aligned already.
@@ -104,7 +108,7 @@ LOOPS = (
     Pass("block-calls", block_calls.call_each_block, lambda c: bool(c.findings.called_blocks)),
     # A large matmul holds its result for all steps at once.
     Pass("recurrences", recurrences.hoist_matmuls, lambda c: c.memory in ("keep", None)),
-    Pass("stacks", stacks.stack_the_least, lambda c: c.is_kept),
+    Pass("stacks", stacks.stack_the_least, lambda c: c.is_kept or (c.is_gpu and not c.memory)),
     Pass("flat-stacks", flat_stacks.move_at_once, lambda c: c.findings.stacks_weights),
 )
 

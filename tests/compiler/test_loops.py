@@ -142,6 +142,8 @@ def test_every_way_to_multiply(name):
     loss = LOSSES[name]
     expected = exact_product(loss, PARAMS, V, X)
     assert error(hvp.hvp(loss, PARAMS, V, X, precision="highest"), expected) < 1e-5
+    with configured(platform="gpu", capability=(8, 0)):  # There it also stacks the least.
+        assert error(hvp.hvp(loss, PARAMS, V, X, precision="highest"), expected) < 1e-5
     with configured(memory="lean"):
         lean = checked(loss, precision="highest")
     fast = checked(loss, precision="fast")

@@ -73,7 +73,18 @@ def edges(p, x):
     return jnp.sum(jnp.sin(x[np.int32([0, 2, 1, 1, 0, 2])] @ p["kernel"]))
 
 
+def spectral(p, x):
+    return jnp.sum(jnp.sin(jnp.fft.rfft(x * p["scale"])[:, :2].real))
+
+
+def decaying(p, x):
+    steps = jnp.cos(x * p["scale"]), x
+    return jnp.sum(lax.associative_scan(lambda a, b: (a[0] * b[0], b[0] * a[1] + b[1]), steps)[1])
+
+
 NETWORKS = {
+    decaying: (weights(0, scale=(1, 2)), normal(1, 5, 2)),
+    spectral: (weights(0, scale=(1, 8)), normal(1, 3, 8)),
     depthwise: (weights(0, kernel=(2, 1, 3)), normal(1, 2, 2, 6)),
     edges: (weights(0, kernel=(4, 4)), normal(1, 3, 4)),
     experts: (weights(0, kernels=(2, 3, 4)), normal(1, 6, 3)),
@@ -98,6 +109,8 @@ CASES = [
     (experts, "highest", {}, "experts"),
     (depthwise, "highest", {}, "depthwise"),
     (edges, "highest", {"fewest_edge_entries": 1}, "edges"),
+    (decaying, "highest", {}, "linear-scans"),
+    (spectral, "highest", {"fewest_fourier_entries": 1}, "few-modes"),
 ]
 
 

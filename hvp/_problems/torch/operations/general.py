@@ -364,6 +364,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "expand": _expand,
     "squeeze": _squeeze,
     "cat": _cat,
+    "roll": lambda x, shifts, dims=(): jnp.roll(x, tuple(shifts), tuple(dims) or None),
     "constant_pad_nd": _pad,
     "split_with_sizes": lambda x, sizes, dim=0: jnp.split(
         x, list(itertools.accumulate(sizes))[:-1], dim
