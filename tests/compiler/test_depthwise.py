@@ -107,6 +107,40 @@ def test_blocks_of_vectors_and_single_products(precision, configure):
     assert error(hvp.hvp(loss, params, vectors[:, 0]), expected[:, 0]) < bound("mixed", 1e-5)
 
 
+@pytest.mark.parametrize(
+    ("edges", "value"),
+    [
+        ([(0, 0, 0), (0, 0, 0), (3, 1, 0)], 0),
+        ([(0, 0, 0), (0, 0, 0), (3, 1, 0)], 1),
+        ([(0, 0, 0), (0, 0, 0), (2, -1, 0)], 0),
+        ([(0, 0, 0), (0, 0, 0), (2, 0, 1)], 0),
+        ([(1, 0, 0), (0, 0, 0), (2, 0, 0)], 0),
+    ],
+)
+def test_an_image_that_was_padded(edges, value):
+    params = {"x": normal(1, 2, 3, 6), "w": normal(2, 3, 1, 4)}
+
+    def loss(p):
+        x = lax.pad(p["x"], np.array(value, p["x"].dtype), edges)
+        return jnp.sin(
+            lax.conv_general_dilated(x, p["w"], [1], [(-1, 2)], feature_group_count=3)
+        ).sum()
+
+    assert not checked_convolutions(loss, params)
+
+
+@pytest.mark.parametrize(("stride", "padding"), [(1, 0), (2, 0), (1, 1)])
+def test_plain_pointwise_layers_beside_them_become_matmuls(stride, padding):
+    params = {"x": normal(1, 2, 3, 6), "w": normal(2, 3, 1, 3), "mix": normal(3, 5, 3, 1)}
+
+    def loss(p):
+        y = lax.conv_general_dilated(p["x"], p["w"], [1], "SAME", feature_group_count=3)
+        y = lax.conv_general_dilated(y, p["mix"], [stride], [(padding, padding)])
+        return jnp.sum(jnp.sin(y + p["mix"][None, :, 0]))
+
+    assert bool(checked_convolutions(loss, params)) == ((stride, padding) != (1, 0))
+
+
 def test_layers_in_a_scan():
     params = {"x": normal(1, 2, 3, 10), "w": 0.5 * normal(2, 12, 3, 1, 4)}
 

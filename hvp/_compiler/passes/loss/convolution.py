@@ -6,6 +6,7 @@ with its windows, which are cut out once. A transposed convolution is first spli
 outputs that meet the same taps, which together are a plain convolution with more channels.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -18,7 +19,8 @@ import numpy as np
 from jax import lax
 
 from hvp._compiler.config import Target, Thresholds
-from hvp._compiler.ir.graph import Atom, Equation, Graph
+from hvp._compiler.ir.boxes import Producers, placements
+from hvp._compiler.ir.graph import Atom, Equation, Graph, variables
 from hvp._compiler.ir.interpreter import Value, bind
 from hvp._compiler.passes.context import Context
 from hvp._compiler.passes.loss.substitution import EachEquation, require_same_type
@@ -48,20 +50,26 @@ _Run = Callable[..., jax.Array]
 
 
 def reshape_convolutions(graph: Graph, context: Context) -> Graph:
-    return _Reshaper(context).edit(graph)
+    # Without cuDNN's kernels, such a network can be launched as a single CUDA graph.
+    is_separable = context.is_gpu and any(is_summed(x, context.target) for x in graph.walk())
+    return _Reshaper(context, is_separable).edit(graph)
 
 
 class _Reshaper(EachEquation):
     """It computes a convolution again where a bias is added to it. The first is then dead code."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, multiplies_pointwise: bool) -> None:
         super().__init__(["conv_general_dilated"], self._reshape, context)
+        self._multiplies_pointwise = multiplies_pointwise
         self._runs: dict[Atom, tuple[_Run, Equation]] = {}
 
     def _reshape(
         self, equation: Equation, operands: list[Value], target: Target
     ) -> tuple[jax.Array, str] | None:
-        if not (found := _reshaped(equation, operands, target)):
+        if self._context.is_gpu and is_summed(equation, target):
+            equation = _with_own_padding(equation, self.draft.graph.producers())
+            operands = self.draft.values(equation.invars)
+        if not (found := _reshaped(equation, operands, target, self._multiplies_pointwise)):
             return None
         run, description = found
         result = run()
@@ -96,8 +104,21 @@ def _is_channel_vector(atom: Atom, convolution: Equation) -> bool:
     return is_plain and (atom.aval.shape, atom.aval.dtype) == (shape, out.dtype)
 
 
+def _with_own_padding(convolution: Equation, producers: Producers) -> Equation:
+    """It takes over the zeros that were put around its image, as for a causal convolution."""
+    (image, kernel), params = convolution.invars, convolution.params
+    pad = next(map(producers.get, variables([image])), None)
+    if pad is None or pad.primitive.name != "pad" or not placements(pad, producers):
+        return convolution
+    edges = np.take(pad.params["padding_config"], params["dimension_numbers"].lhs_spec, 0)[:, :2]
+    if edges[:2].any() or edges.min() < 0 or set(params["lhs_dilation"]) != {1}:
+        return convolution
+    padding = tuple(map(tuple, np.add(params["padding"], edges[2:]).tolist()))
+    return convolution.replace(invars=[pad.invars[0], kernel], params=params | {"padding": padding})
+
+
 def _reshaped(
-    equation: Equation, operands: list[Value], target: Target
+    equation: Equation, operands: list[Value], target: Target, multiplies_pointwise: bool
 ) -> tuple[_Run, str | None] | None:
     """It has no description if only the kernel's layout changes."""
     params, (image, kernel) = equation.params, operands
@@ -125,6 +146,11 @@ def _reshaped(
     is_transposed, is_grouped = max(phases, default=1) > 1, conv.groups > 1
     if is_gpu and is_summed(equation, target):
         return _with_channels_last(conv, equation), "depthwise conv kept with channels last"
+    is_pointwise = {*window, *conv.strides, *phases, conv.groups} == {1} and not np.any(
+        conv.padding
+    )
+    if is_pointwise and multiplies_pointwise:
+        return _as_a_matmul(conv, equation), "pointwise conv done as a matmul"
     if is_transposed and is_grouped:
         return None
     for axis in reversed(range(rank)):
@@ -154,7 +180,7 @@ def _reshaped(
             result = _unfold(result, axis, factors[axis], conv.extents[axis])
         for axis in range(rank):
             result = _unfold(result, axis, phases[axis], extents[axis])
-        return lax.transpose(result, np.argsort((out_axes[0], *out_axes[2:], out_axes[1])).tolist())
+        return _finished(result, equation)
 
     how = [f"in {_times(phases)} phases"] * is_transposed
     how += [f"folded by {_times(factors)}"] * (max(factors) > 1) + ["as patches"] * uses_patches
@@ -163,17 +189,26 @@ def _reshaped(
 
 def _with_channels_last(conv: _Convolution, equation: Equation) -> _Run:
     """Shifted sums take any padding and spacing, so only the layout changes."""
-    last, out_axes = conv.image.ndim - 1, equation.params["dimension_numbers"].out_spec
+    last = conv.image.ndim - 1
     image_axes, kernel_axes = (0, last, *range(1, last)), (last, last - 1, *range(last - 1))
     numbers = lax.ConvDimensionNumbers(image_axes, kernel_axes, image_axes)
+    (result,) = bind(equation, [conv.image, conv.kernel], dimension_numbers=numbers)
+    return functools.partial(_finished, result, equation)
 
-    def run(bias: jax.Array | None = None) -> jax.Array:
-        (result,) = bind(equation, [conv.image, conv.kernel], dimension_numbers=numbers)
-        if bias is not None:
-            result = result + lax.expand_dims(bias.ravel(), range(last))
-        return lax.transpose(result, np.argsort((out_axes[0], *out_axes[2:], out_axes[1])).tolist())
 
-    return run
+def _as_a_matmul(conv: _Convolution, equation: Equation) -> _Run:
+    matrix, dtype = conv.kernel.reshape(conv.kernel.shape[-2:]), equation.outvars[0].aval.dtype
+    precision = equation.params["precision"]
+    result = jnp.dot(conv.image, matrix, precision=precision, preferred_element_type=dtype)
+    return functools.partial(_finished, result, equation)
+
+
+def _finished(result: jax.Array, equation: Equation, bias: jax.Array | None = None) -> jax.Array:
+    """From channels last to the equation's own order."""
+    if bias is not None:
+        result = result + lax.expand_dims(bias.ravel(), range(result.ndim - 1))
+    out_axes = equation.params["dimension_numbers"].out_spec
+    return lax.transpose(result, np.argsort((out_axes[0], *out_axes[2:], out_axes[1])).tolist())
 
 
 def _times(numbers: Sequence[int]) -> str:
