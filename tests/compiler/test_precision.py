@@ -112,6 +112,19 @@ def test_fast_is_right_at_any_scale():
     assert error(hvp.hvp(loss, PARAMS, v, 1.0, precision="fast"), dense @ v) < H.eps
 
 
+def test_fast_gives_the_gradient_of_a_wide_head_in_float32():
+    def loss(p, x):
+        return jax.nn.logsumexp(jnp.tanh(x @ p["w"]) @ p["head"], axis=1).sum()
+
+    params, x = weights(0, w=(4, 4), head=(4, 2**14)), normal(1, 2, 4)
+    H, v = hvp.Hessian(loss, params, x, precision="fast"), random_like(params)
+    steps = H._source._linear_part.program.graph.walk()
+    results = (x.outvars[0].aval for x in steps if x.primitive.name == "dot_general")
+    wide = {(x.size, x.dtype.name) for x in results if x.size > 2**14}
+    assert wide == {(2**15, "float16"), (2**16, "float32")}
+    assert error(H @ v, exact_product(loss, params, v, x)) < 1.5e-3
+
+
 @pytest.mark.parametrize("layout", ["trained head", "frozen head", "rows in a scan"])
 def test_fast_keeps_the_tail_of_a_wide_softmax(layout):
     # Two words are likely. The others are not, but they share a large feature, and so add up.

@@ -80,6 +80,11 @@ def find_sites(equations: Sequence[Equation], tangents: set[Atom], tuned: Thresh
         return roots.setdefault(root, len(roots))
 
     wide = _behind_wide_sums(equations, tangents)
+    multiplied: set[Atom] = set()  # all that leads to a matmul
+    for equation in reversed(equations):
+        if equation.primitive.name in MATMULS or not multiplied.isdisjoint(equation.outvars):
+            multiplied.update(variables(equation.invars))
+
     matmuls: dict[Atom, int] = {}
     operands, has_half_result, factors = [], [], set()
     for equation in equations:
@@ -95,7 +100,9 @@ def find_sites(equations: Sequence[Equation], tangents: set[Atom], tuned: Thresh
             operands.append(tuple(map(place, inputs)))
             # cuDNN cannot write float32 from float16. A matmul can, and does if that is cheap.
             is_small = size_of(out) < min(map(size_of, inputs))
-            is_head = not wide.isdisjoint(inputs)
+            # A float16 result would lower the scales of a wide softmax and of its tangent.
+            is_head = out not in multiplied and max(out.aval.shape, default=0) >= _VOCABULARY
+            is_head = is_head or not wide.isdisjoint(inputs)
             has_half_result.append(name != "dot_general" or not (is_small or is_head))
         elif name == "mul" and not tangents.issuperset(inputs):
             (residual,) = (var for var in inputs if var not in tangents)
