@@ -53,6 +53,10 @@ def check(
 
     That takes one compilation and about twenty products. A small batch is enough, and is quicker.
 
+    It calls the loss at least three times, and puts back the random generators and counters that it
+    can reach. To take differences it holds every ReLU and pooling window as it is, and computes
+    16-bit values in float32. Kinks inside a solver's loop cannot be held, and are inconclusive.
+
     Args:
         loss, params, *args, wrt, has_aux: As for `hvp`. A wrong call raises as it does there.
 

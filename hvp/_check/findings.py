@@ -43,10 +43,10 @@ class CheckReport:
     """What `check` found. Print it."""
 
     device: str
-    parameters: int
-    findings: tuple[Finding, ...]  # faults first
-    passed: tuple[str, ...]  # the topics that were examined and gave no finding
-    skipped: tuple[str, ...]  # those that a fault kept from being examined
+    parameters: int  #: the size of the Hessian
+    findings: tuple[Finding, ...]  #: faults first
+    passed: tuple[str, ...]  #: the topics that were examined and gave no finding
+    skipped: tuple[str, ...]  #: those that a fault kept from being examined
 
     @property
     def ok(self) -> bool:

@@ -108,6 +108,13 @@ def diagonal(
     For a Gauss-Newton or Fisher matrix an estimate below zero is raised to zero, which is nearer to
     the truth. That is not done if an entry is plainly negative, as from a concave criterion.
 
+    Squares are sampled only under softmax cross-entropy or an entrywise criterion. Examples that
+    mix, and weights that are masked or normalized before use, need a pass for each output in the
+    whole batch to be exact. Failing that, examples that mix are probed, and such weights are
+    sampled. The diagonal is also probed if the criterion is not convex, if the passes would not
+    fit, if the parameters were donated, and on PyTorch's own products. An exact entry has a
+    `.stderr` of 0, unless `precision=None` runs the passes in TF32.
+
     Args:
         A: An `Operator` or a symmetric matrix.
         max_products: How many products to spend, in whole blocks. By default 256. For squared

@@ -281,6 +281,9 @@ def logdet(
     differentiated: in a scalar `damping` for free, and in a diagonal or in A for 16 solves. It is
     NaN, and not `.ok`, if the matrix is not positive definite.
 
+    An eigenvalue that is negative, or cannot be told from 0, gives the status `NEGATIVE_CURVATURE`.
+    It takes at least 16 probes, and a derivative that needs solves uses only the first 16.
+
     Args:
         A: An `Operator` or a symmetric matrix.
         damping: Added to the diagonal: a number, or anything else that `A.shift` takes.

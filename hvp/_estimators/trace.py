@@ -38,6 +38,9 @@ class TraceResult(Result):
 
     With `by`, `parts` maps each leaf's path or group's name to its (value, stderr). `data_stderr`
     is the standard error from sampling the data, for an operator over batches. Else they are None.
+
+    From 16 batches on, `data_stderr` is free, and no smaller than the probes can resolve. With
+    fewer, or up to n = 64, it takes up to 32 of the products, and can be 0.
     """
 
     _kind = "trace"

@@ -38,6 +38,9 @@ class InfluenceResult(Result):
     With `top`, it is that of training example `indices[i, j]`. If `losses` gives a loss for each
     token, `scores` has a last axis for those. `residual`, `converged` and `status` are those of the
     solves, one for each test example.
+
+    With tokens, `scores` is (test, top, tokens) for `top`, and (train, tokens) for `test="self"`.
+    `ok` says that every solve converged and every score is finite.
     """
 
     _kind = "influence"

@@ -159,6 +159,10 @@ class Operator(LinearMap):
     An operator is a pytree whose leaves are its arrays. Do not change it once it is made, and pass
     it to `jax.jit` as an argument rather than closing over it.
 
+    Fields that hold arrays or operators are traced, and the rest are static. Matmuls in `matvec`
+    default to true float32. A subclass is not checked for symmetry. A sum of float32 and float64
+    operators is float64.
+
     Example:
         >>> import jax, jax.numpy as jnp
         >>> class Diagonal(Operator):

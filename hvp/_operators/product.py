@@ -34,6 +34,10 @@ def hvp(
     `jit`, `vmap` and `grad`. For many products with the same Hessian, `Hessian` is faster and more
     accurate.
 
+    A tree is matched to `params` by the paths of its leaves. Vectors are cast to float32, or to
+    float64 if the parameters are. NNX objects in `args` are copied. Pass keywords with
+    `functools.partial`.
+
     Args:
         loss: Returns a real scalar. What it reads through closures and globals is read anew on
             each call.

@@ -47,6 +47,9 @@ def as_operator(
     Symmetry is checked: an array entry by entry, and a function or a map with three products,
     except under `jit`. A function is traced now, so the operator is a snapshot of what it reads.
 
+    The three products may be asymmetric by 5%, or by ten times `eps`. Give `eps` for a function
+    that multiplies by an operator with cheap products.
+
     Args:
         a: A square array, a function of one vector, a square `LinearMap` such as `M @ M.T`, or an
             `Operator`, which is returned as it is.

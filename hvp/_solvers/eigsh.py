@@ -48,6 +48,10 @@ class EigshResult(Result):
 
     A true eigenvalue lies within its residual of each value. For an operator over batches,
     `data_stderr` is each value's standard error from sampling the data. Otherwise it is None.
+
+    `data_stderr` can take one more pass of k products, and is NaN if `max_products` has no room for
+    those. It is None with `vectors=False`, and rough for a value within a few such errors of the
+    next.
     """
 
     _kind = "eigsh"
@@ -177,6 +181,11 @@ def eigsh(
 
     Over many batches it starts on a sample of them, and corrects that in a few passes over all the
     data, each with a block of vectors. The residuals are those of all the data.
+
+    With `vectors=False` it runs one chain of at most 8,192 steps, whose rounding adds up and limits
+    the residuals. It then takes no `init`, and `.values` cannot be differentiated. If there are
+    fewer than k distinct eigenvalues, the rest are NaN. A basis has at least k + 2 vectors (k + 4
+    for "magnitude", 2k + 4 for "both"), and a restart briefly needs over half as many again.
 
     Args:
         A: An `Operator` or a symmetric matrix.

@@ -277,6 +277,10 @@ def funm(
     column of b. `.error` covers the steps not taken, what that limit loses, and rounding. It judges
     f over the spectrum's whole interval, and sees features as narrow as 1/65,000 of that.
 
+    That interval ends one residual beyond the outermost Ritz values, and f is not judged outside
+    it. If f is not finite on the spectrum, `.x` is NaN. If rounding keeps it from `tol`, the status
+    is `STAGNATED`.
+
     Args:
         A: An `Operator` or a symmetric matrix.
         f: A function of one number, written with `jax.numpy`, such as `jax.lax.rsqrt`.

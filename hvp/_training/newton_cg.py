@@ -28,7 +28,11 @@ _MAX_PRODUCTS = 100
 
 
 class NewtonCGState(NamedTuple):
-    """What the last update did, and what the next one starts from."""
+    """What the last update did, and what the next one starts from.
+
+    `status` is as for `cg`, so `CONVERGED` means a Newton step inside the radius, and not the end
+    of training. With `NON_FINITE` the update is zero.
+    """
 
     radius: jax.Array  #: for the next update
     accepted: jax.Array  #: if not, the update was zero

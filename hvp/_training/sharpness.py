@@ -74,6 +74,9 @@ def track_sharpness(
     `value_fn(params, **keywords)`. Each measurement starts from the last one's eigenvectors. For
     PyTorch, use `SharpnessTracker`.
 
+    Under `vmap`, the updates between measurements do not skip the work. The search for a larger
+    eigenvalue always runs after a measurement that failed, and when two of the k values coincide.
+
     Args:
         every: Measure at updates 0, `every`, 2·`every` and so on.
         k: How many eigenvalues.

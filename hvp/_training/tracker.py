@@ -36,6 +36,11 @@ class SharpnessTracker:
     and autocast are off only meanwhile, and BatchNorm stays in its mode. Between measurements the
     tracker holds one vector.
 
+    A module that draws random numbers in another way, as stochastic depth does, is put into
+    evaluation mode meanwhile. Autocast stays on if the model cannot run without it. H includes
+    weight decay only if `loss` adds it, and P includes no momentum. A parameter that the optimizer
+    has never moved has zero rows and columns.
+
     Args:
         loss: `loss(model, *args)` returns a scalar tensor.
         model: A module, or any other PyTorch `params` that `Hessian` takes.

@@ -3,6 +3,8 @@
 On a mesh's Explicit axes, the value's type says so. On Auto axes only XLA knows, so we estimate it
 from the shape: a value shaped like a parameter is split like that parameter, and a value with a
 batch axis is split like the batch.
+
+That estimate leaves out the weights that XLA gathers for a moment.
 """
 
 from collections.abc import Sequence

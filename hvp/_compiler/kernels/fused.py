@@ -1,4 +1,8 @@
-"""The kernels that equal `Blockwise`: float16 on the tensor cores, with float32 sums."""
+"""The kernels that equal `Blockwise`: float16 on the tensor cores, with float32 sums.
+
+The scores get nearly all of float32's digits, since a trained model's can be in the hundreds. On a
+mesh each device takes a share of the batch and the heads, which has not run on real GPUs.
+"""
 
 import math
 from collections.abc import Callable, Sequence

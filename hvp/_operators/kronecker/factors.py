@@ -1,4 +1,8 @@
-"""What `KFAC.factors` shows of each layer."""
+"""What `KFAC.factors` shows of each layer.
+
+The factor A counts every row, masked tokens too. A tied embedding's factors are blends of its two
+uses.
+"""
 
 import collections
 import functools

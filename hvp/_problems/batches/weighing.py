@@ -1,6 +1,10 @@
 """The default weight of a batch: the count by which its loss divides, or else its leading size.
 
 With that weight, the mean over batches is the loss of all the data, however they are split.
+
+A weight is the count that the loss divides by: a sum over the batch such as `mask.sum()` or class
+weights, a scalar that the batch holds, or the number of tokens or examples in a mean. Without one,
+as with a count for each channel, it is the leading size. A batch whose count is 0 is left out.
 """
 
 import math

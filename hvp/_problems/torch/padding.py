@@ -6,6 +6,9 @@ at the present ones a difference may hide, as it does behind a layer that starts
 
 On a GPU an index out of range ends the process. So a batch is padded only to the lengths of another
 batch, and only with 0, with values that it holds, or with the label that a cross-entropy ignores.
+
+A batch keeps its length under a loss that averages without a mask, reads the last position, depends
+on the length, has an entry for each position, or itself casts to 16 bits.
 """
 
 import copy

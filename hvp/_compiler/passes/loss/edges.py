@@ -1,6 +1,9 @@
 """A graph network's matmuls, moved from its edges to its nodes, which are far fewer.
 
 Picking rows commutes with a matmul: x[i]·W = (x·W)[i]. So does adding them up by an index.
+
+JAX clamps an index that is out of range in the value of x[i], but drops that row in the gradient.
+After this pass, the derivatives are those of the clamped value.
 """
 
 import jax

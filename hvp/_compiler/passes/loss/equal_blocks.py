@@ -1,4 +1,7 @@
-"""A run of equal blocks as one scan, so that the passes, the planner and XLA see only one block."""
+"""A run of equal blocks as one scan, so that the passes, the planner and XLA see only one block.
+
+Blocks that hand on a value from the middle of an activation stay apart.
+"""
 
 import jax.numpy as jnp
 from jax import lax

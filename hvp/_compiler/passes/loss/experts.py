@@ -1,6 +1,9 @@
 """`ragged_dot` in tiles. XLA would multiply every row by every group's matrix.
 
 What leads from one grouped matmul to the next row by row, as a SwiGLU does, stays in the tiles.
+
+Left to JAX are batch axes, sizes with several axes, a contracted ragged axis, `out_sharding` and
+`group_offset`.
 """
 
 from collections.abc import Callable, Hashable, Mapping

@@ -6,6 +6,9 @@ sum's share and nothing is subtracted.
 
 The winner is read with a masked sum beside the sum of the others. XLA makes both in one pass over
 the logits, and the mask comes from one index a row, so a product moves no more memory than before.
+
+A sum that `psum` completes keeps JAX's accuracy, as does one that divides anything but its own
+terms. In logsumexp(x) − x[y], the gradient is mended only if both terms are in the same body.
 """
 
 import functools

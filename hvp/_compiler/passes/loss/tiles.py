@@ -1,4 +1,8 @@
-"""A grouped matmul as one batched matmul, with each group's rows filled up to whole tiles."""
+"""A grouped matmul as one batched matmul, with each group's rows filled up to whole tiles.
+
+On a GPU, groups of 256 rows take twice their own multiplications and two copies of their matrices,
+and groups of 4,096 take 1.25 times and five copies. A negative size counts as zero.
+"""
 
 import math
 from typing import Any

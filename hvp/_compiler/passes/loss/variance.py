@@ -3,6 +3,9 @@
 Flax computes mean(x²) − mean(x)², which loses its digits when the mean is large. Σc², with
 c = x − mean(x), does not, but its tangent Σ2cċ has to wait for the tangent of the mean. As Σc = 0,
 that tangent is also Σ2cẋ, which can be summed in the same pass as Σẋ.
+
+For BatchNorm on a mean of hundreds of deviations, that one pass is a few times less accurate than
+JAX's derivatives of `jnp.var`.
 """
 
 import math

@@ -2,6 +2,9 @@
 
 PyTorch's fused kernels have no second derivative, and its plain one stores every layer's scores.
 A recording holds the blocks as one operation, which is translated as the plain kernel is.
+
+Only `scaled_dot_product_attention` runs so. Attention that is written out, `nn.MultiheadAttention`
+and losses that differentiate inside store their scores.
 """
 
 import functools
