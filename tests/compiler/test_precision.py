@@ -276,3 +276,16 @@ def test_data_of_a_16_bit_model_are_rounded_under_every_plan(memory):
     rounded = np.cos(angles).astype(jnp.bfloat16).astype(float)
     expected = (w.sum(0) - w) * rounded**3
     assert error(H @ np.ones(900, np.float32), expected.ravel()) < 1e-6
+
+
+def test_fast_keeps_the_factors_of_a_normalization_in_float32(configure):
+    def loss(w, x):
+        h = x @ w
+        return jnp.sum(jnp.sin(h * jax.lax.rsqrt(jnp.mean(h * h, axis=1, keepdims=True))))
+
+    configure(smallest_narrowed_factor=100)
+    w, x = normal(0, 3, 50), normal(1, 7, 3)
+    H, v = hvp.Hessian(loss, w, x, precision="fast"), random_like(w)
+    kinds = [var.aval for var in H._source._linear_part.program.graph.inputs]
+    assert 0 < sum(x.size for x in kinds if x.dtype == np.float16) < 7 * 50
+    assert error(H @ v, exact_product(loss, w, v, x)) < 1.5e-3

@@ -79,7 +79,7 @@ def find_sites(equations: Sequence[Equation], tangents: set[Atom], tuned: Thresh
             root_of[var] = root
         return roots.setdefault(root, len(roots))
 
-    wide = _behind_wide_sums(equations, tangents)
+    wide, normalized = _behind_wide_sums(equations, tangents), _normalized(equations, tangents)
     multiplied: set[Atom] = set()  # all that leads to a matmul
     for equation in reversed(equations):
         if equation.primitive.name in MATMULS or not multiplied.isdisjoint(equation.outvars):
@@ -108,7 +108,8 @@ def find_sites(equations: Sequence[Equation], tangents: set[Atom], tuned: Thresh
             (residual,) = (var for var in inputs if var not in tangents)
             origin = producers.get(residual)
             is_spread = origin is not None and origin.primitive.name == "broadcast_in_dim"
-            if size_of(residual) >= tuned.smallest_narrowed_factor and not is_spread:
+            is_kept = is_spread or residual.aval.shape in normalized
+            if size_of(residual) >= tuned.smallest_narrowed_factor and not is_kept:
                 factors.add(out)
                 place(residual)
     if not matmuls:
@@ -138,6 +139,16 @@ def _behind_wide_sums(equations: Sequence[Equation], tangents: set[Atom]) -> set
         if is_wide or not found.isdisjoint(inputs):
             found.update(equation.outvars)
     return {var for var in found if max(var.aval.shape, default=0) >= _VOCABULARY}
+
+
+def _normalized(equations: Sequence[Equation], tangents: set[Atom]) -> set[tuple[int, ...]]:
+    """The shapes of tangents whose rows are summed, as in a layer norm, unless they are very wide.
+
+    A normalization subtracts nearly equal terms, which magnifies the rounding of their factors.
+    """
+    sums = (x for x in equations if x.primitive.name == "reduce_sum" and x.outvars[0] in tangents)
+    pairs = ((x.invars[0].aval.shape, tuple(x.params["axes"])) for x in sums)
+    return {shape for shape, axes in pairs if axes == (len(shape) - 1,) and shape[-1] < _VOCABULARY}
 
 
 def _is_small_and_depthwise(matmul: Equation, tuned: Thresholds) -> bool:
