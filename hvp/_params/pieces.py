@@ -15,6 +15,8 @@ from hvp._params import layout as layouts
 from hvp._params.layout import Layout, gathered, sharding_of
 from hvp._params.segments import Leaf, Segment
 
+_FEWEST_UNFUSED, _SHORTEST_UNFUSED = 9, 2**14  # parts, and entries, of a flat piece on a CPU
+
 Vector = tuple[jax.Array, ...]
 """A vector inside the library: a flat piece, and one for each leaf that the layout keeps apart,
 which is zero outside its mask. A block of vectors has one more axis, in front, on every piece."""
@@ -209,4 +211,12 @@ def _cut(flat: jax.Array, segments: Sequence[Segment]) -> list[jax.Array]:
 
 
 def _join(parts: Sequence[jax.Array]) -> jax.Array:
-    return jax.lax.concatenate([gathered(part).reshape(-1) for part in parts], 0)
+    flat, missing = [gathered(part).reshape(-1) for part in parts], _FEWEST_UNFUSED - len(parts)
+    is_long = sum(map(len, flat)) >= _SHORTEST_UNFUSED
+    if is_long and missing > 0 and len(flat) > 1 and jax.default_backend() == "cpu":
+        # XLA fuses a concatenation of fewer parts into a kernel that can take forty times as long
+        # as a product. So single entries become parts, which the barrier keeps it from rejoining.
+        _, i = min((len(x), i) for i, x in enumerate(flat) if len(x) > missing)
+        *entries, rest = jax.lax.split(flat[i], [1] * missing + [len(flat[i]) - missing])
+        flat[i : i + 1] = *jax.lax.optimization_barrier(entries), rest
+    return jax.lax.concatenate(flat, 0)

@@ -157,3 +157,14 @@ def test_a_loss_without_curvature_gives_zero(loss):
     w = jnp.array([1.0, -2.0])
     assert not hvp.hvp(loss, w, w).any()
     assert not hvp.Hessian(loss, w, precision="fast").to_dense().any()
+
+
+@pytest.mark.parametrize("shapes", [[(2,), (130, 130)], [(130, 130), (), (0,), (5,), (3, 4)]])
+def test_a_long_vector_of_few_leaves_keeps_its_order(shapes):
+    """On a CPU it is joined from more parts than it has leaves."""
+    params = [normal(seed, *shape) for seed, shape in enumerate(shapes)]
+    H = hvp.Hessian(lambda leaves: sum(jnp.sum(x**3) for x in leaves) / 6, params)
+    diagonal = np.concatenate([np.ravel(x) for x in params])
+    block = normal(9, len(diagonal), 2)
+    assert error(H @ block, diagonal[:, None] * block) < 1e-6
+    assert error(jax.grad(lambda v: jnp.sum(H @ v))(block[:, 0]), diagonal) < 1e-6
