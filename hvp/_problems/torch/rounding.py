@@ -104,7 +104,9 @@ def _is_short_of_memory(device: torch.device) -> bool:
 
 
 class _Shaking(Mending):
-    """It mends every softmax, so the error of one that other runs leave counts as noise."""
+    """It mends more softmaxes than other runs do, so the error of those counts as noise."""
+
+    fewest_classes = 32
 
     def __init__(self, seed: int, sign: int, is_rounded: bool) -> None:
         super().__init__()

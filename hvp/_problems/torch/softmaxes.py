@@ -15,7 +15,6 @@ from torch.utils._python_dispatch import _disable_current_modes, _get_current_di
 from hvp._problems.torch.containers import Tensor, is_plain
 from hvp._problems.torch.recording import Watcher
 
-_MANY_CLASSES = 2048
 _SOFTMAXES = {
     functional.cross_entropy, functional.log_softmax, torch.log_softmax, torch.Tensor.log_softmax,
     functional.softmax, torch.softmax, torch.Tensor.softmax,
@@ -25,28 +24,35 @@ _SOFTMAXES = {
 class Mending(Watcher):
     """It changes results in place, unseen by autograd and by a recording."""
 
+    fewest_classes = 2048
+
     def __torch_dispatch__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result, name = function(*args, **(kwargs or {})), function.overloadpacket.__name__
-        if name in ("_softmax", "_log_softmax") and _is_long(result, axis := args[1]):
+        if name in ("_softmax", "_log_softmax") and self.applies(result, axis := args[1]):
             with _disable_current_modes():  # Probabilities add up to 1.
                 if name == "_softmax":
                     result.div_(result.sum(axis, keepdim=True))
                 else:
                     result.sub_(result.logsumexp(axis, keepdim=True))
-        elif name.endswith("softmax_backward_data") and _is_long(result, axis := args[2]):
+        elif name.endswith("softmax_backward_data") and self.applies(result, axis := args[2]):
             with _disable_current_modes():  # The slopes of logits add up to 0.
                 probabilities = args[1].exp() if name.startswith("_log") else args[1]
                 result.addcmul_(probabilities, result.sum(axis, keepdim=True), value=-1)
         return result
 
+    @classmethod
+    def applies(cls, x: Tensor, axis: int) -> bool:
+        is_usual = x.dtype == torch.float32 and is_plain(x) and x.ndim > 0
+        return is_usual and x.shape[axis] >= cls.fewest_classes
+
 
 def needs_mending(function: Any, args: Sequence[Any]) -> bool:
     """Whether this call of a public function may hold such a softmax."""
-    if function not in _SOFTMAXES or not (args and args[0].is_cpu and is_plain(args[0])):
+    if function not in _SOFTMAXES or not (args and torch.is_tensor(args[0]) and args[0].is_cpu):
         return False
-    return any(_is_long(args[0], axis) for axis in range(1, args[0].ndim))
+    return any(Mending.applies(args[0], axis) for axis in range(1, args[0].ndim))
 
 
 def mending(is_needed: bool) -> contextlib.AbstractContextManager[object]:
@@ -54,7 +60,3 @@ def mending(is_needed: bool) -> contextlib.AbstractContextManager[object]:
     if is_needed and not any(isinstance(x, Mending) for x in _get_current_dispatch_mode_stack()):
         return Mending()
     return contextlib.nullcontext()
-
-
-def _is_long(x: Tensor, axis: int) -> bool:
-    return x.dtype == torch.float32 and x.ndim > 0 and x.shape[axis] >= _MANY_CLASSES
