@@ -147,6 +147,9 @@ class Hessian(Planned):
     ) -> Self:
         """Σ wᵢ·Hᵢ / Σ wᵢ, where Hᵢ is the Hessian of `loss(params, batchᵢ, *args)`.
 
+        Solvers take few passes and give `.data_stderr` also for shifts, factors, scalings, blocks
+        and sums of it. A sum of two operators over batches is one opaque matrix to them.
+
         Args:
             batches: A list that fits in memory stays on the device. Anything else that can be
                 iterated again and again (a PyTorch `DataLoader`) is streamed for each product, and

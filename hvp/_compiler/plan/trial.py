@@ -3,6 +3,8 @@
 The error E of the float16 products against true float32 is given as ‖E‖/‖A‖. A random vector alone
 would not show either norm: weight decay on a million parameters drowns a broken layer of a hundred.
 So after the Gaussian probes comes one step of the power method, first on A and then on E.
+
+bfloat16 would need no scales, but it has three bits fewer and is no faster.
 """
 
 from collections.abc import Callable, Sequence

@@ -154,7 +154,10 @@ class KFAC(_InEigenbasis):
         """By the path of its leaf, each layer that has Kronecker factors.
 
         An entry has the factors `.inputs` and `.outputs`, their eigenvectors `.input_vectors` and
-        `.output_vectors`, the layer's `.eigenvalues`, and its entries' `.indices` in the leaf.
+        `.output_vectors`, the layer's `.eigenvalues`, and its entries' `.indices` in the leaf at
+        `.path`. Plain KFAC's block is `kron(inputs, outputs)`. Heads, experts, groups and a scan's
+        steps add a leading axis to every array. A factor above `largest_factor` is a vector, and
+        its eigenvectors are None.
         """
         parts = zip(self._views, self._bases, self._spectra, strict=True)
         layers = sorted(parts, key=lambda layer: layer[0].segment)
