@@ -167,6 +167,19 @@ def test_the_comparison_with_pytorch_stands_in_for_the_check(kernels, is_over_ba
     assert len(checks) == (kind != "sound")
 
 
+def test_a_loss_in_which_attention_is_faint_vouches_for_no_other(kernels, torch):
+    def loss(w, x):
+        attend = torch.nn.functional.scaled_dot_product_attention
+        return attend(*(x @ w[i] for i in range(3))).sin().mean()
+
+    w, v = torch.tensor(normal(0, 3, 8, 8) / 3, requires_grad=True), normal(2, 192)
+    x = torch.tensor(normal(1, 1, 2, 24, 8))
+    hvp.Hessian(lambda w, x: 1e-4 * loss(w, x) + w.square().sum(), w, x)
+    assert (
+        error(hvp.Hessian(loss, w, x) @ v, hvp.Hessian(loss, w, x, method="pytorch") @ v) < 1.5e-3
+    )
+
+
 def test_spans_skip_what_is_masked_and_nothing_else():
     length, window = 700, 330
     apart = np.arange(length)[:, None] - np.arange(length)[None]

@@ -33,9 +33,13 @@ class Check(NamedTuple):
 
 @dataclass
 class _Deferral:
-    checks: dict[Check, bool] = field(default_factory=dict)  # whether each has been vouched for
+    owed: list[list[Check]] = field(default_factory=list)  # each as its programs keep it
+    vouched: int = 0  # how many of those
     is_expected: bool = False  # whether products are going to be compared
     is_excused: bool = False
+
+    def has_failed(self) -> bool:
+        return any(_obstacle(own) for checks in self.owed for own in checks)
 
 
 _verdicts: Recent[tuple[str | None]] = Recent(128)
@@ -92,13 +96,12 @@ def with_checks_last(build: Callable[[], _Built]) -> _Built:
     try:
         built = build()
     except Exception:
-        if not any(map(_obstacle, deferral.checks)):
+        if not deferral.has_failed():
             raise
     else:
-        for own, is_vouched in deferral.checks.items():
-            if is_vouched and not _verdicts.get(own):
-                _verdicts.put(own, (None,))
-        if deferral.is_excused or not any(map(_obstacle, deferral.checks)):
+        for checks in deferral.owed[: deferral.vouched]:
+            checks.clear()  # Other programs keep theirs, since attention may weigh more there.
+        if deferral.is_excused or not deferral.has_failed():
             return built
         del built
     finally:
@@ -106,12 +109,12 @@ def with_checks_last(build: Callable[[], _Built]) -> _Built:
     return build()
 
 
-def defer(checks: Sequence[Check], has_a_trial: bool) -> bool:
+def defer(checks: list[Check], has_a_trial: bool) -> bool:
     """Leaves them to `with_checks_last`, if a comparison is to come."""
     deferral = _deferral.get()
     if deferral is None or not (has_a_trial or deferral.is_expected):
         return False
-    deferral.checks = dict.fromkeys(checks, False) | deferral.checks
+    deferral.owed.append(checks)
     return True
 
 
@@ -123,7 +126,7 @@ def expect_a_comparison() -> None:
 def vouch() -> None:
     """Products on the kernels so far have agreed in every leaf, at weights that hide no term."""
     if deferral := _deferral.get():
-        deferral.checks = dict.fromkeys(deferral.checks, True)
+        deferral.vouched = len(deferral.owed)
 
 
 def excuse() -> None:
