@@ -13,7 +13,7 @@ from hvp._compiler.passes.loss.widening import has_narrower
 from hvp._compiler.passes.stage.scales import Scaling
 from hvp._compiler.plan.stages import Stages, cut
 from hvp._compiler.regions.parts import has_blocks
-from hvp._runtime.noise import FLOAT16_NOISE, rounding_noise
+from hvp._runtime.noise import FLOAT16_NOISE, TF32_NOISE, rounding_noise
 
 
 @dataclass(frozen=True)
@@ -101,13 +101,17 @@ class Variants:
         self.has_blocks |= has_blocks(graph)
         noise = max(context.findings.noise, rounding_noise(self._objective.call.space.dtype))
         is_noisy = noise > rounding_noise("float32")
-        has_exact = is_noisy and self._precision != "highest" and not has_narrower(graph)
+        has_exact = is_noisy and self._precision != "highest" and self._is_wide(graph, noise)
         is_coarse = has_exact and is_kept and self._precision is None
         alone = _product_alone(graph) if is_half or is_coarse else None
         snapshot = alone.inputs[: -len(graph.vector)] if alone else ()
         stages = cut(graph, context, snapshot, owns_inputs=not self._is_one_batch)
         split = Split(graph, mode, context, noise, has_exact or is_half, stages, alone)
         return split.in_float16() if is_half else split
+
+    def _is_wide(self, graph: Graph, noise: float) -> bool:
+        """Whether no tangent is in 16 bits. With a precision set, only weights and data stay so."""
+        return (self._precision is not None and noise <= TF32_NOISE) or not has_narrower(graph)
 
 
 def _product_alone(graph: Graph) -> Graph:

@@ -38,7 +38,8 @@ class BatchSource(Compiled):
         if taken:
             error = max(processes.to_host(errors))
             notes.append(f"on a trial batch, products were {error:.0e} from true float32")
-            self.exact_block_size = self.exact_block_size or plan.block_size
+            if plan.arithmetic == "float32":  # Without TF32, the plain products are the true ones.
+                self.exact_block_size = plan.block_size
         if in_float16:
             plan = replace(plan, precision="fast", arithmetic="scaled float16")
         elif plan.precision == "fast":

@@ -112,6 +112,7 @@ class _HostRun:
     watch: Watch
     no_limit: jax.Array
     _steps: Steps | InPlace | None = None  # None while the products run in a loop on the device
+    _had_exact: bool = True  # in the run that saved the checkpoint
 
     @functools.cached_property
     def _exact(self) -> Operator:
@@ -215,6 +216,7 @@ class _HostRun:
         checkpoint.identity = identity.identify(self.solver, self.A, self.inputs, self.start)
         if saved is None:
             return None
+        self._had_exact = saved["options"].get("has_exact", True)
         version, now = checkpoint.saved_version, checkpoint.identity
         identity.resume(checkpoint, stored_format.migrated_identity(version, saved, now), self.A)
         return checkpoint
@@ -238,6 +240,8 @@ class _HostRun:
         space = space_of(self.A)
         saved = space.with_apart(checkpoint.saved_apart)
         read = functools.partial(stored_format.read_as_cut, checkpoint.restore, saved, space)
+        if solver.has_exact and not self._had_exact:
+            read = functools.partial(stored_format.gaining_true_products, read)
         stored = stored_format.restore(read, checkpoint.saved_version, wanted)
         multiply = functools.partial(interface.apply, self._exact, is_block=solver.takes_blocks)
         return solver.reopen(

@@ -5,6 +5,7 @@ rename or move a field, change only the value. To store something new, add it he
 `checkpoints.VERSION`, and add a `Migration` from the version before.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from hvp._params.space import Space
 from hvp._results.checkpoints import VERSION, Identity
 from hvp._results.status import RUNNING
 from hvp._runtime import processes
+from hvp._runtime.noise import TF32_NOISE
 from hvp._runtime.types import PyTree
 
 Names = dict[str, str]
@@ -186,7 +188,8 @@ class Migration:
     state: Callable[[Stored, Stored], Stored]  # (the older arrays, the newer types)
 
 
-_NEW_IN_2 = ("audit-", "is_exact", "columns-retreat-", "columns-iterate-memory-corner-")
+_OF_TRUE_PRODUCTS = ("audit-", "is_exact")
+_NEW_IN_2 = (*_OF_TRUE_PRODUCTS, "columns-retreat-", "columns-iterate-memory-corner-")
 
 
 def _identity_to_2(saved: Identity, now: Identity) -> Identity:
@@ -225,6 +228,11 @@ MIGRATIONS = {1: Migration(_identity_to_2, _types_of_1, _state_to_2)}
 def migrated_identity(version: int, saved: Identity, now: Identity) -> Identity:
     for older in range(version, VERSION):
         saved = MIGRATIONS[older].identity(saved, now)
+    was, present = saved["options"], now["options"]
+    # A run in TF32 may now get a trial of float16, or for a 16-bit model true products.
+    eps, newer = was.get("eps"), present.get("eps")
+    if eps and newer and math.isclose(eps, TF32_NOISE, rel_tol=1e-6) and newer < 4 * TF32_NOISE:
+        return saved | {"options": was | {x: present[x] for x in ("eps", "has_exact") if x in was}}
     return saved
 
 
@@ -236,3 +244,9 @@ def restore(
         return read(types)
     migration = MIGRATIONS[goal - 1]
     return migration.state(restore(read, version, migration.earlier_types(types), goal - 1), types)
+
+
+def gaining_true_products(read: Callable[[Stored], Stored], types: Stored) -> Stored:
+    """`read(types)`, for a run that was saved without true products and now has them."""
+    older = {name: x for name, x in types.items() if not name.startswith(_OF_TRUE_PRODUCTS)}
+    return _state_to_2(read(older), types)
