@@ -11,7 +11,7 @@ import numpy as np
 
 from hvp._estimators import batch_passes, batch_probes, data_error, probing
 from hvp._estimators.sums import Estimate, Groups, Inputs, Sums, inputs_for, without_probes
-from hvp._operators import by_batch
+from hvp._operators import by_batch, interface
 from hvp._operators.base import Operator
 from hvp._operators.interface import space_of
 from hvp._operators.traits import Allowance
@@ -129,6 +129,7 @@ def trace(
         7.0
     """
     A = arguments.operator(A)
+    A = A if by is None else interface.in_full_range(A)
     names, groups = ([], None) if by is None else _read_parts(by, space_of(A))
     rtol = arguments.real(rtol, "rtol", A.dtype, least=0)
     atol = arguments.real(atol, "atol", A.dtype, least=0)

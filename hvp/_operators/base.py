@@ -231,7 +231,7 @@ class Operator(LinearMap):
 
         All blocks share this operator's linearization and its compiled product.
         """
-        return _Block(self, subspace(self._space, to_arrays(wrt)))
+        return _Block(interface.in_full_range(self), subspace(self._space, to_arrays(wrt)))
 
     def to_lineax(self, *, positive_semidefinite: bool = False) -> "lineax.AbstractLinearOperator":
         """A symmetric `lineax` operator on flat vectors.

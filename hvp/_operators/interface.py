@@ -155,15 +155,18 @@ def converted(goal: Space, given: Vector, source: Space, is_block: bool) -> Vect
 
 def reserve(A: Products, count: int, purpose: str, remedy: str) -> None:
     """Refuse, before anything is allocated, to hold more vectors than the limit allows."""
-    needed = count * A._space.vector_bytes
-    for plan in A._traits().plans:
-        if needed > plan.spare_bytes:
+    needed, traits = count * A._space.vector_bytes, A._traits()
+    for plan in traits.plans:
+        if needed > (spare := plan.spare_bytes + plan.optional_bytes):
             raise MemoryError(
                 f"{purpose} needs {show_bytes(needed)} ({needed:,} bytes) for {count:,} vectors, "
-                f"but the operator leaves {show_bytes(plan.spare_bytes)} ({plan.spare_bytes:,} "
+                f"but the operator leaves {show_bytes(spare)} ({spare:,} "
                 f"bytes) of the {show_bytes(plan.memory_limit)} allowed. Raise memory_limit, or "
                 f"{remedy}."
             )
+    if any(needed > plan.spare_bytes for plan in traits.plans):
+        for release in traits.releases:
+            release()
 
 
 def may_overlap_kernels(A: Products, *others: Any) -> bool:

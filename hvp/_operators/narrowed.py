@@ -6,8 +6,8 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from hvp._compiler.backend import Program
 from hvp._compiler.plan.trial import Narrowing
 from hvp._params import vectors
 from hvp._params.space import Vector
@@ -22,9 +22,9 @@ MOST_SHRINKING = 16  # against the trial, before digits may be lost to underflow
 class Narrowed:
     """The float16 copy of one batch's linearization."""
 
-    residuals: list[jax.Array]
+    converted: list[jax.Array]  # the residuals that are not the float32 ones themselves
     gain: jax.Array  # as in `Verdict`
-    program: Program = field(metadata={"static": True})
+    narrowing: Narrowing = field(metadata={"static": True})
 
     @classmethod
     def tried(
@@ -33,15 +33,15 @@ class Narrowed:
         """None if it is not accurate enough. The error that its trial found comes with it."""
         with jax.debug_nans(False), jax.debug_infs(False):
             verdict, residuals = narrowing(float32, like)
-        error, typical = map(float, jax.device_get([verdict.error, verdict.typical_error]))
-        if not (error <= MOST_ERROR and typical <= MOST_ERROR):
-            return None, max(error, typical)
-        return cls(residuals, verdict.gain, narrowing.multiply), max(error, typical)
+        error = float(np.max(jax.device_get([verdict.error, verdict.typical_error])))
+        converted = residuals[sum(place < len(float32) for place in narrowing.passed_on) :]
+        return cls(converted, verdict.gain, narrowing) if error <= MOST_ERROR else None, error
 
-    def multiply(self, given: Vector) -> Vector | None:
+    def multiply(self, float32: Sequence[jax.Array], given: Vector) -> Vector | None:
         """None if the scales do not suit this vector."""
+        shared = (float32[place] for place in self.narrowing.passed_on if place < len(float32))
         with jax.debug_nans(False), jax.debug_infs(False):
-            product = tuple(self.program(*self.residuals, *given))
+            product = tuple(self.narrowing.multiply(*shared, *self.converted, *given))
             return product if jax.device_get(_is_in_range(self.gain, given, product)) else None
 
 
@@ -50,9 +50,15 @@ def is_in_range(gain: jax.Array, given: Vector, product: Vector) -> jax.Array:
 
     A vector is normalized before it meets the scales. So if it lies mostly where the loss is flat,
     the rest of it underflows, and that shows as a product far smaller than a random vector's.
+    Whoever passes a vector of few entries may want those of the product, however small they are.
     """
-    size = vectors.norm(product)
-    return jnp.isfinite(size) & (size * MOST_SHRINKING >= gain * vectors.norm(given))
+    size, (filled, reached) = vectors.norm(product), map(_filled, (given, product))
+    is_large = size * MOST_SHRINKING >= gain * vectors.norm(given)
+    return jnp.isfinite(size) & is_large & (2 * filled >= reached)
+
+
+def _filled(vector: Vector) -> jax.Array:
+    return jnp.stack([jnp.sum(piece != 0, dtype=np.float32) for piece in vector]).sum()
 
 
 _is_in_range = light_jit(is_in_range)

@@ -50,6 +50,9 @@ class Source(Fields, abc.ABC):
     def try_float16(self) -> None:
         """The last step of building. It is left out for those that are only built to be checked."""
 
+    def give_up_float16(self) -> None:
+        """For good, and for all copies of this source."""
+
     @abc.abstractmethod
     def multiply(self, given: Vector, is_block: bool) -> Vector: ...
 
@@ -167,6 +170,7 @@ class Planned(BuiltIn, Operator):
             plans=(plan,),
             callbacks=plan.callbacks,
             hints=(source.non_finite_hint,),
+            releases=(source.give_up_float16,),
             has_own_rules=source.has_own_rules,
             may_overlap_kernels=plan.overlaps_kernels,
             is_own_program=plan.has_long_products,

@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
@@ -119,6 +120,8 @@ def _exact_block_size(linearizations: Sequence[Linearization]) -> int:
 
 
 def _trial_note(error: float) -> str:
+    if math.isnan(error):
+        return "float16 could not be tried, since the products are zero or not finite"
     return f"in a trial, float16 was {error:.1e} from true float32"
 
 
@@ -181,6 +184,7 @@ class OneBatch(Compiled):
         self._residuals = [inputs[position] for position in linearization.shared] + computed
         self._linear_part = linearization.each
         self._narrowing, self._narrowed = linearization.optional_narrowing, list[Narrowed]()
+        self._is_in_full_range = False
         self._origin: Origin | None = Origin.of(linearization, inputs)
         if keeps_inputs(options):
             self._inputs = linearization, inputs
@@ -208,14 +212,19 @@ class OneBatch(Compiled):
         plan, note = self.plan, _trial_note(error)
         if found:
             trust.excuse()
-            self._narrowed, shared = [found], set(map(id, self._residuals))
-            more = sum(x.nbytes for x in found.residuals if id(x) not in shared)
-            plan = plan.in_float16(more, _accepted_eps(error))
+            self._narrowed.append(found)
+            plan = plan.in_float16(sum(x.nbytes for x in found.converted), _accepted_eps(error))
             note += "; under jit, vmap and grad, products are in TF32"
         self.plan = replace(plan, notes=(*plan.notes, note))
 
+    def give_up_float16(self) -> None:
+        if self._narrowed:
+            self._narrowed.clear()
+            notes = *self.plan.notes, "float16 was given up, since a solver needed its memory"
+            self.plan = replace(self.plan, precision="mixed", arithmetic="TF32", notes=notes)
+
     def in_full_range(self) -> Self:
-        return self._replace(_narrowed=[]) if self._narrowed else self
+        return self._replace(_is_in_full_range=True) if self._narrowed else self
 
     def evidence(self) -> Evidence:
         found = super().evidence()
@@ -246,8 +255,8 @@ class OneBatch(Compiled):
             given = tuple(_committed_like(self.value, piece) for piece in given)
             if self.is_exact and self._narrowing:
                 product = tuple(self._narrowing.measure(*self._residuals, *given)[1:])
-            elif self._narrowed:
-                product = self._narrowed[0].multiply(given)
+            elif self._narrowed and not self._is_in_full_range:
+                product = self._narrowed[0].multiply(self._residuals, given)
         product = product or self._linear_part(self._residuals, given, self.is_exact)
         return self.space.follow(product, self._gradient)
 

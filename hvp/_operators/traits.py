@@ -48,6 +48,7 @@ class Traits(NamedTuple):
     scalars: tuple[jax.Array | Vector, ...] = ()  # its factors, shifts and diagonal shifts
     callbacks: tuple[str, ...] = ()  # the kinds of host callback that a product makes
     hints: tuple[Callable[[], str], ...] = ()  # Each may say where NaN comes from, outside jit.
+    releases: tuple[Callable[[], None], ...] = ()  # They free the plans' `optional_bytes`.
     has_own_rules: bool = False  # A derivative rule of the user's may cost it its symmetry.
     may_overlap_kernels: bool = False  # The memory plans allow for that.
     # Callers queue such a product from Python, which costs less than compiling it into their own.
@@ -73,6 +74,7 @@ class Traits(NamedTuple):
             scalars=tuple(scalar for x in operands for scalar in x.scalars),
             callbacks=next((x.callbacks for x in operands if x.callbacks), ()),
             hints=tuple(hint for x in operands for hint in x.hints),
+            releases=tuple(release for x in operands for release in x.releases),
             has_own_rules=any(x.has_own_rules for x in operands),
             may_overlap_kernels=bool(operands) and all(x.may_overlap_kernels for x in operands),
             is_own_program=any(x.is_own_program for x in operands),

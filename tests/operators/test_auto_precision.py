@@ -1,5 +1,8 @@
 """By default, a large job on one batch multiplies in float16 wherever that is as good as TF32."""
 
+import functools
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +10,7 @@ import pytest
 
 import hvp
 from hvp._compiler.plan.trial import Narrowing
+from hvp._compiler.plan.variants import Variants
 from hvp._operators import interface
 from hvp._runtime import scheduler
 from tests import data_sets
@@ -153,6 +157,68 @@ def test_the_diagonal_keeps_its_tiny_entries(hessian_on):
     np.testing.assert_allclose(found.value[:8], expected[:8], rtol=1e-3)
 
 
+def test_a_layer_of_tiny_curvature_keeps_its_digits(configure):
+    def adapted(params, batch):
+        x, y = batch
+        first = params["first"] + params["down"] @ params["up"]
+        return loss({"first": first, "second": params["second"]}, x, y)
+
+    configure(least_work_in_a_batch=0, least_work_in_a_pass=0)
+    params = PARAMS | {"down": normal(3, 6, 4), "up": np.float32(1e-6) * normal(4, 4, 8)}
+    expected, v = dense_hessian(adapted, params, (X, Y))[:24, :24], normal(0, 24)
+    for H in (
+        hvp.Hessian(adapted, params, (X, Y)),
+        hvp.Hessian.from_batches(adapted, params, [(X, Y)] * 2),
+    ):
+        assert H.plan.arithmetic == "scaled float16"
+        top = hvp.eigsh(H.block("down"), 1).values[0]
+        assert top == pytest.approx(np.linalg.eigvalsh(expected)[-1], rel=1e-3, abs=0)
+        assert error((H @ np.pad(v, (0, H.shape[0] - 24)))[:24], expected @ v) < 1e-3
+
+
+def test_it_is_a_pytree_like_any_other():
+    traces, v = [], normal(0, 72)
+    multiply = jax.jit(lambda H, v: traces.append(0) or H @ v, donate_argnums=0)
+    for step in range(3):
+        params = jax.tree.map(lambda w, step=step: w * (1 + step / 100), PARAMS)
+        H = hvp.Hessian(loss, params, X, Y)
+        assert H.plan.arithmetic == "scaled float16"
+        assert len(set(map(id, jax.tree.leaves(H)))) == len(jax.tree.leaves(H))
+        with warnings.catch_warnings(action="ignore"):  # that not all donated arrays are of use
+            assert error(multiply(H, v), exact_product(loss, params, v, X, Y)) < 1e-5
+    assert len(traces) == 1
+
+
+def test_float16_gives_way_to_a_solver_that_needs_its_memory():
+    x, y = normal(1, 256, 6), normal(2, 256, 3)
+    roomy = hvp.Hessian(loss, PARAMS, x, y).plan
+    limit = roomy.memory_limit - roomy.spare_bytes + 2 * roomy.residual_bytes
+    H = hvp.Hessian(loss, PARAMS, x, y, memory_limit=limit)
+    count = H.plan.spare_bytes // (72 * 4) + 1
+    assert H.plan.arithmetic == "scaled float16"
+    with pytest.raises(MemoryError):
+        interface.reserve(H.shift(1.0), 10 * count, "a solver", "ask for less")
+    assert H.plan.arithmetic == "scaled float16"
+    interface.reserve(H.shift(1.0), count, "a solver", "ask for less")
+    assert H.plan.arithmetic == "TF32"
+    assert all(leaf.dtype != np.float16 for leaf in jax.tree.leaves(H))
+    assert error(H @ (v := normal(0, 72)), exact_product(loss, PARAMS, v, x, y)) < 1e-5
+
+
+@pytest.mark.parametrize("is_over_batches", [False, True])
+def test_16_bit_weights_have_true_products(is_over_batches, configure):
+    configure(least_work_in_a_batch=0, least_work_in_a_pass=0)
+    params, x, y = jax.tree.map(lambda x: x.astype(jnp.bfloat16), (PARAMS, X, Y))
+    H = hvp.Hessian(loss, params, x, y)
+    if is_over_batches:
+        H = hvp.Hessian.from_batches(lambda w, xy: loss(w, *xy), params, [(x, y)] * 2)
+    true, v = interface.exact(H), normal(0, 72)
+    wide = jax.tree.map(lambda x: x.astype(np.float32), (params, x, y))
+    assert error(true @ v, exact_product(loss, wide[0], v, *wide[1:])) < 1e-5
+    steps = jax.jit(lambda A: A @ v).lower(true).as_text().splitlines()
+    assert all("HIGHEST" in step for step in steps if "dot_general" in step)
+
+
 def test_a_product_that_overflows_is_computed_again(monkeypatch):
     original = Narrowing.__call__
 
@@ -176,13 +242,45 @@ def test_it_is_mixed_for_a_small_job_and_where_memory_is_short(configure):
     assert plan == hvp.Hessian(loss, PARAMS, X, Y, precision="mixed").plan
 
 
-def test_a_checkpoint_from_mixed_resumes(tmp_path):
-    arguments, options = (data_sets.loss, *data_sets.trained()), {"checkpoint": tmp_path}
-    with pytest.warns(hvp.ConvergenceWarning):
-        hvp.eigsh(hvp.Hessian(*arguments, precision="mixed"), 3, max_products=8, **options)
-    found = hvp.eigsh(hvp.Hessian(*arguments), 3, **options)
+RUNS = {
+    "eigsh": (
+        lambda H, **options: hvp.eigsh(H, 3, **options),
+        8,
+        "values",
+    ),
+    "cg": (lambda H, **options: hvp.cg(H, H.gradient, damping=1.0, **options), 3, "x"),
+    "trace": (functools.partial(hvp.trace, rtol=0.03), 16, "value"),
+    "diagonal": (hvp.diagonal, 16, "value"),
+    "logdet": (functools.partial(hvp.logdet, damping=1.0, rtol=0.03), 16, "value"),
+}
+
+
+@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.filterwarnings("ignore::hvp.ConvergenceWarning")
+def test_a_checkpoint_from_tf32_with_no_true_products_resumes(name, tmp_path, monkeypatch):
+    """That is what version 0.1 wrote by default for a 16-bit model."""
+
+    def widened(params, batch):
+        return data_sets.loss(jax.tree.map(lambda x: x.astype(np.float32), params), batch)
+
+    (params, batch), (run, first, field) = data_sets.trained(), RUNS[name]
+    arguments = widened, jax.tree.map(lambda x: x.astype(jnp.bfloat16), params), batch
+    with monkeypatch.context() as patch:
+        patch.setattr(Variants, "_is_wide", lambda *_: False)
+        before = hvp.Hessian(*arguments, precision="mixed")
+    assert interface.exact(before) is None
+    run(before, max_products=first, checkpoint=tmp_path, checkpoint_every=2)
+    assert any(tmp_path.iterdir())
+    H = hvp.Hessian(*arguments)
+    found, expected = run(H, checkpoint=tmp_path), run(H)
     assert found.ok
-    np.testing.assert_allclose(found.values, np.linalg.eigvalsh(data_sets.dense())[:-4:-1], 1e-3)
+    is_estimate = hasattr(found, "stderr")
+    allowed = (
+        4 * np.linalg.norm(found.stderr)
+        if is_estimate
+        else 1e-3 * np.linalg.norm(flat(getattr(found, field)))
+    )
+    assert np.linalg.norm(flat(getattr(found, field)) - flat(getattr(expected, field))) <= allowed
 
 
 def test_every_operator_and_hvp_accept_it():

@@ -32,7 +32,9 @@ def joined(batches):
 
 
 def matrix_of(H):
-    return H @ np.eye(H.shape[0], dtype=np.float32)
+    """From dense vectors, since those of few entries are not multiplied in float16."""
+    basis = np.linalg.qr(normal(0, *H.shape))[0]
+    return (H @ basis) @ basis.T
 
 
 @pytest.fixture

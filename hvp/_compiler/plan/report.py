@@ -1,6 +1,6 @@
 """The record of what the compiler chose for an operator, and why."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from hvp._compiler.options import MemoryPlan
@@ -28,10 +28,11 @@ class Plan:
     memory_limit: int
     block_size: int
     overlaps_kernels: bool  # faster on small networks, but takes more memory
-    notes: tuple[str, ...]
+    notes: tuple[str, ...] = field(compare=False)  # or a measured error would make jit trace again
     callbacks: tuple[str, ...] = ()  # the kinds of host callback in the loss
     has_long_products: bool = False  # solvers then share one compiled product
     adds_in_place: bool = False  # `spare_bytes` then counts neither the vector nor its product
+    optional_bytes: int = 0  # of the residuals, which go if a solver cannot do without the room
 
     @cached_property
     def of_program(self) -> "Plan":
@@ -48,6 +49,7 @@ class Plan:
             residual_bytes=self.residual_bytes + more_bytes,
             peak_bytes=self.peak_bytes + more_bytes,
             spare_bytes=self.spare_bytes - more_bytes,
+            optional_bytes=more_bytes,
             block_size=1,  # A block would be multiplied under a trace.
         )
 
