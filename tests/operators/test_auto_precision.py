@@ -19,6 +19,7 @@ from tests.oracles import dense_hessian, error, exact_product, flat, normal, wei
 
 PARAMS = weights(0, first=(6, 8), second=(8, 3))
 X, Y = normal(1, 32, 6), normal(2, 32, 3)
+MIXED = 1.5e-3 if jax.default_backend() == "gpu" else 1e-5  # A CPU has no TF32.
 
 
 @pytest.fixture(autouse=True)
@@ -93,9 +94,9 @@ def test_it_can_be_differentiated_and_transposed():
     H, dense = hvp.Hessian(loss, PARAMS, X, Y), dense_hessian(loss, PARAMS, X, Y)
     assert H.plan.arithmetic == "scaled float16"
     v = jnp.asarray(normal(0, 72))
-    assert error(jax.grad(lambda v: v @ (H @ v) / 2)(v), dense @ v) < 1e-5
-    assert error(jax.linear_transpose(lambda v: H @ v, v)(v)[0], dense @ v) < 1e-5
-    assert error(jax.jit(lambda H, v: H @ v)(H, v), dense @ v) < 1e-5
+    assert error(jax.grad(lambda v: v @ (H @ v) / 2)(v), dense @ v) < MIXED
+    assert error(jax.linear_transpose(lambda v: H @ v, v)(v)[0], dense @ v) < MIXED
+    assert error(jax.jit(lambda H, v: H @ v)(H, v), dense @ v) < MIXED
     slope = jax.grad(lambda shift: hvp.eigsh(H.shift(shift), 1).values[0])(0.5)
     assert slope == pytest.approx(1, abs=1e-5)
 
@@ -115,7 +116,7 @@ def test_a_failed_trial_leaves_the_products_of_mixed():
     H = hvp.Hessian(wide, PARAMS, X, Y)
     assert (H.plan.precision, H.plan.arithmetic, H.eps) == ("mixed", "TF32", 1e-3)
     assert "in a trial, float16 was" in H.plan.notes[-1]
-    assert error(matrix_of(H), dense_hessian(wide, PARAMS, X, Y)) < 1e-5
+    assert error(matrix_of(H), dense_hessian(wide, PARAMS, X, Y)) < MIXED
 
 
 @pytest.fixture(params=[None, list, Counted], ids=["one batch", "list", "loader"])
@@ -185,7 +186,7 @@ def test_it_is_a_pytree_like_any_other():
         assert H.plan.arithmetic == "scaled float16"
         assert len(set(map(id, jax.tree.leaves(H)))) == len(jax.tree.leaves(H))
         with warnings.catch_warnings(action="ignore"):  # that not all donated arrays are of use
-            assert error(multiply(H, v), exact_product(loss, params, v, X, Y)) < 1e-5
+            assert error(multiply(H, v), exact_product(loss, params, v, X, Y)) < MIXED
     assert len(traces) == 1
 
 
@@ -202,7 +203,7 @@ def test_float16_gives_way_to_a_solver_that_needs_its_memory():
     interface.reserve(H.shift(1.0), count, "a solver", "ask for less")
     assert H.plan.arithmetic == "TF32"
     assert all(leaf.dtype != np.float16 for leaf in jax.tree.leaves(H))
-    assert error(H @ (v := normal(0, 72)), exact_product(loss, PARAMS, v, x, y)) < 1e-5
+    assert error(H @ (v := normal(0, 72)), exact_product(loss, PARAMS, v, x, y)) < MIXED
 
 
 @pytest.mark.parametrize("is_over_batches", [False, True])
@@ -230,7 +231,7 @@ def test_a_product_that_overflows_is_computed_again(monkeypatch):
     H, v = hvp.Hessian(loss, PARAMS, X, Y), normal(0, 72)
     assert H.plan.arithmetic == "scaled float16"
     with jax.debug_nans(True):
-        assert error(H @ v, exact_product(loss, PARAMS, v, X, Y)) < 1e-5
+        assert error(H @ v, exact_product(loss, PARAMS, v, X, Y)) < MIXED
 
 
 def test_it_is_mixed_for_a_small_job_and_where_memory_is_short(configure):
@@ -303,7 +304,7 @@ def test_every_operator_and_hvp_accept_it():
         own, true = (kind(*functions, PARAMS, X, Y, precision=x) for x in ("auto", "highest"))
         assert error(own @ v, true @ v) < 1.5e-3
     found = hvp.hvp(loss, PARAMS, v, X, Y, precision="auto")
-    assert error(found, exact_product(loss, PARAMS, v, X, Y)) < 1e-5
+    assert error(found, exact_product(loss, PARAMS, v, X, Y)) < MIXED
 
 
 def test_a_module_is_checked_with_one_trial(torch, monkeypatch):
