@@ -68,7 +68,10 @@ class Objective:
         target = replace(call.target, memory=options.memory_limit or call.target.memory)
         is_called = is_top_level() or target.config.queues_when_traced
         is_queued = is_called and options.method == "autodiff"
-        self._context = Context(target, options.precision, is_queued=is_queued)
+        is_patient = options.precision == "fast" and options.batches_held is None
+        self._context = Context(
+            target, options.precision, is_queued=is_queued, is_patient=is_patient
+        )
         self._token: object | None = None
         self._as_written: list[Graph] = []
         self._graphs: list[Graph] = []  # of the forward pass, and of the criterion if there is one

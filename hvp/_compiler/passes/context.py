@@ -39,6 +39,7 @@ class Context:
     saves_memory: bool = False  # by computing scores and logits in blocks, though that is slower
     is_ordered: bool = False  # whether XLA must keep to the order of the matmuls
     is_queued: bool = False  # whether the host calls the programs, outside any trace
+    is_patient: bool = False  # so that a faster product beats a shorter wait
     is_short_of_memory: bool = False  # for one batch, so that a smaller plan beats a faster one
     recomputed_share: float = 0.0  # of the blocks that the host queues
     findings: Findings = field(default_factory=Findings)

@@ -51,8 +51,8 @@ def _is_worth_queueing(run: Run, context: Context) -> bool:
     is_deep = len(run.places) >= tuned.fewest_scanned_blocks
     if is_deep and context.is_short_of_memory:
         return True  # Only queued blocks can be computed again.
-    if context.memory is None and not is_deep:
-        return False  # One product by itself is faster in one program.
+    if (context.memory is None or context.is_patient) and not is_deep:
+        return False  # A product by itself, or one in float16, is faster in one program.
     work = block.multiplications(MATMULS) + sum(map(size_of, run.own)) * _WORK_FOR_A_WEIGHT
     launches = (len(run.equations) + _EQUATIONS_FOR_A_CALL) * (1 if context.is_kept else 2)
     return work >= launches * tuned.least_queued_work
