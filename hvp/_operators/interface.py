@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import jax
 
+from hvp._compiler.passes.loss.widening import WIDENED
 from hvp._compiler.plan.memory import show_bytes
 from hvp._operators.blocks import for_each
 from hvp._operators.products import Products, refuse_host_work
@@ -53,6 +54,11 @@ def exact(A: Matrix) -> Matrix | None:
     """The same matrix with true float32 products, or None if it has none better than its own."""
     found = A._exact()
     return found if found.eps < A.eps else None
+
+
+def stored_noise(A: Products) -> float:
+    """Of the products in a checkpoint. Those of a 16-bit model were cheap ones in version 0.1."""
+    return max([A.eps, *(plan.eps for plan in A._traits().plans if WIDENED in plan.rewrites)])
 
 
 def in_full_range(A: Matrix) -> Matrix:

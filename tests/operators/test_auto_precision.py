@@ -155,7 +155,7 @@ def test_the_diagonal_keeps_its_tiny_entries(hessian_on):
     H, expected = hessian_on(x), np.diag(dense_hessian(loss, PARAMS, x, Y))
     found = hvp.diagonal(H.block("first"))
     assert H.plan.arithmetic == "scaled float16"
-    np.testing.assert_allclose(found.value[:8], expected[:8], rtol=1e-3)
+    assert error(found.value[:8], expected[:8]) < MIXED
 
 
 def test_a_layer_of_tiny_curvature_keeps_its_digits(configure):
@@ -264,12 +264,19 @@ def test_a_checkpoint_from_tf32_with_no_true_products_resumes(name, tmp_path, mo
     def widened(params, batch):
         return data_sets.loss(jax.tree.map(lambda x: x.astype(np.float32), params), batch)
 
+    def rounded(x):
+        """As TF32 would, which a CPU lacks."""
+        return jax.lax.reduce_precision(x, 8, 10) if x.dtype == np.float32 else x
+
     (params, batch), (run, first, field) = data_sets.trained(), RUNS[name]
     arguments = widened, jax.tree.map(lambda x: x.astype(jnp.bfloat16), params), batch
     with monkeypatch.context() as patch:
         patch.setattr(Variants, "_is_wide", lambda *_: False)
         before = hvp.Hessian(*arguments, precision="mixed")
     assert interface.exact(before) is None
+    before = before._replace(
+        _source=before._source._replace(_residuals=list(map(rounded, before._source._residuals)))
+    )
     run(before, max_products=first, checkpoint=tmp_path, checkpoint_every=2)
     assert any(tmp_path.iterdir())
     H = hvp.Hessian(*arguments)

@@ -153,7 +153,7 @@ def _difference(saved: Identity, now: Identity, A: Operator) -> str | None:
         contents = saved.get("contents", {}).get(name), now["contents"].get(name)
         is_settled = all(contents) and are_identical(*contents)
         is_alike = is_settled or not all(profiles) or are_alike(*profiles, noise)
-        if not (is_alike and _are_close(*sketches, noise)):
+        if not (is_alike and _are_close(*sketches, max(noise, 4 * interface.stored_noise(A)))):
             return f"{shown(name)} differs"
     return None
 

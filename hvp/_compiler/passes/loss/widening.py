@@ -28,6 +28,7 @@ from hvp._compiler.ir.primitives import TRANSCENDENTALS, is_callback
 from hvp._compiler.passes.context import Context
 
 FLOAT32 = np.dtype(np.float32)
+WIDENED = "16-bit values widened to float32"  # as a plan says it
 
 _BFLOAT16_MANTISSA = 7
 _INEXACT = TRANSCENDENTALS | {"convert_element_type", "add", "sub", "mul", "div", "square"}
@@ -42,7 +43,7 @@ def widen_loss(graph: Graph, context: Context) -> Graph:
     # Tangents would leave the range of float16, so it is widened at any precision.
     if not (has_narrower(graph) if context.precision else has_float16(graph)):
         return graph
-    context.note("16-bit values widened to float32")
+    context.note(WIDENED)
     types = types_of(graph.arguments)
     return Widener().traced(
         graph, [x.update(dtype=FLOAT32) if is_narrower(x.dtype) else x for x in types]
