@@ -161,3 +161,14 @@ def test_pytorch(torch):
     H, v = hvp.Hessian(*problem, precision="highest"), torch.tensor(normal(2, 4))
     assert error(H @ v, hvp.Hessian(*problem, method="pytorch", precision="highest") @ v) < 1e-5
     assert rewritten(H) == 3
+
+
+def test_a_function_that_is_applied_to_some_modes_is_no_overwriting():
+    def loss(w, data):
+        low = fft.rfft(data).at[:, :8].apply(jnp.conj)[:, :8]
+        return jnp.sum((w * fft.irfft(low, 1024)) ** 2)
+
+    w, data = np.ones(1024, np.float32), normal(0, 64, 1024)
+    low = np.fft.irfft(np.fft.rfft(data)[:, :8].conj(), 1024)
+    with standard_promotion():
+        assert error(hvp.hvp(loss, w[None], w, data), 2 * (low**2).sum(0)) < 1e-3

@@ -113,6 +113,8 @@ def _start_of_update(equation: Equation, producers: Producers) -> list[int] | No
     """Where a single window is written, if literals say so."""
     if equation.primitive.name == "dynamic_update_slice":
         return _integers(equation.invars[2:], producers)
+    if equation.primitive.name == "scatter" and equation.params["update_jaxpr"] is not None:
+        return None  # `.at[].apply` writes what its function gives, and not the updates.
     operand, index, _ = equation.invars
     numbers, axes = equation.params["dimension_numbers"], tuple(range(operand.aval.ndim))
     indexed = tuple(numbers.scatter_dims_to_operand_dims)
