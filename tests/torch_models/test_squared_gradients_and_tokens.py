@@ -111,9 +111,9 @@ def masked_losses(model, batch):
 
 
 def losses_that_stop(model, batch):
-    """The examples differ only in their derivatives."""
-    pairs = zip(masked_losses(model, batch), batch[0], strict=True)
-    return torch.stack([x if tokens.all() else x.detach() for x, tokens in pairs])
+    """The examples differ only in their derivatives, and those that do are never recorded."""
+    pairs = zip(masked_losses(model, batch), batch[1], strict=True)
+    return torch.stack([x.detach() if mask.sum() == 4 else x for x, mask in pairs])
 
 
 @pytest.mark.parametrize("losses", [masked_losses, losses_that_stop])
@@ -134,3 +134,20 @@ def test_a_wrong_result_is_refused_by_the_name_of_its_function():
     identity = np.eye(sum(x.numel() for x in model.parameters()), dtype=np.float32)
     with pytest.raises(TypeError, match=r"test_losses must return one loss .*\(7, 4, 6\)"):
         hvp.influence(identity, summed, model, (TOKENS,), "self", damping=1.0, test_losses=forward)
+
+
+def test_a_branch_on_an_examples_own_loss_is_not_guessed():
+    def losses(w, batch):
+        each = (batch[0] @ w - batch[1]) ** 2
+        return torch.stack([loss.detach() if loss < 1e-3 else loss for loss in each])
+
+    torch.manual_seed(0)
+    w, x, residuals = torch.randn(4, requires_grad=True), torch.randn(200, 4), torch.ones(200)
+    residuals[50] = 1e-3
+    y = x @ w.detach() - residuals
+    with pytest.warns(RuntimeWarning, match="may branch"):
+        found = hvp.influence(
+            np.eye(4, dtype=np.float32), losses, w, (x, y), (x[:2], y[:2]), damping=1
+        )
+    assert not found.scores[:, 50].any()
+    assert found.scores[:, 49].all()

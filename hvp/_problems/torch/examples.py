@@ -213,6 +213,9 @@ class TorchGradients:
         recorded, given = self._binder.read(run, batch), tensors_of(batch)
         if run.has_hooks:
             raise Untranslatable("it has hooks")
+        # A branch on an example's own loss may change a gradient too small to show in a chunk's.
+        if run.watchers[0].reads_results:
+            raise Untranslatable("it may branch on what it computes for an example")
         positions = {id(x): position for position, x in enumerate(tensors)}
         read = tuple(positions[id(given[place])] for place in recorded.data_places)
         return _Path(recorded, read, len(run.watchers[0].operations))

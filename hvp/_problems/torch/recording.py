@@ -74,6 +74,7 @@ class Input(NamedTuple):
 
 # The bits of an origin say what a storage's contents depend on, through any view of it.
 _GRADIENT, _DATA, _RANDOM = 1, 2, 4
+_PARAMETERS = 8  # Unlike the gradient, it passes through comparisons and stops.
 
 
 def replaced(tree: Any, kind: Any, replace: Any) -> Any:
@@ -121,6 +122,7 @@ class Recording(Watcher):
         self.inputs: list[Input] = []
         self.operations: list[Operation] = []
         self.reads_data = False  # so that other data might take another path
+        self.reads_results = False  # that depend on both the data and the parameters
         self.read_numbers: set[float] = set()  # that left for Python one by one
         self.is_narrow = False  # whether some step gives 16 bits
         self.stops_gradient = False  # whether it takes some value that moves as a constant
@@ -129,7 +131,7 @@ class Recording(Watcher):
         # Weak references let the run free its tensors as usual.
         self._slots: dict[int, tuple[weakref.ref[Tensor], Slot]] = {}
         self._numbers, self.outputs = itertools.count(), list[Slot]()
-        self._given = dict.fromkeys(data, _DATA) | dict.fromkeys(moving, _GRADIENT)
+        self._given = dict.fromkeys(data, _DATA) | dict.fromkeys(moving, _GRADIENT | _PARAMETERS)
         self._origins: dict[int, int] = {}  # by storage
         self.closed_over: list[Input] = []
         self._written: set[int] = set()  # storages
@@ -322,6 +324,7 @@ class Recording(Watcher):
         if origin & _RANDOM:
             raise RandomLoss(self._draw, self._drawing_modules - {None})
         self.reads_data |= bool(origin & _DATA)
+        self.reads_results |= bool(origin & _DATA and origin & _PARAMETERS)
         self.stops_gradient |= bool(origin & _GRADIENT)
 
     def _define(self, results: list[Tensor], origin: int, operands: list[Slot]) -> list[Slot]:
@@ -358,7 +361,7 @@ class _Traits:
         family = function.overloadpacket.__name__
         self.is_taken_as_data = family in _TAKEN_AS_DATA
         reads_only_types = family.endswith("_like") or family.startswith(("new_", "_new_"))
-        self.ignored_origins = _GRADIENT | _DATA if reads_only_types else 0
+        self.ignored_origins = _GRADIENT | _PARAMETERS | _DATA if reads_only_types else 0
         self.may_draw = torch.Tag.nondeterministic_seeded in tags
         self._has_shape_by_value = torch.Tag.dynamic_output_shape in tags
         self._is_index = function is _ATEN.index.Tensor
