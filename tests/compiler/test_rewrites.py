@@ -279,7 +279,7 @@ FAILURES = {
     "finding a scale": (channel_scale, "_channel_axes", "mul", "channel scale"),
     "moving a scale": (channel_scale, "_along", "mul", "channel scale"),
     "a softmax": (softmax, "_first_largest", "log", "logsumexp"),
-    "the matcher": (substitution, "Search", "channel-scale+edges", "logsumexp"),
+    "the matcher": (substitution, "Search", "edges+linear-scans", "logsumexp"),
 }
 
 

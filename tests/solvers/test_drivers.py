@@ -125,7 +125,8 @@ class Marked(hvp.Operator):
 
     def _traits(self):
         spare = self.spare_vectors * 4 * self.size
-        return Traits(plans=(SimpleNamespace(spare_bytes=spare, memory_limit=spare),))
+        sizes = {"spare_bytes": spare, "memory_limit": spare, "optional_bytes": 0}
+        return Traits(plans=(SimpleNamespace(precision="mixed", **sizes),))
 
 
 @each_solver
