@@ -32,6 +32,8 @@ def blaming_input(activity: str, *, always: bool = False) -> Iterator[None]:
         message = f"{activity}: {type(error).__name__}: {error}".removesuffix(": ")
         if "null bytes" in message:
             message += ". Save the file as UTF-8"
+        if isinstance(error, MemoryError):
+            message += " Here, the options for that are --memory-limit, --wrt and --top."
         if frame is not None:
             message += f"\n  at {frame.filename}:{frame.lineno}: {frame.line}"
         raise InputError(message) from error

@@ -51,6 +51,7 @@ def eigenvalues(
             }
             marks.append(ax.errorbar(index[chosen], values[chosen], residuals[chosen], **style))
     ax.locator_params("x", integer=True, min_n_ticks=1)
+    ax.axhline(0, color="0.85", zorder=0)  # or equal values would fill the axis with their rounding
     if (residuals > 0).any():
         # Good residuals are far too small to see as error bars.
         right = ax.twinx()

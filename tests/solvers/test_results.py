@@ -185,6 +185,7 @@ def test_eigenvalue_plot(ax):
     assert result.plot(ax) is ax
     np.testing.assert_array_equal(ax.lines[0].get_ydata(), result.values)
     np.testing.assert_array_equal(ax.figure.axes[1].lines[0].get_ydata(), result.residuals)
+    assert ax.get_ylim()[0] < 0 < ax.get_ylim()[1]
 
 
 @pytest.mark.parametrize("xscale", ["linear", "symlog"])
