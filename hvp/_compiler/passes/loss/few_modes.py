@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import Literal
 
 from hvp._compiler.ir.boxes import OVERWRITING, Box, is_zero, parts_read, placements
 from hvp._compiler.ir.dependence import among, dependents
@@ -41,8 +42,44 @@ class _Piece(NamedTuple):
 def transform_by_matmuls(graph: Graph, context: Context) -> Graph:
     if not graph.contains("fft"):
         return graph
-    edited = (editor := _Transformer(context)).edit(graph)
+    whole = _WholeScalings().edit(graph) if graph.contains("complex") else graph
+    edited = (editor := _Transformer(context)).edit(whole)
     return edited if editor.has_gained else graph
+
+
+class _WholeScalings(Editor):
+    """From 0.12, JAX scales the two parts of a spectrum apart, which would hide what is read."""
+
+    def write(self, draft: Draft) -> None:
+        producers = draft.graph.producers()
+
+        def operands(atom: Atom, name: str) -> Sequence[Atom]:
+            found = next((producers.get(var) for var in variables([atom])), None)
+            return found.invars if found is not None and found.primitive.name == name else ()
+
+        def scaled(real: Atom, imaginary: Atom) -> jax.Array | None:
+            for name, scale, place in (
+                ("div", lax.div, 0),
+                ("mul", lax.mul, 0),
+                ("mul", lax.mul, 1),
+            ):
+                if not ((first := operands(real, name)) and (second := operands(imaginary, name))):
+                    continue
+                whole, other = operands(first[place], "real"), operands(second[place], "imag")
+                by, twin = first[1 - place], second[1 - place]
+                are_literals = isinstance(by, Literal) and isinstance(twin, Literal)
+                is_same = np.array_equal(by.val, twin.val) if are_literals else by is twin
+                if whole and other and whole[0] is other[0] and is_same:
+                    dtype = whole[0].aval.dtype
+                    return scale(*(jnp.asarray(draft[x]).astype(dtype) for x in (whole[0], by)))
+            return None
+
+        for equation in draft.graph.equations:
+            found = scaled(*equation.invars) if equation.primitive.name == "complex" else None
+            if found is None:
+                draft.add(equation)
+            else:
+                draft.define(equation.outvars, [found])
 
 
 class _Transformer(Editor):
