@@ -108,10 +108,10 @@ def _many_lengths(card: Card) -> Rows:
 def _products(card: Card) -> Rows:
     yield [
         "Workload", "Stock JAX", '`"mixed"`', '`"fast"`', "`hvp()`",
-        "Stock's error", '`"mixed"` error', '`"fast"` error', "The default takes",
+        "Stock's error", '`"mixed"` error', '`"fast"` error', "`hvp()` error", "The default takes",
     ]  # fmt: skip
     times = [f"{method}_ms" for method in ("stock", "mixed", "fast", "single")]
-    errors = [f"{method}_error" for method in ("stock", "mixed", "fast")]
+    errors = [f"{method}_error" for method in ("stock", "mixed", "fast", "single")]
     for name in WORKLOADS:
         found = (card.get(f"products/{name}", x) for x in (*times, *errors, "default_arithmetic"))
         yield [name, *map(show, found)]

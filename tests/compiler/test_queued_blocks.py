@@ -297,7 +297,8 @@ def test_blocks_with_fused_attention_on_a_gpu(memory, share, configure):
 
 
 @pytest.mark.parametrize("name", quick_and_system(["plain"], [x for x in LOSSES if x != "plain"]))
-def test_blocks_in_float16(name):
+def test_blocks_in_float16(name, configure):
+    configure(fewest_scanned_blocks=3)  # Under "fast", a shorter run stays in one program.
     loss, fewest = LOSSES[name]
     H = hvp.Hessian(loss, PARAMS, X, precision="fast")
     assert rolled(H) >= fewest
