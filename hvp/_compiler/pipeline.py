@@ -97,9 +97,10 @@ AS_WRITTEN = (_MERGE, _ROUNDING)
 ACCURATE = (_MERGE, _EXPERTS, *_ACCURACY, _ROUNDING)
 
 # The loss is now differentiated twice.
+PRECISION = (Pass("precision", precision.set_precision, is_required=True),)
 PRODUCT = (
     Pass("transposes", transposes.fold_transposes),
-    Pass("precision", precision.set_precision, is_required=True),
+    *PRECISION,
     Pass("channels-last", channels_last.with_channels_last, lambda c: c.is_kept and c.is_gpu),
     Pass("derived-sums", derived_sums.derive_sums, lambda c: c.is_kept and c.is_gpu),
     Pass("factors", factors.collect_factors, lambda c: c.is_kept and c.may_narrow),

@@ -34,12 +34,12 @@ class Narrowed:
         with jax.debug_nans(False), jax.debug_infs(False):
             verdict, residuals = narrowing(float32, like)
         error = float(np.max(jax.device_get([verdict.error, verdict.typical_error])))
-        converted = residuals[sum(place < len(float32) for place in narrowing.passed_on) :]
+        converted = residuals[len(narrowing.passed(float32)) :]
         return cls(converted, verdict.gain, narrowing) if error <= MOST_ERROR else None, error
 
     def multiply(self, float32: Sequence[jax.Array], given: Vector) -> Vector | None:
         """None if the scales do not suit this vector."""
-        shared = (float32[place] for place in self.narrowing.passed_on if place < len(float32))
+        shared = self.narrowing.passed(float32)
         with jax.debug_nans(False), jax.debug_infs(False):
             product = tuple(self.narrowing.multiply(*shared, *self.converted, *given))
             return product if jax.device_get(_is_in_range(self.gain, given, product)) else None

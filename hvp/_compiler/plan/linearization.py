@@ -141,7 +141,7 @@ class Linearization:
         """The inputs that `each` reads without a copy."""
         if self.narrowing is None:
             return self.read
-        return tuple(self.read[i] for i in self.narrowing.passed_on if i < len(self.read))
+        return tuple(self.narrowing.passed(self.read))
 
     def run_once(self, inputs: Sequence[jax.Array], pieces: int) -> Linearized:
         """The gradient has `pieces` arrays."""
@@ -174,10 +174,8 @@ class Linearization:
 
         once, read = self.once.jobs(inputs, place), [inputs[i] for i in self.read]
         if narrowing := self.narrowing or self.optional_narrowing:
-            first, later = (
-                [*once, *narrowing.measure.jobs(read, place)],
-                narrowing.jobs(read, place),
-            )
+            first = [*once, *narrowing.measure.jobs(read, place)]
+            later = narrowing.jobs(read, place)
             return ([*later, *first], []) if self.narrowing else (first, later)
         later = self.each.program.jobs(read, place)
         if self.shortcuts and self.shortcuts.are_foreseen:

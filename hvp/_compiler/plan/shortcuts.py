@@ -13,8 +13,6 @@ from hvp._compiler.plan.trial import Narrowing
 from hvp._compiler.plan.variants import Split
 from hvp._compiler.regions.parts import has_blocks
 
-_PRECISION = [step for step in pipeline.PRODUCT if step.name == "precision"]
-
 
 class Float16(NamedTuple):
     narrowing: Narrowing
@@ -62,7 +60,7 @@ class Shortcuts:
         exactly = Context(
             split.context.target, "highest", "keep", is_ordered=split.context.is_ordered
         )
-        measure = program(measuring, context=exactly, passes=_PRECISION)
+        measure = program(measuring, context=exactly, passes=pipeline.PRECISION)
         convert = program(converting)
         multiply = self.program(each, is_timed=self.is_timed or not has_blocks(each))
         scaling = split.trial[1]._replace(is_shared=self.is_shared)

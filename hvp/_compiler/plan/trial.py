@@ -9,7 +9,7 @@ bfloat16 would need no scales, but it has three bits fewer and is no faster.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +28,8 @@ MOST_TRIAL_ERROR = 0.05
 TRIAL_VECTORS = 6  # held at once
 _GAUSSIAN_PROBES = 2  # one can be nearly orthogonal to a Hessian of low rank
 _ROUNDS = _GAUSSIAN_PROBES + 2
+
+_Item = TypeVar("_Item")
 
 
 class Verdict(NamedTuple):
@@ -60,12 +62,16 @@ class Narrowing:
     passed_on: tuple[int, ...]  # the wide values that stay residuals, before the new ones
     scaling: Scaling
 
+    def passed(self, first: Sequence[_Item]) -> list[_Item]:
+        """Of the first wide values, those that stay residuals."""
+        return [first[place] for place in self.passed_on if place < len(first)]
+
     def residuals(
         self, float32: Sequence[jax.Array], scales: jax.Array, factor: jax.Array
     ) -> list[jax.Array]:
         """Those that `multiply` takes."""
         wide = [*float32, scales, factor]
-        return [*(wide[position] for position in self.passed_on), *self.convert(*wide)]
+        return [*self.passed(wide), *self.convert(*wide)]
 
     def jobs(self, shared: Sequence[jax.Array], place: Sharding | None) -> list[Job]:
         """What a trial must compile, apart from `measure`. `shared` are the first residuals."""
@@ -85,7 +91,7 @@ class Narrowing:
             (_judged, trial.error, trial.norm, trial.gaussian),
         ]
         return [
-            *self.multiply.jobs([shared[i] for i in self.passed_on if i < len(shared)], place),
+            *self.multiply.jobs(self.passed(shared), place),
             *self.convert.jobs(shared, place),
             *(Job(program, arguments) for program, *arguments in steps),
         ]

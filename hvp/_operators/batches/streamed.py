@@ -195,7 +195,7 @@ class Streamed(BatchSource):
             if shortcuts.are_worth_trying(counts[linearization]):
                 passes.shortcuts[linearization] = try_shortcuts(linearization, inputs, space, False)
         ways = [(x, passes.shortcuts.get(x)) for x in passes.linearizations]
-        self._is_wide = False
+        self._is_in_full_range = False
         note = f"{len(passes.order)} batches are streamed from the host for each product{why}"
         super().__init__(problem, _divide(total, _number(passes.divisor, space)), ways, note)
 
@@ -219,7 +219,9 @@ class Streamed(BatchSource):
                 batch.linearization,
                 batch.inputs,
                 is_exact=self.is_exact,
-                shortcut=shortcut.in_full_range() if shortcut and self._is_wide else shortcut,
+                shortcut=shortcut.in_full_range()
+                if shortcut and self._is_in_full_range
+                else shortcut,
                 meanwhile=load_next,
             )
             weight = _number(batch.weight / passes.divisor, self.space)
@@ -229,7 +231,7 @@ class Streamed(BatchSource):
             del one
 
     def in_full_range(self) -> Self:
-        return self._replace(_is_wide=True)
+        return self._replace(_is_in_full_range=True)
 
     def multiply(self, given: Vector, is_block: bool) -> Vector:
         _require_concrete(given)
