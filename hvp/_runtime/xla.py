@@ -74,9 +74,12 @@ class Jitted:
         if not is_top_level():
             return self._variant(None)(*arguments)
         try:
-            return self._variant(self._overlaps(*arguments))(*arguments)
+            results = self._variant(self._overlaps(*arguments))(*arguments)
         finally:
             notice.end()
+        if _has_several_cpus():
+            _wait_for_cpu_meshes(results)
+        return results
 
     def lower(self, *arguments: Any) -> jax.stages.Lowered:
         """An array may be given by its type."""
@@ -102,6 +105,25 @@ class Jitted:
     def clear_cache(self) -> None:
         for jitted in list(self._variants.values()):
             jitted.clear_cache()
+
+
+@functools.cache
+def _has_several_cpus() -> bool:
+    try:
+        return jax.local_device_count("cpu") > 1
+    except RuntimeError:  # JAX_PLATFORMS leaves the CPU out.
+        return False
+
+
+def _wait_for_cpu_meshes(results: Any) -> None:
+    """XLA aborts the process if over 32 programs with collectives queue on a CPU's devices.
+
+    Each further one waits on a thread that the running one needs to meet its peers.
+    """
+    for array in jax.tree.leaves(results):
+        devices = array.sharding.device_set if isinstance(array, jax.Array) else ()
+        if len(devices) > 1 and next(iter(devices)).platform == "cpu":
+            array.block_until_ready()
 
 
 def is_top_level() -> bool:

@@ -135,6 +135,15 @@ def test_products_are_exact(placement):
         assert_sharded_like((*trees, H.gradient), [params] * 3)
 
 
+def test_many_products_in_a_row_do_not_deadlock_the_devices_of_a_cpu():
+    params, x, _ = place("explicit")
+    data = np.tile(X, (200, 1)), np.tile(Y, (200, 1))  # so that the devices fall behind the host
+    H, v = hessian(params, *jax.device_put(data, x.sharding)), jax.tree.map(jnp.ones_like, params)
+    products = [H @ v for _ in range(100)]
+    assert all(leaf.is_ready() for leaf in jax.tree.leaves(products))
+    assert error(flat(products[-1]), exact_product(loss, PARAMS, flat(v), X, Y)) < 1e-5
+
+
 @pytest.mark.system
 @pytest.mark.parametrize("placement", ["auto", "explicit"])
 def test_fast_precision_and_check(placement):
