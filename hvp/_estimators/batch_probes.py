@@ -230,7 +230,7 @@ def one_pass(method: Method, A: Operator, inputs: Inputs, state: State, blocks: 
             for turn in range(blocks):
                 tally, row = add(turn, (tally, row))
                 queued.append(row)
-                # The device stays busy. With no limit, a CPU would allocate for many blocks at once.
+                # The device stays busy. With no limit, a CPU would allocate for many at once.
                 if len(queued) > _QUEUED_BLOCKS:
                     jax.block_until_ready(queued.popleft())
         else:

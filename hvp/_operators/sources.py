@@ -220,8 +220,7 @@ class OneBatch(Compiled):
     def give_up_float16(self) -> None:
         if self._narrowed:
             self._narrowed.clear()
-            notes = *self.plan.notes, "float16 was given up, since a solver needed its memory"
-            self.plan = replace(self.plan, precision="mixed", arithmetic="TF32", notes=notes)
+            self.plan = self.plan.without_float16()
 
     def in_full_range(self) -> Self:
         return self._replace(_is_in_full_range=True) if self._narrowed else self

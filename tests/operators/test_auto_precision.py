@@ -202,6 +202,7 @@ def test_float16_gives_way_to_a_solver_that_needs_its_memory():
     assert H.plan.arithmetic == "scaled float16"
     interface.reserve(H.shift(1.0), count, "a solver", "ask for less")
     assert H.plan.arithmetic == "TF32"
+    assert H.plan.residual_bytes == roomy.residual_bytes - roomy.optional_bytes
     assert all(leaf.dtype != np.float16 for leaf in jax.tree.leaves(H))
     assert error(H @ (v := normal(0, 72)), exact_product(loss, PARAMS, v, x, y)) < MIXED
 
@@ -289,6 +290,14 @@ def test_a_checkpoint_from_tf32_with_no_true_products_resumes(name, tmp_path, mo
         else 1e-3 * np.linalg.norm(flat(getattr(found, field)))
     )
     assert np.linalg.norm(flat(getattr(found, field)) - flat(getattr(expected, field))) <= allowed
+
+
+@pytest.mark.filterwarnings("ignore::hvp.ConvergenceWarning")
+def test_a_diagonal_begun_in_tf32_cannot_go_on_as_a_true_one(tmp_path):
+    begun, true = (hvp.Hessian(loss, PARAMS, X, Y, precision=x) for x in ("mixed", "highest"))
+    hvp.diagonal(begun, max_products=16, checkpoint=tmp_path, checkpoint_every=2)
+    with pytest.raises(ValueError, match=r"eps was 0\.001 and is now 1e-06"):
+        hvp.diagonal(true, max_products=32, checkpoint=tmp_path)
 
 
 def test_every_operator_and_hvp_accept_it():

@@ -53,6 +53,16 @@ class Plan:
             block_size=1,  # A block would be multiplied under a trace.
         )
 
+    def without_float16(self) -> "Plan":
+        """Its `eps` stays, for the products that a solver already has."""
+        return replace(
+            self.in_float16(-self.optional_bytes, self.eps),
+            precision="mixed",
+            arithmetic="TF32",
+            optional_bytes=0,
+            notes=(*self.notes, "float16 was given up, since a solver needed its memory"),
+        )
+
     def __repr__(self) -> str:
         peak, limit = show_bytes(self.peak_bytes), show_bytes(self.memory_limit)
         rows = [

@@ -229,11 +229,19 @@ def migrated_identity(version: int, saved: Identity, now: Identity) -> Identity:
     for older in range(version, VERSION):
         saved = MIGRATIONS[older].identity(saved, now)
     was, present = saved["options"], now["options"]
-    # A run in TF32 may now get a trial of float16, or for a 16-bit model true products.
-    eps, newer = was.get("eps"), present.get("eps")
-    if eps and newer and math.isclose(eps, TF32_NOISE, rel_tol=1e-6) and newer < 4 * TF32_NOISE:
+    if _may_go_on_from_tf32(was, present):
         return saved | {"options": was | {x: present[x] for x in ("eps", "has_exact") if x in was}}
     return saved
+
+
+def _may_go_on_from_tf32(was: dict[str, Any], present: dict[str, Any]) -> bool:
+    """A run in TF32 may now get a trial of float16, or for a 16-bit model true products."""
+    eps, newer = was.get("eps"), present.get("eps")
+    if not (eps and newer and math.isclose(eps, TF32_NOISE, rel_tol=1e-6)):
+        return False
+    # Any other smaller eps would vouch for the old products. `logdet` has counted their errors.
+    gains_true_products = present.get("has_exact") and not was.get("has_exact")
+    return gains_true_products or was["the method"] == "logdet" or eps <= newer < 4 * TF32_NOISE
 
 
 def restore(
