@@ -177,6 +177,33 @@ def test_a_layer_of_tiny_curvature_keeps_its_digits(configure):
         assert error((H @ np.pad(v, (0, H.shape[0] - 24)))[:24], expected @ v) < 1e-3
 
 
+@pytest.mark.parametrize(
+    ("precision", "wrap", "stiffness"),
+    [("auto", list, 3e3), ("auto", Counted, 3e4), ("fast", None, 3e3)],
+)
+def test_one_large_eigenvalue_does_not_hide_the_loss_of_all_others(
+    precision, wrap, stiffness, configure
+):
+    """A masked row of huge values sets the scale of x, and its other rows underflow."""
+
+    def masked(params, batch):
+        x, mask = batch
+        return 16 * jnp.mean(mask * (x @ params["w"] - 1) ** 2) + stiffness / 2 * params["t"] ** 2
+
+    configure(least_work_in_a_batch=0, least_work_in_a_pass=0)
+    mask = (np.arange(128) > 0).astype(np.float32)[:, None]
+    batch = np.where(mask, normal(0, 128, 32), np.float32(1e12)), mask
+    params = {"w": jnp.zeros((32, 32)), "t": jnp.ones(())}
+    if wrap:
+        H = hvp.Hessian.from_batches(masked, params, wrap([batch] * 16), precision=precision)
+    else:
+        H = hvp.Hessian(masked, params, batch, precision=precision)
+    found, expected = hvp.trace(H), stiffness + np.sum(batch[0][1:].astype(np.float64) ** 2) / 4
+    assert found.ok
+    assert abs(found.value - expected) < 4 * found.stderr
+    assert error(flat(H @ (v := normal(1, 1025))), exact_product(masked, params, v, batch)) < H.eps
+
+
 def test_it_is_a_pytree_like_any_other():
     traces, v = [], normal(0, 72)
     multiply = jax.jit(lambda H, v: traces.append(0) or H @ v, donate_argnums=0)

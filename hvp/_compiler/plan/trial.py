@@ -4,6 +4,10 @@ The error E of the float16 products against true float32 is given as ‖E‖/‖
 would not show either norm: weight decay on a million parameters drowns a broken layer of a hundred.
 So after the Gaussian probes comes one step of the power method, first on A and then on E.
 
+Beside one large eigenvalue, many small ones can all be lost within that error, though they make up
+much of the trace. So the error is also at least a share of what E does to the Gaussian probes, and
+to the trace that they estimate.
+
 bfloat16 would need no scales, but it has three bits fewer and is no faster.
 """
 
@@ -28,6 +32,8 @@ MOST_TRIAL_ERROR = 0.05
 TRIAL_VECTORS = 6  # held at once
 _GAUSSIAN_PROBES = 2  # one can be nearly orthogonal to a Hessian of low rank
 _ROUNDS = _GAUSSIAN_PROBES + 2
+_SHARE_OF_TYPICAL_ERROR = 1 / 4  # On a pretrained ViT, that of TF32 is itself up to 5e-3.
+_SHARE_OF_BIAS = 1 / 2  # An operator's eps is twice the error, and so covers the bias.
 
 _Item = TypeVar("_Item")
 
@@ -35,7 +41,7 @@ _Item = TypeVar("_Item")
 class Verdict(NamedTuple):
     scales: jax.Array
     error: jax.Array
-    factor: jax.Array  # for the products: 1, or NaN if the error is too large
+    factor: jax.Array  # for the products: 1, or NaN if ‖E‖/‖A‖ is too large
     gain: jax.Array  # ‖Az‖/‖z‖ for a Gaussian z
     typical_error: jax.Array  # ‖Ez‖/‖Az‖ for a Gaussian z
 
@@ -47,7 +53,7 @@ class _Trial(NamedTuple):
     largest: jax.Array  # the magnitude of each tensor that needs a scale
     norm: jax.Array  # the largest ‖Az‖/‖z‖
     error: jax.Array  # the largest ‖Ez‖/‖z‖
-    gaussian: jax.Array  # the sums of ‖Az‖/‖z‖ and of ‖Ez‖/‖z‖ over the Gaussian probes
+    gaussian: jax.Array  # ‖Az‖, ‖Ez‖, |zᵀAz| and zᵀEz, over ‖z‖ and summed over the Gaussian probes
     dominant: Vector  # a direction in which A is large
     faulty: Vector  # and one in which E is
 
@@ -142,7 +148,7 @@ def run_trial(
 def _first_state(scaling: Scaling, like: Vector) -> _Trial:
     zero, nothing = jnp.zeros((), np.float32), vectors.zeros_like(like)
     largest = jnp.zeros(scaling.magnitude_count, np.float32)
-    sums = jnp.zeros(2, np.float32)
+    sums = jnp.zeros(4, np.float32)
     return _Trial(jnp.zeros((), np.int32), largest, zero, zero, sums, nothing, nothing)
 
 
@@ -166,16 +172,17 @@ def _after_comparing(trial: _Trial, z: Vector, product: Vector, in_float16: Vect
     length, miss = vectors.norm(z), vectors.add(in_float16, -1, product)
     length, z = jnp.where(length == 0, 1, length), vectors.divide(z, length)
     size, error = vectors.norm(product), vectors.norm(miss)
+    along = vectors.dot(z, product)
+    terms = jnp.stack([size / length, error / length, jnp.abs(along), vectors.dot(z, miss)])
     side = jnp.where(vectors.dot(trial.faulty, miss) < 0, -1, 1)  # so that the two cannot cancel
     faulty = vectors.add(trial.faulty, side, vectors.divide(miss, error))
     return trial._replace(
         number=trial.number + 1,
         norm=jnp.maximum(trial.norm, size / length),
         error=jnp.maximum(trial.error, error / length),
-        gaussian=trial.gaussian
-        + jnp.where(trial.number < _GAUSSIAN_PROBES, jnp.stack([size, error]) / length, 0),
+        gaussian=trial.gaussian + jnp.where(trial.number < _GAUSSIAN_PROBES, terms, 0),
         # Without its part along z, which is all that weight decay adds.
-        dominant=vectors.add(product, -vectors.dot(z, product), z),
+        dominant=vectors.add(product, -along, z),
         faulty=tuple(map(jnp.nan_to_num, faulty)),
     )
 
@@ -185,8 +192,12 @@ def _findings(error: jax.Array, norm: jax.Array, gaussian: jax.Array) -> tuple[j
     # If float32 is not finite either, the fault is the loss's, and a solver will say so.
     error = jnp.where(jnp.isfinite(norm), jnp.where(error < 1, error, 1.0), 0.0)
     factor = jnp.where(error <= MOST_TRIAL_ERROR, 1.0, jnp.nan).astype(np.float32)
-    sizes, misses = gaussian
-    return error, factor, sizes / _GAUSSIAN_PROBES, misses / sizes
+    sizes, misses, quadratics, drift = gaussian
+    # A trace near zero is known only as well as one probe's spread, which is about ‖Az‖.
+    typical, bias = misses / sizes, jnp.abs(drift) / (quadratics + sizes)
+    in_the_bulk = jnp.maximum(_SHARE_OF_TYPICAL_ERROR * typical, _SHARE_OF_BIAS * bias)
+    error = jnp.fmax(error, jnp.minimum(in_the_bulk, 1))  # which skips the NaN of 0 / 0
+    return error, factor, sizes / _GAUSSIAN_PROBES, typical
 
 
 _begin = light_jit(_first_state, static_argnums=0)
