@@ -128,8 +128,8 @@ LOSSES = {
     "weights in turn": (deep(lambda p, i, h: dense(layer(p, i % 2), h[-1])), 3),
     "one layer used again": (deep(lambda p, i, h: dense(layer(p, 2 if i == 5 else i), h[-1])), 0),
     "one mask": (deep(lambda p, i, h: attending(layer(p, i), h[-1], CAUSAL)), 7),
-    "masks in turn": (deep(lambda p, i, h: attending(layer(p, i), h[-1], MASKS[i % 2])), 3),
-    "one other mask": (deep(lambda p, i, h: attending(layer(p, i), h[-1], MASKS[i == 4])), 0),
+    "masks in turn": (deep(lambda p, i, h: attending(layer(p, i), h[-1], MASKS[i % 2])), 7),
+    "one other mask": (deep(lambda p, i, h: attending(layer(p, i), h[-1], MASKS[i == 4])), 7),
     "one other constant": (deep(lambda p, i, h: dense(layer(p, i), h[-1]) * (0.9 + (i == 6))), 4),
     "own constants": (deep(lambda p, i, h: dense(layer(p, i), h[-1]) * (0.9 + 0.01 * i)), 0),
     "the input again": (deep(lambda p, i, h: dense(layer(p, i), h[-1]) + h[0]), 6),
@@ -275,14 +275,16 @@ def test_a_deep_transformer_is_no_larger_a_program_than_a_shallow_one():
 
 
 @pytest.mark.system
-def test_attention_in_a_rolled_block_sees_the_formula_of_a_shared_mask():
+@pytest.mark.parametrize(("windows", "fewest"), [([256], 7), ([256, 16], 3)])
+def test_attention_in_a_rolled_block_sees_the_formula_of_a_long_mask(windows, fewest):
     def loss(p, x):
-        mask = jnp.arange(len(x))[:, None] >= jnp.arange(len(x))[None]
-        return deep(lambda p, i, h: attending(layer(p, i), h[-1], mask))(p, x)
+        gaps = jnp.arange(len(x))[:, None] - jnp.arange(len(x))[None]
+        masks = [(gaps >= 0) & (gaps < window) for window in windows]
+        return deep(lambda p, i, h: attending(layer(p, i), h[-1], masks[i % len(masks)]))(p, x)
 
     length = 256
     with in_blocks_of(4096):
         H = checked(loss, parameters(), normal(0, length, WIDTH) / 4)
-    assert rolled(H) >= 7
+    assert rolled(H) >= fewest
     assert H.plan.residual_bytes < DEPTH * length**2
     assert all(x.size < length**2 for x in jax.tree.leaves(H))

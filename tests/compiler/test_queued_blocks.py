@@ -122,6 +122,21 @@ def test_a_loop_of_the_users_that_is_as_long_as_the_run(loss):
         assert rolled(checked(loss, PARAMS, normal(0, rows, 4))) in (7, 8)
 
 
+@pytest.mark.parametrize("steps", [3, 5])
+def test_a_search_among_integers_does_not_keep_blocks_apart(steps, configure):
+    """With 17 bounds it is a loop of five steps, as long as the run."""
+    bounds = np.linspace(-2, 2, 2 ** (steps - 1) + 1, dtype=np.float32)
+
+    def loss(p, x):
+        for i in range(len(p)):
+            places = jnp.searchsorted(bounds.astype(x.dtype), x)
+            x = dense(layer(p, i), x) * (0.5 + places.astype(x.dtype) / len(bounds))
+        return jnp.mean(x**2)
+
+    configure(fewest_scanned_blocks=9)
+    assert rolled(checked(loss, parameters(depth=6), X)) == 5
+
+
 @functools.cache
 def transformer():
     with standard_promotion():

@@ -101,16 +101,35 @@ def test_tiny_models(name):
     assert "resnet" in name or any("attention in blocks" in x for x in H.plan.rewrites)
 
 
-def test_a_mixture_of_experts():
+@pytest.fixture
+def four_queued_layers(configure):
+    configure(fewest_equal_blocks=3, fewest_rolled_equations=0, least_queued_work=0)
+    return SIZES | {"vocab_size": 30, "num_key_value_heads": 2, "num_hidden_layers": 4}
+
+
+@pytest.mark.parametrize("share", [0.0, 0.5])
+def test_a_mixture_of_experts(share, four_queued_layers, configure):
     torch.manual_seed(0)
-    config = hf.MixtralConfig(vocab_size=30, num_key_value_heads=2, num_local_experts=4, **SIZES)
-    model = hf.MixtralForCausalLM(config)
+    model = hf.MixtralForCausalLM(hf.MixtralConfig(num_local_experts=4, **four_queued_layers))
     model.set_experts_implementation("grouped_mm")
+    configure(memory="lean" if share else "keep", recomputed_share=share)
     H = hvp.Hessian(loss, model, TEXT)
     model.set_experts_implementation("eager")
     v = normal(0, H.shape[0])
-    assert H.traceable
+    assert "4 equal blocks handled as one" in H.plan.rewrites
     assert error(H @ v, exact_product(loss, model, v, TEXT)) < 1e-4
+
+
+def test_layers_that_take_turns_with_masks_and_tables_of_positions(four_queued_layers):
+    torch.manual_seed(0)
+    kinds = ["sliding_attention", "sliding_attention", "full_attention", "sliding_attention"]
+    config = hf.Gemma3TextConfig(
+        head_dim=4, sliding_window=3, layer_types=kinds, **four_queued_layers
+    )
+    with in_blocks_of(300):
+        batch = TEXT | {"attention_mask": PADDED}
+        H = assert_translated(loss, hf.Gemma3ForCausalLM(config), batch)
+    assert "4 equal blocks handled as one" in H.plan.rewrites
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ class Run(NamedTuple):
     versions: Sequence[dict[Atom, Atom]]  # for each block, what it has for each of these variables
     carried: dict[Atom, Atom]  # from an input to the result that it is in the next block
     shared: list[Atom]  # inputs that all blocks read
-    own: list[Atom]  # inputs of which each block has its own
+    own: list[Atom]  # inputs that differ between blocks
     written: list[Atom]  # results that are read after the run, other than the last carry
 
     @property
@@ -57,7 +57,7 @@ def find_runs(graph: Graph, marked: set[Atom], fewest: float) -> list[Run]:
             continue
         options = (range(x, stop - period + 1, period) for x in range(first, first + period))
         places = min(options, key=lambda x: (costs[x.start + period], -len(x)))
-        if len(places) >= fewest and (run := _wired(graph, places)):
+        if len(places) >= fewest and (run := _wired(graph, places, marked)):
             borders = [*run.carried, *run.shared, *run.own, *run.written]
             runs += [run] if nonlinear.isdisjoint(borders) else []
     return sorted(runs, key=lambda run: run.stop)
@@ -124,7 +124,7 @@ def _costs_of_cuts(graph: Graph, nonlinear: set[Atom]) -> list[tuple[int, int]]:
     return list(map(tuple, changes.cumsum(0).tolist()))
 
 
-def _wired(graph: Graph, places: range) -> Run | None:
+def _wired(graph: Graph, places: range, marked: set[Atom]) -> Run | None:
     blocks = [graph.equations[place : place + places.step] for place in places]
     versions: list[dict[Atom, Atom]] = [{} for _ in blocks]
     for block, version in zip(blocks, versions, strict=True):
@@ -142,10 +142,16 @@ def _wired(graph: Graph, places: range) -> Run | None:
             if column[1:] != [version[results[name]] for version in versions[:-1]]:
                 return None
             run.carried[name] = results[name]
-        # Inputs that only some blocks share, as alternating masks, are left to a longer period.
-        elif made.isdisjoint(column) and len(set(column)) in (1, len(column)):
-            (run.shared if column[0] is column[1] else run.own).append(name)
+        elif made.isdisjoint(column):
+            (run.shared if len(set(column)) == 1 else run.own).append(name)
         else:
+            return None
+    # Each block may get a copy of an input that only some share, such as one of two masks or tables
+    # of positions. Weights, and the masks of long contexts, are left to a longer period.
+    most = sum(map(bytes_of, run.carried))
+    for name in run.own:
+        is_copied = len({version[name] for version in versions}) < len(versions)
+        if is_copied and (name in marked or bytes_of(name) > most):
             return None
     wanted = Graph((), graph.equations[run.stop :], graph.outputs).readers
     for name in results.values():

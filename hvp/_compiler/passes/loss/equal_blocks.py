@@ -46,7 +46,7 @@ def roll(graph: Graph, context: Context) -> Graph:
 
 def _is_worth_queueing(run: Run, context: Context) -> bool:
     tuned, block = context.target.tuned, Graph((), tuple(run.equations), ())
-    if not context.is_queued or block.contains("scan"):
+    if not context.is_queued or any(map(_is_recurrence, block.walk())):
         return False  # A recurrence would lose the passes that only an outermost loop gets.
     is_deep = len(run.places) >= tuned.fewest_scanned_blocks
     if is_deep and context.is_short_of_memory:
@@ -56,6 +56,11 @@ def _is_worth_queueing(run: Run, context: Context) -> bool:
     work = block.multiplications(MATMULS) + sum(map(size_of, run.own)) * _WORK_FOR_A_WEIGHT
     launches = (len(run.equations) + _EQUATIONS_FOR_A_CALL) * (1 if context.is_kept else 2)
     return work >= launches * tuned.least_queued_work
+
+
+def _is_recurrence(equation: Equation) -> bool:
+    """A loop that gives only integers is none. Experts count their tokens by such a search."""
+    return equation.primitive.name == "scan" and any(map(is_inexact, equation.outvars))
 
 
 def _is_worth_a_scan(run: Run, context: Context) -> bool:
