@@ -121,7 +121,7 @@ def _wait_for_cpu_meshes(results: Any) -> None:
     Each further one waits on a thread that the running one needs to meet its peers.
     """
     for array in jax.tree.leaves(results):
-        devices = array.sharding.device_set if isinstance(array, jax.Array) else ()
+        devices: Any = array.sharding.device_set if isinstance(array, jax.Array) else ()
         if len(devices) > 1 and next(iter(devices)).platform == "cpu":
             array.block_until_ready()
 

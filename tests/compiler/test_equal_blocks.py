@@ -119,6 +119,29 @@ def with_one_statistic_read(p, x):
     return jnp.mean(x**2) + sizes[5].sum()
 
 
+def within(window):
+    return abs(jnp.arange(5)[:, None] - jnp.arange(5)[None]) < window
+
+
+def dropped(x, number):
+    key = jax.random.fold_in(jax.random.key(0), number)
+    return jnp.where(jax.random.uniform(key, x.shape, np.float32) < 0.8, x, 0)
+
+
+def with_stacked_weights(p, x):
+    stacks = jax.tree.map(lambda *leaves: jnp.stack(leaves), *p.values())
+    for i in (3, 1, 4, 0, 5, 7, 2, 6):
+        x = dense({name: stack[i] for name, stack in stacks.items()}, x)
+    return jnp.mean(x**2)
+
+
+def stepping_through_rows(p, x):
+    rows, state = jnp.concatenate([x, -x]) @ layer(p, 1)["w"], x[:1]
+    for t in range(DEPTH):
+        state = dense(layer(p, 0), state / 2 + rows[t : t + 1])
+    return jnp.mean(state**2)
+
+
 # Each loss comes with the fewest blocks that must be handled as one.
 LOSSES = {
     "plain": (deep(lambda p, i, h: dense(layer(p, i), h[-1])), 7),
@@ -130,8 +153,12 @@ LOSSES = {
     "one mask": (deep(lambda p, i, h: attending(layer(p, i), h[-1], CAUSAL)), 7),
     "masks in turn": (deep(lambda p, i, h: attending(layer(p, i), h[-1], MASKS[i % 2])), 7),
     "one other mask": (deep(lambda p, i, h: attending(layer(p, i), h[-1], MASKS[i == 4])), 7),
-    "one other constant": (deep(lambda p, i, h: dense(layer(p, i), h[-1]) * (0.9 + (i == 6))), 4),
-    "own constants": (deep(lambda p, i, h: dense(layer(p, i), h[-1]) * (0.9 + 0.01 * i)), 0),
+    "one other constant": (deep(lambda p, i, h: dense(layer(p, i), h[-1]) * (0.9 + (i == 6))), 7),
+    "own constants": (deep(lambda p, i, h: dense(layer(p, i), h[-1]) * (0.9 + 0.01 * i)), 7),
+    "own windows": (deep(lambda p, i, h: attending(layer(p, i), h[-1], within(1 + i % 3))), 7),
+    "own keys": (deep(lambda p, i, h: dense(layer(p, i), dropped(h[-1], i))), 7),
+    "slices of stacks": (with_stacked_weights, 7),
+    "steps in time": (stepping_through_rows, 6),
     "the input again": (deep(lambda p, i, h: dense(layer(p, i), h[-1]) + h[0]), 6),
     "a longer skip": (deep(lambda p, i, h: dense(layer(p, i), h[-1]) - h[max(i - 1, 0)]), 0),
     "operands swapped once": (
@@ -168,7 +195,7 @@ def checked(loss, params, *args, **options):
     return H
 
 
-QUICK = ["plain", "masks in turn", "one block's buffer serves all"]
+QUICK = ["plain", "own windows", "slices of stacks", "one block's buffer serves all"]
 
 
 @pytest.mark.parametrize("name", quick_and_system(QUICK, [x for x in LOSSES if x not in QUICK]))

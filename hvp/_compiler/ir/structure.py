@@ -65,10 +65,13 @@ def value_key(equation: Equation) -> Hashable:
     return equation.primitive, (frozenset if is_commutative else tuple)(names), _settings(equation)
 
 
-def kind_of(equation: Equation) -> Hashable:
-    """A key that two equations share if they are the same function of their variables."""
-    operands = tuple(_literal(x) if isinstance(x, Literal) else x.aval for x in equation.invars)
-    return equation.primitive, operands, _settings(equation)
+def kind_of(equation: Equation, read: Reader | None = None) -> Hashable:
+    """A key that two equations share if they are the same function of their variables.
+
+    `read` tells the values of their literals apart, in place of `content_of`.
+    """
+    operands = (_literal(x, read) if isinstance(x, Literal) else x.aval for x in equation.invars)
+    return equation.primitive, tuple(operands), _settings(equation)
 
 
 def _literal(atom: Atom, by_value: Reader | None = None) -> Hashable:

@@ -1,19 +1,23 @@
 """Finding runs of equal blocks, such as the layers that a Python loop or a `ModuleList` wrote out.
 
-Equations are first compared without their wiring, which gives candidates cheaply. One counts only
-if every operand of every block then plays the same part.
+Equations are first compared without their wiring and their constants, which gives candidates
+cheaply. One counts only if every operand of every block then plays the same part.
 """
 
+import collections
+import itertools
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from jax.extend.core import Literal, gensym
 
 from hvp._compiler.ir.calls import library_function
 from hvp._compiler.ir.dependence import among
 from hvp._compiler.ir.graph import Atom, Equation, Graph, bodies, bytes_of, is_inexact, variables
 from hvp._compiler.ir.primitives import CUSTOM_CALLS, MATMULS, MOVES
-from hvp._compiler.ir.structure import kind_of
+from hvp._compiler.ir.structure import content_of, kind_of
 
 _MOST_MATMULS = 128  # in a block
 _REARRANGING = MOVES | {"convert_element_type", "gather", "unstack"}
@@ -34,10 +38,42 @@ class Run(NamedTuple):
     shared: list[Atom]  # inputs that all blocks read
     own: list[Atom]  # inputs that differ between blocks
     written: list[Atom]  # results that are read after the run, other than the last carry
+    constants: dict[Atom, Atom]  # the literals for which some blocks' own inputs stand
 
     @property
     def stop(self) -> int:
         return self.places[-1] + self.places.step
+
+
+def with_slices_ahead(graph: Graph, fewest: float) -> Graph:
+    """Where each block takes its slice of a stack, as in `weights[i]`, all are taken at once.
+
+    The blocks are then equal, and each has its slice as an input.
+    """
+    matmuls = list(itertools.accumulate(map(_multiplies, graph.equations)))
+    slices = collections.defaultdict[Hashable, list[int]](list)
+    for place, equation in enumerate(graph.equations):
+        stacks = list(variables(equation.invars))
+        if equation.primitive.name in ("slice", "dynamic_slice") and len(stacks) == 1:
+            slices[stacks[0], equation.outvars[0].aval].append(place)
+    goals: dict[int, Atom] = {}
+    for places in slices.values():
+        # Equal slices, such as those of a shared table, are no reason for blocks to differ.
+        are_apart = len({matmuls[place] for place in places}) == len(places) >= fewest
+        if are_apart and len({kind_of(graph.equations[place]) for place in places}) > 1:
+            goals |= dict.fromkeys(places, graph.equations[places[0]].invars[0])
+    if not goals:
+        return graph
+    made_at = {var: place for place, x in enumerate(graph.equations) for var in x.outvars}
+
+    def turn(place: int) -> tuple[int, ...]:
+        """A slice comes right after its stack, which may itself be such a slice."""
+        if place not in goals:
+            return (place,)
+        return *turn(made_at.get(goals[place], -1)), place
+
+    order = sorted(range(len(graph.equations)), key=turn)
+    return replace(graph, equations=tuple(graph.equations[place] for place in order))
 
 
 def find_runs(graph: Graph, marked: set[Atom], fewest: float) -> list[Run]:
@@ -47,14 +83,14 @@ def find_runs(graph: Graph, marked: set[Atom], fewest: float) -> list[Run]:
         return []
     numbers: dict[Hashable, int] = {}
     kinds = [numbers.setdefault(_kind(x, marked), len(numbers)) for x in graph.equations]
-    nonlinear = _nonlinear(graph, marked)
-    runs, costs = list[Run](), _costs_of_cuts(graph, nonlinear)
+    runs, nonlinear = list[Run](), _nonlinear(graph, marked)
     for begin, end, period in sorted(_stretches(np.array(kinds), is_matmul, fewest), key=_merit):
         # Neighbouring stretches can overlap, as when both begin with the same normalization.
         first = max([begin, *(run.stop for run in runs if run.places[0] <= begin)])
         stop = min([end, *(run.places[0] for run in runs if run.places[0] > begin)])
         if stop - first < fewest * period:
             continue
+        costs = _costs_of_cuts(graph, nonlinear, first)
         options = (range(x, stop - period + 1, period) for x in range(first, first + period))
         places = min(options, key=lambda x: (costs[x.start + period], -len(x)))
         if len(places) >= fewest and (run := _wired(graph, places, marked)):
@@ -72,7 +108,7 @@ def _kind(equation: Equation, marked: set[Atom]) -> Hashable:
     rules = tuple(library_function(x) for x in steps if x.primitive.name in CUSTOM_CALLS)
     if equation.effects or not _KNOWN_RULES.issuperset(rules):
         return object()
-    return kind_of(equation), rules, tuple(among(equation.invars, marked))
+    return kind_of(equation, lambda constant: None), rules, tuple(among(equation.invars, marked))
 
 
 def _stretches(
@@ -112,11 +148,14 @@ def _nonlinear(graph: Graph, marked: set[Atom]) -> set[Atom]:
     return found
 
 
-def _costs_of_cuts(graph: Graph, nonlinear: set[Atom]) -> list[tuple[int, int]]:
-    """Before each equation, the nonlinear values and the bytes that a cut there would pass on."""
+def _costs_of_cuts(graph: Graph, nonlinear: set[Atom], first: int) -> list[tuple[int, int]]:
+    """Before each equation, the nonlinear values and the bytes that a cut there would pass on.
+
+    What is made before `first`, such as a slice of stacked weights, is passed on at any cut.
+    """
     last_read = {var: i for i, x in enumerate(graph.equations) for var in variables(x.invars)}
     changes = np.zeros((len(graph.equations) + 2, 2), np.int64)
-    for place, equation in enumerate(graph.equations):
+    for place, equation in enumerate(graph.equations[first:], first):
         for var in filter(last_read.__contains__, equation.outvars):
             cost = var in nonlinear, bytes_of(var)
             changes[place + 1] += cost
@@ -125,7 +164,8 @@ def _costs_of_cuts(graph: Graph, nonlinear: set[Atom]) -> list[tuple[int, int]]:
 
 
 def _wired(graph: Graph, places: range, marked: set[Atom]) -> Run | None:
-    blocks = [graph.equations[place : place + places.step] for place in places]
+    blocks = [list(graph.equations[place : place + places.step]) for place in places]
+    constants = _name_differing_constants(blocks)
     versions: list[dict[Atom, Atom]] = [{} for _ in blocks]
     for block, version in zip(blocks, versions, strict=True):
         for model, equation in zip(blocks[1], block, strict=True):
@@ -135,7 +175,7 @@ def _wired(graph: Graph, places: range, marked: set[Atom]) -> Run | None:
             version.update(zip(model.outvars, equation.outvars, strict=True))
     made = {var for block in blocks for equation in block for var in equation.outvars}
     results = {versions[0][var]: var for equation in blocks[1] for var in equation.outvars}
-    run, inner = Run(places, blocks[1], versions, {}, [], [], []), set(results.values())
+    run, inner = Run(places, blocks[1], versions, {}, [], [], [], constants), set(results.values())
     for name in (name for name in versions[1] if name not in inner):
         column = [version[name] for version in versions]
         if name in results and column[0] not in made:
@@ -162,3 +202,17 @@ def _wired(graph: Graph, places: range, marked: set[Atom]) -> Run | None:
             return None
         run.written.extend([name] if any(is_read[:-1]) else [])
     return run
+
+
+def _name_differing_constants(blocks: list[list[Equation]]) -> dict[Atom, Atom]:
+    """Puts variables in place of the literals that differ between blocks, and returns both."""
+    constants, new_variable = {}, gensym()
+    for number, first in enumerate(blocks[0]):
+        for place in (i for i, atom in enumerate(first.invars) if isinstance(atom, Literal)):
+            if len({content_of(block[number].invars[place].val) for block in blocks}) > 1:
+                for block in blocks:
+                    operands = list(block[number].invars)
+                    literal, operands[place] = operands[place], new_variable(operands[place].aval)
+                    constants[operands[place]] = literal
+                    block[number] = block[number].replace(invars=operands)
+    return constants

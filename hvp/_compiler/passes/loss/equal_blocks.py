@@ -20,7 +20,7 @@ from hvp._compiler.ir.graph import (
 from hvp._compiler.ir.interpreter import Interpreter
 from hvp._compiler.ir.primitives import FUSIBLE, MATMULS, MOVES
 from hvp._compiler.passes.context import Context
-from hvp._compiler.regions.repeats import Run, find_runs
+from hvp._compiler.regions.repeats import Run, find_runs, with_slices_ahead
 
 _UNROUNDED = MOVES | {"select_n", "convert_element_type"}
 _EQUATIONS_FOR_A_CALL = 20  # which take the host as long to queue
@@ -31,12 +31,13 @@ def roll(graph: Graph, context: Context) -> Graph:
     tuned = context.target.tuned
     if graph.has_mutable_state or context.target.devices > 1:
         return graph
-    found = find_runs(graph, dependents(graph, graph.moving), tuned.fewest_equal_blocks)
+    ordered = with_slices_ahead(graph, tuned.fewest_equal_blocks)
+    found = find_runs(ordered, dependents(graph, graph.moving), tuned.fewest_equal_blocks)
     found = [run for run in found if run.stop - run.places[0] >= tuned.fewest_rolled_equations]
     queued = frozenset(len(run.places) for run in found if _is_worth_queueing(run, context))
     if not (runs := [x for x in found if len(x.places) in queued or _is_worth_a_scan(x, context)]):
         return graph
-    rolled = _Roller(runs).edit(graph)
+    rolled = _Roller(runs).edit(ordered)
     context.findings.called_blocks |= queued
     context.findings.stacks_weights |= any(len(run.places) not in queued for run in runs)
     for run in runs:
@@ -96,6 +97,7 @@ class _Roller(Editor):
             found = Interpreter()(body, [*carry, *own, *shared])
             return found[: len(carry)], found[len(carry) :]
 
+        draft.define(list(run.constants), draft.arrays(run.constants.values()))
         first = draft.arrays(run.versions[0][var] for var in run.carried)
         own = [jnp.stack(draft.arrays(x[var] for x in run.versions)) for var in run.own]
         carry, stacks = lax.scan(step, first, own, len(run.versions))
