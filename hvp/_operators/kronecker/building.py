@@ -18,13 +18,7 @@ from hvp._operators.kronecker.examples import Layout
 from hvp._operators.kronecker.factors import Spectra
 from hvp._operators.kronecker.layers import Layer
 from hvp._operators.kronecker.plan import KroneckerPlan, Treatment, describe
-from hvp._operators.kronecker.statistics import (
-    Bases,
-    Settings,
-    Sums,
-    Survey,
-    Task,
-)
+from hvp._operators.kronecker.tasks import Bases, Settings, Sums, Survey, Task
 from hvp._params.space import Space, Vector
 from hvp._problems.batches.problem import no_batches_error
 from hvp._problems.direct import Direct

@@ -13,20 +13,12 @@ from hvp._compiler.backend import Program
 from hvp._compiler.frontend.call import Call
 from hvp._compiler.frontend.objective import Objective
 from hvp._compiler.options import Options
-from hvp._operators.kronecker import criterion, examples
+from hvp._operators.kronecker import criterion, examples, statistics
 from hvp._operators.kronecker.examples import Layout, Measurement
 from hvp._operators.kronecker.layers import Layer
+from hvp._operators.kronecker.network import Network
 from hvp._operators.kronecker.plan import Treatment
-from hvp._operators.kronecker.statistics import (
-    Bases,
-    BatchStatistics,
-    Checks,
-    Given,
-    Settings,
-    Sums,
-    Survey,
-    Task,
-)
+from hvp._operators.kronecker.tasks import Bases, Checks, Given, Settings, Sums, Survey, Task
 from hvp._params.space import Space, Vector, jit_on_mesh
 from hvp._runtime import processes
 from hvp._runtime.caches import jit
@@ -54,7 +46,7 @@ class CheckedSums(abc.ABC):
         self._layers: tuple[Layer, ...] | None = None
         self._refuted: set[criterion.Method] = set()
         self._beliefs: dict[Survey, _Belief] = {}
-        self._latest: BatchStatistics | None = None
+        self._latest: Network | None = None
         self._seed, self._draws = seed, 0
 
     @abc.abstractmethod
@@ -98,7 +90,7 @@ class CheckedSums(abc.ABC):
                 self._beliefs[survey], was_measured = self._measured(call, survey), True
                 continue
             given = self._given(call, survey, task, bases)
-            checks, sums = self._run(call, BatchStatistics.sums, given, task)
+            checks, sums = self._run(call, statistics.batch_sums, given, task)
             findings = *checks, _is_finite(sums)
             meanwhile()
             *found, is_finite = processes.to_host(findings)
@@ -149,7 +141,7 @@ class CheckedSums(abc.ABC):
     def _measured(self, call: Call, survey: Survey) -> _Belief:
         def probe(factors: list[list[np.ndarray]]) -> Any:
             given = jax.tree.map(lambda x: x.astype(call.space.dtype), factors)
-            return processes.to_host(self._run(call, BatchStatistics.probed, given))
+            return processes.to_host(self._run(call, statistics.probe, given))
 
         layout, _, is_measured = self._beliefs[survey]
         options = list(dict.fromkeys([layout.examples, *survey.candidates]))
@@ -159,14 +151,14 @@ class CheckedSums(abc.ABC):
 
     def _survey(self, call: Call) -> Survey:
         key = "survey", self._options, self._settings, self._layers
-        return call.recall(key, lambda: (self._statistics(call).survey, []))[0]
+        return call.recall(key, lambda: (self._network(call).survey, []))[0]
 
-    def _statistics(self, call: Call) -> BatchStatistics:
+    def _network(self, call: Call) -> Network:
         if self._latest is None or self._latest.objective.call is not call:
             objective = self._objective(call, self._options)
             settings = self._settings._replace(is_rounded=self._is_rounded(call))
             with objective.differentiating():
-                self._latest = BatchStatistics(objective, self._layers, settings)
+                self._latest = Network(objective, self._layers, settings)
         return self._latest
 
     def _is_rounded(self, call: Call) -> bool:
@@ -176,29 +168,29 @@ class CheckedSums(abc.ABC):
         return _MOST_MISMATCH_IN_TF32 if self._is_rounded(call) else _MOST_MISMATCH
 
     def _run(
-        self, call: Call, method: Callable[..., PyTree], given: PyTree, *fixed: Hashable
+        self, call: Call, function: Callable[..., PyTree], given: PyTree, *fixed: Hashable
     ) -> Any:
-        """Runs a method of `BatchStatistics` on `fixed`, the call's arrays, a key and `given`."""
+        """Runs a function on the network, `fixed`, the call's arrays, a key and `given`."""
         structure: Any
         leaves, structure = jax.tree.flatten((self._seed, np.int32(self._draws), given))
         placed = (x if isinstance(x, jax.Array) else jax.device_put(x) for x in leaves)
         arrays = [*call.arrays, *placed]
 
         def trace() -> tuple[tuple[Program, Any], list[jax.Array]]:
-            statistics, count, structures = self._statistics(call), len(call.arrays), list[Any]()
+            network, count, structures = self._network(call), len(call.arrays), list[Any]()
 
             def run(*arrays: jax.Array) -> list[jax.Array]:
                 seed, draw, given = structure.unflatten(arrays[count:])
                 key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), draw)
-                found = method(statistics, *fixed, arrays[:count], key, given)
+                found = function(network, *fixed, arrays[:count], key, given)
                 structures.append(jax.tree.structure(found))
                 return jax.tree.leaves(found)
 
-            with statistics.objective.differentiating():
+            with network.objective.differentiating():
                 program, data = Program.trace(run, list(map(jax.typeof, arrays)))
             return (program, structures[0]), data
 
-        key = method, fixed, structure, self._options, self._settings, self._layers
+        key = function, fixed, structure, self._options, self._settings, self._layers
         (program, results), data = call.recall(key, trace)
         self._admit(program, call)
         return results.unflatten(program(*data, *arrays))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from hvp._operators.base import Operator
-from hvp._operators.kronecker.statistics import Bases
+from hvp._operators.kronecker.tasks import Bases
 from hvp._operators.kronecker.views import View
 from hvp._operators.products import BuiltIn, by_vector
 from hvp._operators.traits import Diagonal, Traits

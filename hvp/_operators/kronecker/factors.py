@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hvp._operators.kronecker.statistics import Bases
+from hvp._operators.kronecker.tasks import Bases
 from hvp._operators.kronecker.views import View
 from hvp._params import vectors
 from hvp._params.layout import gathered

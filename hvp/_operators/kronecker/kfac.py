@@ -15,7 +15,7 @@ from hvp._operators.kronecker.building import Builder
 from hvp._operators.kronecker.eigenbasis import _InEigenbasis, commuting, singular
 from hvp._operators.kronecker.factors import LayerFactors, Spectra, by_name
 from hvp._operators.kronecker.plan import KroneckerPlan
-from hvp._operators.kronecker.statistics import Settings
+from hvp._operators.kronecker.tasks import Settings
 from hvp._operators.kronecker.views import View
 from hvp._operators.traits import Traits
 from hvp._params import packing

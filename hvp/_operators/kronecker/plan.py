@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from hvp._operators.kronecker.layers import Layer, Use
-from hvp._operators.kronecker.statistics import Survey, Task
+from hvp._operators.kronecker.tasks import Survey, Task
 from hvp._params.space import Space
 
 

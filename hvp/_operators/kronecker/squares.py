@@ -27,7 +27,7 @@ from hvp._compiler.plan.single import evaluate
 from hvp._operators.kronecker import criterion
 from hvp._operators.kronecker.checked import CheckedSums, placed
 from hvp._operators.kronecker.examples import Layout
-from hvp._operators.kronecker.statistics import Bases, Settings, Survey, Task
+from hvp._operators.kronecker.tasks import Bases, Settings, Survey, Task
 from hvp._operators.replay import NeedsProducts, Replay
 from hvp._operators.traits import Allowance, Diagonal, student_factor
 from hvp._params import vectors
