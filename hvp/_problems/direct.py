@@ -52,11 +52,13 @@ class Direct:
             raise no_batches_error()
         if self.is_mean and total != 1:
             sums = _added(None, jax.device_put(1 / total), sums)
+        return self._products(call)._replace(values=values, gradient=sums[0]), sums[-1]
+
+    def _products(self, call: Call) -> Evidence:
         has_tf32, precision = call.target.has_tf32, self.options.precision
         is_exact = precision == "highest" or not has_tf32
         eps = rounding_noise(call.space.dtype) if is_exact else TF32_NOISE
-        is_rounded = has_tf32 and precision is None
-        return Evidence(values, sums[0], is_rounded, [(eps, self._multiply)]), sums[-1]
+        return Evidence((), (), has_tf32 and precision is None, [(eps, self._multiply)])
 
 
 class OneCall(Direct):
@@ -65,6 +67,10 @@ class OneCall(Direct):
     def __init__(self, call: Call, options: Options) -> None:
         super().__init__(lambda: [(call, 1.0)], True, options)
         self.call = call
+
+    def products(self) -> Evidence:
+        """The evidence without the value and the gradient, which would take a run of their own."""
+        return self._products(self.call)
 
     def _evaluate(self, vector: Vector | None, only: Name | None) -> tuple[Evidence, Vector]:
         return super()._evaluate(vector, None)

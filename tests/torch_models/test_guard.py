@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 import hvp
 from hvp._problems.torch.operations import ATEN
-from hvp._problems.torch.rounding import Reference
+from hvp._problems.torch.rounding import Reference, norms
 from tests.oracles import error, normal
 from tests.torch_models.reference import (
     Loader,
@@ -428,3 +428,9 @@ def test_pytorch_is_accurate_over_a_vocabulary(monkeypatch, log_chances):
     assert error(own @ v, exact_product(loss, model, v, x)) < 1e-4
     monkeypatch.setattr(Reference, "_measure", lambda *_: False)  # No rounding is an excuse.
     assert_translated(loss, model, x)
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e30])
+def test_the_norm_of_a_large_tensor_is_summed_in_float64(scale):
+    x = normal(0, 701, 503) * np.float32(scale)
+    assert norms([torch.tensor(x).T])[0] == pytest.approx(np.linalg.norm(np.float64(x)), 1e-12, 0)

@@ -14,6 +14,7 @@ import numpy as np
 
 from hvp._compiler.options import Curvature, Options
 from hvp._problems.batches.problem import Data, no_batches_error
+from hvp._problems.direct import OneCall
 from hvp._problems.protocol import Evidence, Result
 from hvp._problems.torch import rounding, vectors
 from hvp._problems.torch.binding import Binder, Bound, Recorded, signature_of
@@ -170,7 +171,9 @@ class Guard(Generic[Result]):
     def _try(self, untried: list[Untried], bounds: list[Bound]) -> None:
         def evidence_of(params: PyTree, chosen: list[Bound]) -> Evidence:
             given = _Loader(chosen.__iter__) if self._is_streamed else chosen
-            return self._build(self._binder, params, given).evidence()._replace(gradient=())
+            built = self._build(self._binder, params, given)
+            found = built.products() if isinstance(built, OneCall) else built.evidence()
+            return found._replace(gradient=())
 
         if untried:
             self._trials.run(untried, bounds, evidence_of)

@@ -28,6 +28,7 @@ _LEAST_DRAWS = 3  # One draw can be small by chance.
 _ROUNDINGS = 8  # in a long sum of float32 or float64 terms
 _SHARE_OF_THE_WHOLE = 1e-2  # A leaf can be all rounding, as is the bias before a norm.
 _SKETCH = 65_537  # entries; a prime, so that a row or column of a matrix is spread over them
+_WIDENED_AT_ONCE = 2**17  # entries, which stay in the cache
 _MATMULS = {"mm", "bmm", "addmm", "baddbmm", "convolution"}
 _SUMS = _MATMULS | {"convolution_backward", "sum", "mean"}
 
@@ -68,10 +69,18 @@ class Comparison:
 
 
 def norms(tensors: Iterable[Tensor]) -> np.ndarray:
-    found = [torch.linalg.vector_norm(x, dtype=torch.float64) for x in tensors]
+    found = list(map(_norm, tensors))
     if not found:
         return np.empty(0)
     return torch.stack([x.to(found[0].device) for x in found]).cpu().numpy()
+
+
+def _norm(x: Tensor) -> Tensor:
+    if x.is_cpu and x.layout == torch.strided and x.numel() > _WIDENED_AT_ONCE:
+        # PyTorch would copy all of it to float64, and new memory takes longer than the sum.
+        x = torch.stack(list(map(_norm, x.flatten().split(_WIDENED_AT_ONCE))))
+    norm: Tensor = torch.linalg.vector_norm(x, dtype=torch.float64)
+    return norm
 
 
 def sketch(x: Tensor) -> Tensor:
