@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import hvp
+from hvp._operators.kronecker.checked import CheckedSums
 from tests.kronecker import networks
 from tests.kronecker.networks import NETWORKS, cross_entropy, dense_gauss_newton, on_leaves, squared
 from tests.oracles import error, normal, standard_promotion, weights
@@ -135,3 +136,25 @@ def test_weights_that_leave_the_real_arrays_keep_their_diagonal(layer):
     G = dense_gauss_newton(forward, squared, params, x)
     assert error(K[6:, 6:], np.diag(np.diag(G)[6:])) < 1e-4
     assert np.trace(K) == pytest.approx(np.trace(G), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [lambda h, w: h @ w.T, lambda h, w: jax.lax.dot_general(w.T, h, (((0,), (1,)), ((), ()))).T],
+    ids=["right", "left"],
+)
+def test_a_frozen_weight_that_is_used_transposed_is_not_copied(layer, monkeypatch):
+    def forward(params, x, frozen):
+        return layer(x @ params, frozen)
+
+    params, x, frozen = normal(0, 4, 5), normal(1, 9, 4), normal(2, 3, 5)
+    programs = []
+    monkeypatch.setattr(CheckedSums, "_admit", lambda _, program, call: programs.append(program))
+    K = hvp.KFAC(
+        forward, lambda out, *_: jnp.sum(out**2) / 2, params, x, frozen, precision="highest"
+    )
+    assert error(K.to_dense(), np.kron(x.T @ x, frozen.T @ frozen)) < 1e-5
+    steps = [step for program in programs for step in program.graph.walk()]
+    operands = {x.aval.shape for s in steps if s.primitive.name == "dot_general" for x in s.invars}
+    assert frozen.shape in operands
+    assert frozen.T.shape not in operands

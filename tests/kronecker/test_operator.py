@@ -43,6 +43,18 @@ def test_samples_average_to_the_criterions_curvature(name):
     np.testing.assert_allclose(np.diag(K.to_dense()), np.diag(G), rtol=0.12)
 
 
+def test_outputs_of_one_shape_get_samples_of_their_own():
+    def forward(w):
+        return jnp.sin(w), -jnp.sin(w)  # With the same signs, their slopes would cancel.
+
+    def criterion(outputs):
+        return sum(jnp.sum(x**2) for x in outputs) / 2
+
+    params = normal(0, 1, 6)
+    K = hvp.KFAC(forward, criterion, params, samples=3000)
+    np.testing.assert_allclose(np.diag(K.to_dense()), 2 * np.cos(params[0]) ** 2, rtol=0.12)
+
+
 def test_many_rows_take_one_sample_which_follows_the_key():
     w, x = normal(0, 2, 17), normal(1, 2000, 2)
     found = [

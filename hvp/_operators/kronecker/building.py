@@ -104,12 +104,12 @@ class Builder(CheckedSums):
             space, weights = call.space, weights + weight
             rows.update(survey.rows_by_factor())
             # Inputs are averaged over all rows, and the rest is weighted as the loss is.
-            total = _joined(total, sums, jax.device_put(np.array(weight, space.dtype)))
+            total = _added(total, sums, weight, space)
         if space is None:
             raise no_batches_error()
         self._extent = read._replace(is_whole=True)
-        share = np.array(1 / weights if self._is_mean else 1, space.dtype)
-        return space, _joined(Sums({}, {}, {}, {}), total, jax.device_put(share)), rows
+        share = 1 / weights if self._is_mean else 1
+        return space, _added(Sums({}, {}, {}, {}), total, share, space), rows
 
     def _curvature(self, survey: Survey, layout: Layout) -> tuple[criterion.Method, int]:
         extent, samples, count = self._extent, self._settings.samples, layout.examples.count
@@ -129,6 +129,12 @@ class Builder(CheckedSums):
         survey = super()._survey(call)
         self._layers = survey.assignment.layers
         return survey
+
+
+def _added(total: Sums, more: Sums, weight: float, space: Space) -> Sums:
+    if weight == 1 and not any(total):  # One batch needs no program for this, and no copy.
+        return more
+    return _joined(total, more, jax.device_put(np.array(weight, space.dtype)))
 
 
 @functools.partial(jit, donate_argnums=0)

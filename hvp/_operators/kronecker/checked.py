@@ -19,9 +19,9 @@ from hvp._operators.kronecker.layers import Layer
 from hvp._operators.kronecker.network import Network
 from hvp._operators.kronecker.plan import Treatment
 from hvp._operators.kronecker.tasks import Bases, Checks, Given, Settings, Sums, Survey, Task
+from hvp._params import draws
 from hvp._params.space import Space, Vector, jit_on_mesh
 from hvp._runtime import processes
-from hvp._runtime.caches import jit
 from hvp._runtime.types import Array, PyTree
 
 _MOST_MISMATCH, _MOST_MISMATCH_IN_TF32 = 1e-3, 1e-2
@@ -91,11 +91,9 @@ class CheckedSums(abc.ABC):
                 continue
             given = self._given(call, survey, task, bases)
             checks, sums = self._run(call, statistics.batch_sums, given, task)
-            findings = *checks, _is_finite(sums)
             meanwhile()
-            *found, is_finite = processes.to_host(findings)
-            checks = Checks(*found)
-            if not (is_finite and np.isfinite(checks.misfit)):
+            checks = processes.to_host(checks)
+            if not checks.is_finite:
                 raise FloatingPointError(
                     f"KFAC met NaN or infinity in batch {number}, in the outputs or their "
                     "derivatives. hvp.check finds where."
@@ -170,7 +168,7 @@ class CheckedSums(abc.ABC):
     def _run(
         self, call: Call, function: Callable[..., PyTree], given: PyTree, *fixed: Hashable
     ) -> Any:
-        """Runs a function on the network, `fixed`, the call's arrays, a key and `given`."""
+        """Runs a function on the network, `fixed`, the call's arrays, random words and `given`."""
         structure: Any
         leaves, structure = jax.tree.flatten((self._seed, np.int32(self._draws), given))
         placed = (x if isinstance(x, jax.Array) else jax.device_put(x) for x in leaves)
@@ -181,8 +179,7 @@ class CheckedSums(abc.ABC):
 
             def run(*arrays: jax.Array) -> list[jax.Array]:
                 seed, draw, given = structure.unflatten(arrays[count:])
-                key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), draw)
-                found = function(network, *fixed, arrays[:count], key, given)
+                found = function(network, *fixed, arrays[:count], draws.words_of(seed, draw), given)
                 structures.append(jax.tree.structure(found))
                 return jax.tree.leaves(found)
 
@@ -194,11 +191,6 @@ class CheckedSums(abc.ABC):
         (program, results), data = call.recall(key, trace)
         self._admit(program, call)
         return results.unflatten(program(*data, *arrays))
-
-
-_is_finite = jit(
-    lambda tree: jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(tree)]).all()
-)
 
 
 def _place(

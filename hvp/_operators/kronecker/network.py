@@ -89,20 +89,10 @@ class Network:
                 values[len(data) + position] = Weights(leaf).having(view=view)
         return tuple(jnp.asarray(x).astype(self.dtype) for x in finder.outputs(graph, values))
 
-    def curvature(self, arrays: Arrays, outputs: Vector) -> criterion.Multiply:
-        graph = self.objective.criterion
-
-        def value(outputs: Vector) -> jax.Array:
-            return evaluated(graph, [*arrays, *outputs])[0]
-
-        # The Hessian is symmetric, and reverse mode takes a custom_vjp too.
-        pull_back = jax.vjp(jax.grad(value), outputs)[1]
-        return lambda vector: pull_back(vector)[0]
-
     def pulled_back(
-        self, arrays: Arrays, sites: Sequence[int], segments: set[int]
-    ) -> tuple[Vector, Callable[[Vector], tuple[Slopes, Slopes]], dict[int, Record]]:
-        """The outputs, the map to the sites' slopes and segments' gradients, and the records."""
+        self, arrays: Arrays, words: jax.Array, sites: Sequence[int], segments: set[int]
+    ) -> tuple[criterion.Probed, Callable[[Vector], tuple[Slopes, Slopes]], dict[int, Record]]:
+        """The curvature, the map to the sites' slopes and segments' gradients, and the records."""
         counted = self._call.counted
 
         def forward(taps: Slopes, leaves: dict[int, jax.Array]) -> PyTree:
@@ -111,9 +101,13 @@ class Network:
             outputs = self._forward(finder, [changed.get(*pair) for pair in enumerate(arrays)])
             return outputs, finder.records
 
+        def value(outputs: Vector) -> jax.Array:
+            return evaluated(self.objective.criterion, [*arrays, *outputs])[0]
+
         taps = {number: _zero_tap(self._sites[number]) for number in sites}
         leaves = {segment: arrays[counted[segment]] for segment in segments}
-        return jax.vjp(forward, taps, leaves, has_aux=True)
+        outputs, pull_back, records = jax.vjp(forward, taps, leaves, has_aux=True)
+        return criterion.Probed.of(value, outputs, words), pull_back, records
 
     def slope_rows(self, number: int, slopes: Slopes, records: dict[int, Record]) -> jax.Array:
         """A site's slopes, or for entrywise ones their shares of the gradient, as `rows`."""

@@ -94,9 +94,15 @@ class SiteFinder(Interpreter):
         self._numbers: dict[Hashable, int] = {}
         self._scans: list[Scan] = []
         self._steps: list[jax.Array] = []
+        self._turned: dict[int, tuple[Operand, Operand]] = {}  # transposes and their matrices
 
     def outputs(self, graph: Graph, inputs: Sequence[Value]) -> list[Operand]:
         return self._released(self.run(graph, inputs))
+
+    def run(self, graph: Graph, arguments: Sequence[Value]) -> list[Value]:
+        outer, self._turned = self._turned, dict(self._turned)  # A body's tracers end with it.
+        results, self._turned = super().run(graph, arguments), outer
+        return results
 
     def step(self, equation: Equation, operands: list[Value]) -> list[Value]:
         name = equation.primitive.name
@@ -119,9 +125,20 @@ class SiteFinder(Interpreter):
         return results
 
     def apply(self, equation: Equation, operands: list[Value]) -> list[Operand]:
-        if self._uses_tf32 and equation.primitive.name in MATMULS:
-            return bind(equation, arrays_of(operands), precision=(lax.Precision.DEFAULT,) * 2)
-        return super().apply(equation, operands)
+        name, arrays, changes = equation.primitive.name, arrays_of(operands), dict[str, Any]()
+        if self._uses_tf32 and name in MATMULS:
+            changes["precision"] = (lax.Precision.DEFAULT,) * 2
+        if name == "dot_general":
+            # For a loop of backward passes, XLA would copy each weight that is used transposed.
+            summed, batch = map(list, equation.params["dimension_numbers"])
+            for side, axes in enumerate(summed):
+                if id(arrays[side]) in self._turned and len(axes) == 1 and not batch[side]:
+                    arrays[side], summed[side] = self._turned[id(arrays[side])][1], (1 - axes[0],)
+            changes["dimension_numbers"] = tuple(summed), tuple(batch)
+        results = bind(equation, arrays, **changes)
+        if name == "transpose" and tuple(equation.params["permutation"]) == (1, 0):
+            self._turned[id(results[0])] = results[0], arrays[0]
+        return results
 
     def _released(self, values: Sequence[Value]) -> list[Operand]:
         for value in values:

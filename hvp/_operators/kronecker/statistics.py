@@ -18,12 +18,11 @@ from hvp._runtime.types import PyTree
 
 
 def probe(
-    network: Network, arrays: Arrays, key: jax.Array, factors: list[list[jax.Array]]
+    network: Network, arrays: Arrays, words: jax.Array, factors: list[list[jax.Array]]
 ) -> tuple[jax.Array, Slopes]:
     """An `examples.Probe`."""
     sites = [rows.site for rows in network.survey.sites]
-    outputs, pull_back, records = network.pulled_back(arrays, sites, set())
-    probed = criterion.Probed.of(network.curvature(arrays, outputs), outputs, key)
+    probed, pull_back, records = network.pulled_back(arrays, words, sites, set())
     one = jnp.ones((), network.dtype)
     scales = [functools.reduce(lambda a, b: jnp.tensordot(a, b, 0), x, one) for x in factors]
     slopes = pull_back(tuple(map(jnp.multiply, scales, probed.probe)))[0]
@@ -32,7 +31,7 @@ def probe(
 
 
 def batch_sums(
-    network: Network, task: Task, arrays: Arrays, key: jax.Array, given: Given
+    network: Network, task: Task, arrays: Arrays, words: jax.Array, given: Given
 ) -> tuple[Checks, Sums]:
     """The factors, or given bases the eigenvalues, and how well the task fits this batch."""
     held, owners, bases = task.layout.examples, dict(task.layout.owners), given.bases
@@ -43,13 +42,9 @@ def batch_sums(
     owners |= {use.site: None for layer in mixed for use in assignment.uses[layer]}
     entrywise = [n for n in assignment.entrywise if owners.get(n) is not None]
     checked = [n for n, x in owners.items() if x is not None and held.count > 1]
-    outputs, pull_back, records = network.pulled_back(
-        arrays, [*factored, *entrywise], {view.segment for view in rough}
-    )
-    probed = criterion.Probed.of(network.curvature(arrays, outputs), outputs, key)
-    root = criterion.root(
-        task.method, probed, held, outputs, task.passes, key, network.settings.is_entrywise
-    )
+    tapped, segments = [*factored, *entrywise], {view.segment for view in rough}
+    probed, pull_back, records = network.pulled_back(arrays, words, tapped, segments)
+    root = criterion.root(task.method, probed, held, task.passes, network.settings.is_entrywise)
 
     def parted(site: int, rows: jax.Array) -> jax.Array:
         return examples.by_example(rows, owners[site], given.tables.get(site), held.count)
@@ -104,7 +99,8 @@ def batch_sums(
     ordered = jnp.array([mismatches[site] for site, _ in task.layout.owners], dtype)
     curved = sum(jnp.sum(x != 0, dtype=dtype) for x in probed.product)
     share = curved / float(survey.size)
-    return Checks(root.misfit, root.concavity, coupling, ordered, share), sums
+    is_finite = jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves((sums, root.misfit))])
+    return Checks(root.misfit, root.concavity, coupling, ordered, share, is_finite.all()), sums
 
 
 def _largest(array: Any) -> jax.Array:

@@ -86,10 +86,11 @@ class Given(NamedTuple):
 
 
 class Checks(NamedTuple):
-    """What the values say of the task. All but the last are about 0 if it fits."""
+    """What the values say of the task. The first four are about 0 if it fits."""
 
     misfit: Any
     concavity: Any
     coupling: Any
     mismatches: Any  # for each site of the layout
     curved: Any  # the share of outputs that have curvature, which masked ones do not
+    is_finite: Any  # whether the sums and the misfit are
