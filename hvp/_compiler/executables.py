@@ -57,7 +57,7 @@ class Executable:
         return _added(list(totals), self(*arrays))
 
     def jobs(self, first: Sequence[jax.Array], place: Sharding | None) -> list[Job]:
-        others = (_type_of(var, place) for var in self.graph.inputs[len(first) :])
+        others = (type_of(var, place) for var in self.graph.inputs[len(first) :])
         return [Job(self.run, [*first, *others])]
 
 
@@ -172,6 +172,6 @@ def _tied(arrays: Sequence[jax.Array], place: Sharding | None) -> Sequence[jax.A
     return [x if x.committed else jax.device_put(x, place) for x in arrays]
 
 
-def _type_of(var: Atom, place: Sharding | None) -> jax.ShapeDtypeStruct:
+def type_of(var: Atom, place: Sharding | None) -> jax.ShapeDtypeStruct:
     kind = var.aval
     return jax.ShapeDtypeStruct(kind.shape, kind.dtype, sharding=place, weak_type=kind.weak_type)

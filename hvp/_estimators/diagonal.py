@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from hvp._estimators import batch_passes, batch_probes, probing
-from hvp._estimators.sums import Estimate, Inputs, Sums, inputs_for, without_probes
+from hvp._estimators.sums import Estimate, Inputs, Sums, for_probing, inputs_for, without_probes
 from hvp._operators import interface
 from hvp._operators.base import Operator
 from hvp._operators.interface import space_of
@@ -147,11 +147,9 @@ def diagonal(
     with contextlib.closing(bar) if bar else contextlib.nullcontext():
         outcome = without_probes(A, sums, allowance, saved)
     if outcome is None:
-        inputs, refusal = (
-            inputs_for(A, sums, budget, zero, zero, key),
-            derivatives.refused("diagonal"),
-        )
-        outcome = derivatives.with_derivative(estimate, refusal, A, inputs)
+        A = for_probing(A, saved)
+        inputs = inputs_for(A, sums, budget, zero, zero, key)
+        outcome = derivatives.with_derivative(estimate, derivatives.refused("diagonal"), A, inputs)
         if interface.traits_of(A).is_gram_like():
             value, stderr = _without_negatives(outcome.value, outcome.stderr, outcome.products)
             outcome = outcome._replace(value=value, stderr=stderr)

@@ -76,6 +76,17 @@ class Inputs(NamedTuple):
     part_rtol: Array | None = None
 
 
+def for_probing(A: Operator, saved: dict[str, Any]) -> Operator:
+    """With true products if its terms may cancel, unless a saved run began with cheap ones.
+
+    The rounding of a linearization is the same for every probe, so no scatter would show it.
+    """
+    exact = interface.exact(A) if interface.traits_of(A).may_cancel else None
+    if exact is None or saved.get("has_exact") or saved.get("eps", 0) > 2 * exact.eps:
+        return A
+    return exact
+
+
 def inputs_for(
     A: Operator, sums: Sums, budget: int, rtol: Array, atol: Array, key: Key | None
 ) -> Inputs:

@@ -10,7 +10,15 @@ import jax
 import numpy as np
 
 from hvp._estimators import batch_passes, batch_probes, data_error, probing
-from hvp._estimators.sums import Estimate, Groups, Inputs, Sums, inputs_for, without_probes
+from hvp._estimators.sums import (
+    Estimate,
+    Groups,
+    Inputs,
+    Sums,
+    for_probing,
+    inputs_for,
+    without_probes,
+)
 from hvp._operators import by_batch, interface
 from hvp._operators.base import Operator
 from hvp._operators.interface import space_of
@@ -144,6 +152,7 @@ def trace(
     saved, data_stderr = watch.saved_options(), None
     outcome = without_probes(A, sums, Allowance(0, 0, arguments.seed(key)), saved)
     if outcome is None:
+        A = for_probing(A, saved)
         inputs = inputs_for(A, sums, budget, rtol, atol, key)._replace(part_rtol=part_rtol)
         estimate: Callable[[Operator, Inputs], tuple[Estimate, jax.Array | None]]
         if method := batch_probes.prepare(A, sums, budget, saved):

@@ -16,9 +16,12 @@ from hvp._operators import blocks, interface
 from hvp._operators.operations import (
     Composition,
     Congruence,
+    DiagonalShift,
     Node,
     Operation,
     Scaling,
+    Shift,
+    Sum,
     WithScalar,
     Work,
 )
@@ -84,6 +87,8 @@ class Expression(BuiltIn):
         )
         if all(isinstance(x, Scaling) for x in operations):
             traits = traits._replace(error_bound=operands[0].error_bound)
+        if any(isinstance(x, Sum | Shift | DiagonalShift) for x in operations):
+            traits = traits._replace(may_cancel=True)
         is_entrywise = not any(isinstance(x, Composition) for x in operations)
         # Two matrices over batches may or may not be over the same data.
         over_batches = [x for x in self._operands() if interface.passes_of(x)]

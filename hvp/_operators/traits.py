@@ -50,6 +50,7 @@ class Traits(NamedTuple):
     hints: tuple[Callable[[], str], ...] = ()  # Each may say where NaN comes from, outside jit.
     releases: tuple[Callable[[], None], ...] = ()  # They free the plans' `optional_bytes`.
     has_own_rules: bool = False  # A derivative rule of the user's may cost it its symmetry.
+    may_cancel: bool = False  # It is a sum, whose terms and their errors can be far larger than it.
     may_overlap_kernels: bool = False  # The memory plans allow for that.
     # Callers queue such a product from Python, which costs less than compiling it into their own.
     is_own_program: bool = False
@@ -76,6 +77,7 @@ class Traits(NamedTuple):
             hints=tuple(hint for x in operands for hint in x.hints),
             releases=tuple(release for x in operands for release in x.releases),
             has_own_rules=any(x.has_own_rules for x in operands),
+            may_cancel=any(x.may_cancel for x in operands),
             may_overlap_kernels=bool(operands) and all(x.may_overlap_kernels for x in operands),
             is_own_program=any(x.is_own_program for x in operands),
             is_one_of_several=any(x.is_one_of_several for x in operands),

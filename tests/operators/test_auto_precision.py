@@ -204,6 +204,25 @@ def test_one_large_eigenvalue_does_not_hide_the_loss_of_all_others(
     assert error(flat(H @ (v := normal(1, 1025))), exact_product(masked, params, v, batch)) < H.eps
 
 
+@pytest.mark.parametrize("count", [1, 16])
+def test_sums_over_the_diagonal_of_operators_that_nearly_cancel(count, configure):
+    def hessian(params):
+        if count == 1:
+            return hvp.Hessian(loss, params, X, Y)
+        batches = list(zip(np.split(X, count), np.split(Y, count), strict=True))
+        return hvp.Hessian.from_batches(lambda w, xy: loss(w, *xy), params, batches)
+
+    configure(least_work_in_a_batch=0, least_work_in_a_pass=0)
+    later = jax.tree.map(lambda w, slope: w - 1e-3 * slope, PARAMS, jax.grad(loss)(PARAMS, X, Y))
+    after, before = hessian(later), hessian(PARAMS)
+    assert before.plan.arithmetic == "scaled float16"
+    change = np.diag(dense_hessian(loss, later, X, Y) - dense_hessian(loss, PARAMS, X, Y))
+    found = hvp.trace(after - before, rtol=0.03)
+    assert abs(found.value - change.sum()) < 4 * found.stderr
+    found = hvp.diagonal((after - before).block("first"))
+    assert error(found.value[:48], change[:48]) < 0.01
+
+
 def test_it_is_a_pytree_like_any_other():
     traces, v = [], normal(0, 72)
     multiply = jax.jit(lambda H, v: traces.append(0) or H @ v, donate_argnums=0)
@@ -325,6 +344,21 @@ def test_a_diagonal_begun_in_tf32_cannot_go_on_as_a_true_one(tmp_path):
     hvp.diagonal(begun, max_products=16, checkpoint=tmp_path, checkpoint_every=2)
     with pytest.raises(ValueError, match=r"eps was 0\.001 and is now 1e-06"):
         hvp.diagonal(true, max_products=32, checkpoint=tmp_path)
+
+
+@pytest.mark.parametrize("has_begun_cheaply", [False, True])
+@pytest.mark.parametrize("name", ["trace", "diagonal"])
+@pytest.mark.filterwarnings("ignore::hvp.ConvergenceWarning")
+def test_an_estimate_of_a_sum_goes_on_as_it_began(name, has_begun_cheaply, tmp_path):
+    A, run = hvp.Hessian(loss, PARAMS, X, Y, precision="mixed").shift(-0.1), RUNS[name][0]
+    earlier = A._replace()
+    earlier._known = interface.traits_of(A)._replace(may_cancel=not has_begun_cheaply)
+    run(earlier, max_products=16, checkpoint=tmp_path, checkpoint_every=2)
+    found = run(A, max_products=64, checkpoint=tmp_path)
+    exact = np.diag(dense_hessian(loss, PARAMS, X, Y)) - 0.1
+    miss = found.value - (exact.sum() if name == "trace" else exact)
+    assert found.products > 16
+    assert np.linalg.norm(miss) < 4 * np.linalg.norm(found.stderr)
 
 
 def test_every_operator_and_hvp_accept_it():

@@ -10,7 +10,7 @@ from hvp._operators import expressions, interface, terms
 from hvp._operators.batches.one_batch import OneOfMany
 from tests import data_sets
 from tests.data_sets import Counted
-from tests.oracles import dense_hessian, error, normal, weights
+from tests.oracles import dense_hessian, error, exact_product, normal, weights
 
 PARAMS = weights(0, first=(6, 8), second=(8, 3))
 DELIVERIES = pytest.mark.parametrize("deliver", [list, Counted], ids=["list", "loader"])
@@ -125,6 +125,31 @@ def test_batches_that_another_batchs_scales_do_not_suit(deliver, size, is_in_the
     assert np.linalg.norm(matrix_of(H) - expected, 2) < H.eps * np.linalg.norm(expected, 2)
     assert H.eps <= 5e-3
     assert error(matrix_of(interface.exact(H)), expected) < 1e-5
+
+
+@DELIVERIES
+@pytest.mark.usefixtures("as_a_large_job")
+@pytest.mark.parametrize("kind", ["tiny rows", "huge fill"])
+def test_batches_of_which_only_some_rows_would_underflow(deliver, kind):
+    """Those of the trial have no such rows, or only one."""
+
+    def loss(params, batch):
+        plain, x, units = batch
+        return jnp.mean((plain @ params["plain"] + x @ params["x"] / units - 1) ** 2)
+
+    def batch(seed, count):
+        is_chosen, x = np.arange(16384)[:, None] < count, normal(seed, 16384, 4)
+        if kind == "tiny rows":
+            x, units = np.where(is_chosen, 1e-8 * x, x), np.where(is_chosen, 1e-8, 1)
+        else:
+            x, units = np.where(is_chosen, x, 1e9), np.where(is_chosen, 1, np.inf)
+        return normal(seed + 9, 16384, 4) * ~is_chosen, np.float32(x), np.float32(units)
+
+    params = {"plain": np.zeros((4, 8), np.float32), "x": np.zeros((4, 8), np.float32)}
+    batches = [batch(i, 8000 if i < 2 else kind == "huge fill") for i in range(5)]
+    H = hvp.Hessian.from_batches(loss, params, deliver(batches))
+    assert H.plan.arithmetic == "scaled float16"
+    assert error(H @ (v := normal(0, 64)), exact_product(loss, params, v, joined(batches))) < H.eps
 
 
 @pytest.mark.parametrize("size", [1e-2, 1e-3, 1e-4, 1e-5, 1e-6])

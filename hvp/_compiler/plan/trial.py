@@ -11,6 +11,7 @@ to the trace that they estimate.
 bfloat16 would need no scales, but it has three bits fewer and is no faster.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -21,6 +22,7 @@ import numpy as np
 from jax.sharding import Sharding
 
 from hvp._compiler.backend import Program
+from hvp._compiler.ir.graph import is_real
 from hvp._compiler.passes.stage.scales import Scaling, choose_scales
 from hvp._params import vectors
 from hvp._params.space import Vector
@@ -67,6 +69,14 @@ class Narrowing:
     multiply: Program  # (residuals, vector) -> product
     passed_on: tuple[int, ...]  # the wide values that stay residuals, before the new ones
     scaling: Scaling
+
+    @functools.cached_property
+    def sources(self) -> list[int]:
+        """The places of the residuals from which those in float16 are made."""
+        graph = self.convert.graph
+        halves = [var for var in graph.outputs if var.aval.dtype == np.float16]
+        read = graph.between(graph.inputs, halves).readers
+        return [i for i, var in enumerate(graph.inputs[:-2]) if var in read and is_real(var)]
 
     def passed(self, first: Sequence[_Item]) -> list[_Item]:
         """Of the first wide values, those that stay residuals."""

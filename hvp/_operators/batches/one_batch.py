@@ -6,29 +6,27 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple, cast
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Sharding
 
+from hvp._compiler.executables import type_of
 from hvp._compiler.passes.stage.scales import Scaling
 from hvp._compiler.plan.linearization import Linearization, LinearPart, are_off_any_mesh
 from hvp._compiler.plan.shortcuts import Float16
 from hvp._compiler.plan.trial import MOST_TRIAL_ERROR, TRIAL_VECTORS, Verdict, run_trial
+from hvp._operators.batches import ranges
 from hvp._operators.blocks import for_each
-from hvp._operators.narrowed import MOST_ERROR, MOST_SHRINKING, is_in_range
+from hvp._operators.narrowed import MOST_ERROR
 from hvp._params.space import Space, Vector, zero_vector
 from hvp._runtime import processes, scheduler
-from hvp._runtime.caches import jit, light_jit
+from hvp._runtime.caches import jit
 from hvp._runtime.devices import tied_sharding, to_device
 from hvp._runtime.scheduler import Job
 from hvp._runtime.xla import Jitted, is_top_level
 
-_ENTRIES = 256  # that show a residual's size; reading all would take a kernel for each
-
 
 class Residuals(NamedTuple):
     arrays: list[jax.Array]
-    sizes: jax.Array | None = None  # of some entries of those in float16, if there are any
+    sizes: jax.Array | None = None  # of some entries before they became float16, if any did
 
 
 @jax.tree_util.register_dataclass
@@ -37,13 +35,13 @@ class Shortcut:
     """How batches of one shape are multiplied, if not in TF32 after a true linearization."""
 
     scales: jax.Array | None  # for float16
-    sizes: jax.Array | None  # the typical ones of the float16 residuals in the trial
+    usual: ranges.Usual | None  # for the residuals that become float16, from the trial
     error: jax.Array
     gain: jax.Array  # as in `Verdict`
     is_split: bool = field(metadata={"static": True})  # whether it linearizes in split precision
 
     def in_full_range(self) -> "Shortcut":
-        return replace(self, scales=None, sizes=None)
+        return replace(self, scales=None, usual=None)
 
 
 class OneOfMany:
@@ -82,11 +80,10 @@ class OneOfMany:
 
     def multiply(self, given: Vector, is_block: bool) -> Vector:
         product, sizes = self.unchecked(given, is_block), self.linearized().sizes
-        if sizes is None or self._shortcut is None or self._shortcut.sizes is None:
+        if sizes is None or self._shortcut is None or self._shortcut.usual is None:
             return product
-        is_sound = _is_sound(
-            is_block, given, product, self._shortcut.gain, sizes, self._shortcut.sizes
-        )
+        gain, usual = self._shortcut.gain, self._shortcut.usual
+        is_sound = ranges.is_sound(is_block, given, product, gain, sizes, usual)
         self._meanwhile()
         if processes.to_host(is_sound):
             return product
@@ -128,9 +125,9 @@ def stored(
     if shortcut is None or shortcut.scales is None:
         return Residuals(float32)
     with jax.debug_nans(False), jax.debug_infs(False):
-        one = to_device(np.float32(1))
-        arrays = _float16(linearization).narrowing.residuals(float32, shortcut.scales, one)
-        return Residuals(arrays, _sizes([x for x in arrays if x.dtype == np.float16]))
+        one, narrowing = to_device(np.float32(1)), _float16(linearization).narrowing
+        arrays = narrowing.residuals(float32, shortcut.scales, one)
+        return Residuals(arrays, ranges.sizes([float32[place] for place in narrowing.sources]))
 
 
 def try_shortcuts(
@@ -148,7 +145,9 @@ def try_shortcuts(
     if not (shortcuts.must_narrow or is_kept or room < 0):
         ways = [(half, True), *ways, (None, True)] if half else [(None, True)]
     if half and plan.device == "gpu" and are_off_any_mesh(inputs):
-        sizing = Job(cast(Jitted, _sizes), [_half_types(half, tied_sharding(inputs))])
+        wide, place = half.narrowing.convert.graph.inputs, tied_sharding(inputs)
+        types = [type_of(wide[number], place) for number in half.narrowing.sources]
+        sizing = Job(cast(Jitted, ranges.sizes), [types])
         scheduler.compile_ahead(linearization.shortcut_jobs(inputs), [sizing], on_a_gpu=True)
     for float16, is_split in ways:
         verdict = _trial(linearization, inputs, zero_vector(space), float16, is_split)
@@ -157,17 +156,8 @@ def try_shortcuts(
             scales = verdict.scales if float16 else None
             found = Shortcut(scales, None, verdict.error, verdict.gain, is_split)
             sizes = OneOfMany(linearization, inputs, shortcut=found).linearized().sizes
-            return found if sizes is None else replace(found, sizes=_typical(sizes))
+            return found if sizes is None else replace(found, usual=ranges.usual(sizes))
     return None
-
-
-def _half_types(half: Float16, place: Sharding | None) -> list[jax.ShapeDtypeStruct]:
-    kinds = (var.aval for var in half.narrowing.multiply.graph.inputs)
-    return [
-        jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place)
-        for x in kinds
-        if x.dtype == np.float16
-    ]
 
 
 def _trial(
@@ -211,44 +201,3 @@ def _multiply(how: _How, residuals: list[jax.Array], given: Vector) -> Vector:
 
 
 _in_one_program = jit(_multiply, static_argnums=0)
-
-
-@light_jit
-def _sizes(arrays: list[jax.Array]) -> jax.Array:
-    def some(x: jax.Array) -> jax.Array:
-        stride = max(x.size // _ENTRIES - 1, 1) | 1
-        found = jax.lax.slice(x.ravel(), [0], [min(x.size, _ENTRIES * stride)], [stride])
-        return jnp.pad(found, (0, missing)) if (missing := _ENTRIES - len(found)) else found
-
-    def of_all(arrays: list[jax.Array]) -> jax.Array:
-        joined = jax.lax.concatenate([jnp.zeros(0, np.float16), *map(some, arrays)], 0)
-        return jnp.abs(joined.astype(np.float32)).reshape(-1, _ENTRIES)
-
-    # XLA can follow these slices, and JAX's types cannot.
-    for mesh in {jax.typeof(x).sharding.mesh for x in arrays}:
-        if mesh.explicit_axes:
-            whole = jax.NamedSharding(mesh, jax.P())
-            return jax.sharding.auto_axes(of_all, out_sharding=whole)(arrays)
-    return of_all(arrays)
-
-
-@light_jit
-def _typical(sizes: jax.Array) -> jax.Array:
-    """The median of those that are not zero, or 0 for a residual that is sparse."""
-    counts = jnp.sum(sizes > 0, axis=1, dtype=np.int32)
-    middles = jnp.take_along_axis(jnp.sort(sizes), _ENTRIES - 1 - counts[:, None] // 2, axis=1)
-    return jnp.where(counts >= 8, middles[:, 0], 0)
-
-
-@functools.partial(light_jit, static_argnums=0)
-def _is_sound(
-    is_block: bool,
-    given: Vector,
-    product: Vector,
-    gain: jax.Array,
-    sizes: jax.Array,
-    usual: jax.Array,
-) -> jax.Array:
-    test = functools.partial(is_in_range, gain)
-    are_in_range = (jax.vmap(test) if is_block else test)(given, product)
-    return are_in_range.all() & (sizes.max(axis=1) * MOST_SHRINKING >= usual).all()
