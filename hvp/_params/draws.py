@@ -82,18 +82,6 @@ def piece(law: Law, space: Space, number: int, words: jax.Array, start: Any) -> 
     return law(bits).astype(space.dtype)
 
 
-def bits_of(words: jax.Array, number: int | jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """The array numbered `number` in a sequence of random bits, where there is no `Space`."""
-    pair = 2 * jnp.asarray(number).astype(np.uint32) + np.arange(2, dtype=np.uint32)
-    words = jax.lax.optimization_barrier(_hash(words, pair))  # or each entry would compute them
-    if math.prod(shape) >= _MOST_INDICES:
-        return jax.random.bits(_key(words), shape, np.uint32)
-    ranks = jnp.zeros(shape, np.uint32)
-    for axis, size in enumerate(shape):
-        ranks = ranks * np.uint32(size) + jax.lax.broadcasted_iota(np.uint32, shape, axis)
-    return _hash(words, ranks)
-
-
 def _key(words: Array) -> jax.Array:
     return jax.random.wrap_key_data(jnp.asarray(words), impl="threefry2x32")
 

@@ -64,6 +64,8 @@ def test_many_rows_take_one_sample_which_follows_the_key():
     same, again, other = map(as_float64, found)
     assert error(same, again) < 1e-6 < error(same, other)
     assert np.trace(same) == pytest.approx(trace_of_softmax_regression(w, x), rel=0.03)
+    # Version 0.1 gave this. With other samples, the runs that it preconditioned could not resume.
+    assert error((same @ np.arange(34))[:3], [-0.2566692, -0.1425795, -0.3183063]) < 1e-4
 
 
 def trace_of_softmax_regression(w, x):

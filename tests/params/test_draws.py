@@ -57,11 +57,3 @@ def test_pieces_hold_the_entries_of_the_flat_vector():
         jax.jit(lambda s=s: s.to_flat(draws.normal(s, SEED, 3)))() for s in (cut, whole)
     )
     np.testing.assert_array_equal(found, expected)
-
-
-def test_arrays_without_a_space_have_independent_entries():
-    words = draws.words_of(SEED, 0)
-    bits = jax.vmap(lambda number: draws.bits_of(words, number, (4, SIDE // 8, 2)))(np.arange(SIDE))
-    sample = np.asarray(draws.gaussian(bits)).reshape(SIDE, SIDE)
-    assert scipy.stats.kstest(sample.ravel(), "norm").pvalue > 0.01
-    assert np.linalg.norm(sample, 2) < 2.03 * np.sqrt(SIDE)

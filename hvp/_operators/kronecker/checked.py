@@ -19,7 +19,6 @@ from hvp._operators.kronecker.layers import Layer
 from hvp._operators.kronecker.network import Network
 from hvp._operators.kronecker.plan import Treatment
 from hvp._operators.kronecker.tasks import Bases, Checks, Given, Settings, Sums, Survey, Task
-from hvp._params import draws
 from hvp._params.space import Space, Vector, jit_on_mesh
 from hvp._runtime import processes
 from hvp._runtime.types import Array, PyTree
@@ -168,7 +167,7 @@ class CheckedSums(abc.ABC):
     def _run(
         self, call: Call, function: Callable[..., PyTree], given: PyTree, *fixed: Hashable
     ) -> Any:
-        """Runs a function on the network, `fixed`, the call's arrays, random words and `given`."""
+        """Runs a function on the network, `fixed`, the call's arrays, a key and `given`."""
         structure: Any
         leaves, structure = jax.tree.flatten((self._seed, np.int32(self._draws), given))
         placed = (x if isinstance(x, jax.Array) else jax.device_put(x) for x in leaves)
@@ -179,7 +178,8 @@ class CheckedSums(abc.ABC):
 
             def run(*arrays: jax.Array) -> list[jax.Array]:
                 seed, draw, given = structure.unflatten(arrays[count:])
-                found = function(network, *fixed, arrays[:count], draws.words_of(seed, draw), given)
+                key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), draw)
+                found = function(network, *fixed, arrays[:count], key, given)
                 structures.append(jax.tree.structure(found))
                 return jax.tree.leaves(found)
 

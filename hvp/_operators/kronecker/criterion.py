@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from hvp._operators.kronecker.examples import Examples
-from hvp._params import draws, vectors
+from hvp._params import vectors
 from hvp._params.space import Vector
 
 Method = Literal["blocks", "classes last", "classes second", "lanczos"]
@@ -42,17 +42,17 @@ class Probed(NamedTuple):
     """C at some outputs, with its product by a random vector."""
 
     outputs: Vector
-    words: jax.Array  # from which all draws come
+    key: jax.Array  # from which all draws come
     multiply: Multiply
     probe: Vector
     product: Vector
 
     @staticmethod
-    def of(criterion: Callable[[Vector], jax.Array], outputs: Vector, words: jax.Array) -> "Probed":
+    def of(criterion: Callable[[Vector], jax.Array], outputs: Vector, key: jax.Array) -> "Probed":
         # The Hessian is symmetric, and reverse mode takes a custom_vjp too.
         pull_back = jax.vjp(jax.grad(criterion), outputs)[1]
-        probe = _draw(draws.gaussian, words, 0, outputs)
-        return Probed(outputs, words, lambda x: pull_back(x)[0], probe, pull_back(probe)[0])
+        probe = _draw(jax.random.normal, jax.random.fold_in(key, 2**30), outputs)
+        return Probed(outputs, key, lambda x: pull_back(x)[0], probe, pull_back(probe)[0])
 
     def coupling(self, scales: Sequence[jax.Array]) -> jax.Array:
         """About 0 if C has no entry between two outputs whose scales differ."""
@@ -63,7 +63,7 @@ class Probed(NamedTuple):
 def root(
     method: Method, probed: Probed, examples: Examples, samples: int, is_entrywise: bool
 ) -> Root:
-    outputs, words, multiply, probe, product = probed
+    outputs, key, multiply, probe, product = probed
     if method == "blocks":
         return _of_blocks(probed, examples, is_entrywise)
     zero = jnp.zeros((), outputs[0].dtype)
@@ -82,16 +82,17 @@ def root(
             return tuple(map(_Softmax.root_times, fits, signs, more_signs))
 
     def column(number: jax.Array) -> Vector:
-        first, second = (_draw(draws.sign, words, 2 * number + i, outputs) for i in (1, 2))
+        keys = jax.random.split(jax.random.fold_in(key, number))
+        first, second = (_draw(jax.random.rademacher, each, outputs) for each in keys)
         return vectors.scale(samples**-0.5, times_root(first, second))
 
     return Root(samples, column, misfit, concavity)
 
 
-def _draw(law: draws.Law, words: jax.Array, number: int | jax.Array, like: Vector) -> Vector:
-    """Number 0 is the probe. `jax.random` would take as long on logits as a backward pass."""
-    bits = (draws.bits_of(words, number * len(like) + i, x.shape) for i, x in enumerate(like))
-    return tuple(law(each).astype(x.dtype) for each, x in zip(bits, like, strict=True))
+def _draw(law: Callable[..., jax.Array], key: jax.Array, like: Vector) -> Vector:
+    """A checkpoint that a `KFAC` preconditions resumes only with the same samples."""
+    pairs = zip(jax.random.split(key, len(like)), like, strict=True)
+    return tuple(law(each, x.shape, x.dtype) for each, x in pairs)
 
 
 def _distance(found: Vector, true: Vector) -> jax.Array:
@@ -106,7 +107,7 @@ def _concavity(eigenvalues: jax.Array) -> jax.Array:
 
 def _of_blocks(probed: Probed, examples: Examples, is_entrywise: bool) -> Root:
     """Exact, if C has one block for each example."""
-    outputs, words, multiply, probe, product = probed
+    outputs, key, multiply, probe, product = probed
     joined, apart = examples.joined, functools.partial(examples.apart, like=outputs)
     z = joined(probe)
     blocks = jax.lax.map(
@@ -123,7 +124,7 @@ def _of_blocks(probed: Probed, examples: Examples, is_entrywise: bool) -> Root:
 
     def column(number: jax.Array) -> Vector:
         # Wherever gradients of several examples are summed, the signs cancel their cross terms.
-        signs = _draw(draws.sign, words, number + 1, (z[:, :1],))[0]
+        signs = jax.random.rademacher(jax.random.fold_in(key, number), (len(z), 1), z.dtype)
         return apart(signs * columns[:, :, number])
 
     return Root(z.shape[1], column, misfit, _concavity(values))

@@ -90,7 +90,7 @@ class Network:
         return tuple(jnp.asarray(x).astype(self.dtype) for x in finder.outputs(graph, values))
 
     def pulled_back(
-        self, arrays: Arrays, words: jax.Array, sites: Sequence[int], segments: set[int]
+        self, arrays: Arrays, key: jax.Array, sites: Sequence[int], segments: set[int]
     ) -> tuple[criterion.Probed, Callable[[Vector], tuple[Slopes, Slopes]], dict[int, Record]]:
         """The curvature, the map to the sites' slopes and segments' gradients, and the records."""
         counted = self._call.counted
@@ -107,7 +107,7 @@ class Network:
         taps = {number: _zero_tap(self._sites[number]) for number in sites}
         leaves = {segment: arrays[counted[segment]] for segment in segments}
         outputs, pull_back, records = jax.vjp(forward, taps, leaves, has_aux=True)
-        return criterion.Probed.of(value, outputs, words), pull_back, records
+        return criterion.Probed.of(value, outputs, key), pull_back, records
 
     def slope_rows(self, number: int, slopes: Slopes, records: dict[int, Record]) -> jax.Array:
         """A site's slopes, or for entrywise ones their shares of the gradient, as `rows`."""

@@ -18,11 +18,11 @@ from hvp._runtime.types import PyTree
 
 
 def probe(
-    network: Network, arrays: Arrays, words: jax.Array, factors: list[list[jax.Array]]
+    network: Network, arrays: Arrays, key: jax.Array, factors: list[list[jax.Array]]
 ) -> tuple[jax.Array, Slopes]:
     """An `examples.Probe`."""
     sites = [rows.site for rows in network.survey.sites]
-    probed, pull_back, records = network.pulled_back(arrays, words, sites, set())
+    probed, pull_back, records = network.pulled_back(arrays, key, sites, set())
     one = jnp.ones((), network.dtype)
     scales = [functools.reduce(lambda a, b: jnp.tensordot(a, b, 0), x, one) for x in factors]
     slopes = pull_back(tuple(map(jnp.multiply, scales, probed.probe)))[0]
@@ -31,7 +31,7 @@ def probe(
 
 
 def batch_sums(
-    network: Network, task: Task, arrays: Arrays, words: jax.Array, given: Given
+    network: Network, task: Task, arrays: Arrays, key: jax.Array, given: Given
 ) -> tuple[Checks, Sums]:
     """The factors, or given bases the eigenvalues, and how well the task fits this batch."""
     held, owners, bases = task.layout.examples, dict(task.layout.owners), given.bases
@@ -43,7 +43,7 @@ def batch_sums(
     entrywise = [n for n in assignment.entrywise if owners.get(n) is not None]
     checked = [n for n, x in owners.items() if x is not None and held.count > 1]
     tapped, segments = [*factored, *entrywise], {view.segment for view in rough}
-    probed, pull_back, records = network.pulled_back(arrays, words, tapped, segments)
+    probed, pull_back, records = network.pulled_back(arrays, key, tapped, segments)
     root = criterion.root(task.method, probed, held, task.passes, network.settings.is_entrywise)
 
     def parted(site: int, rows: jax.Array) -> jax.Array:
