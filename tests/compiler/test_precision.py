@@ -125,6 +125,19 @@ def test_fast_gives_the_gradient_of_a_wide_head_in_float32():
     assert error(H @ v, exact_product(loss, params, v, x)) < 1.5e-3
 
 
+def test_fast_lets_a_wide_softmax_cancel_what_all_logits_share():
+    """GPT-2's logits move together by far more than they differ."""
+
+    def loss(w, x, table):
+        logits = x @ w @ table + 30 * (x @ w).sum(1, keepdims=True)
+        return -jnp.trace(jax.nn.log_softmax(logits))
+
+    w, v, args = np.eye(8, dtype=np.float32), normal(2, 64), (normal(1, 8, 8), normal(0, 8, 2**14))
+    H = hvp.Hessian(loss, w, *args, precision="fast")
+    assert H.plan.arithmetic == "scaled float16"
+    assert error(H @ v, exact_product(loss, w, v, *args)) < 1.5e-3
+
+
 @pytest.mark.parametrize("layout", ["trained head", "frozen head", "rows in a scan"])
 def test_fast_keeps_the_tail_of_a_wide_softmax(layout):
     # Two words are likely. The others are not, but they share a large feature, and so add up.

@@ -142,13 +142,13 @@ def _behind_wide_sums(equations: Sequence[Equation], tangents: set[Atom]) -> set
 
 
 def _normalized(equations: Sequence[Equation], tangents: set[Atom]) -> set[tuple[int, ...]]:
-    """The shapes of tangents whose rows are summed, as in a layer norm, unless they are very wide.
+    """The shapes of tangents whose rows are summed, as in a layer norm or a softmax.
 
     A normalization subtracts nearly equal terms, which magnifies the rounding of their factors.
     """
     sums = (x for x in equations if x.primitive.name == "reduce_sum" and x.outvars[0] in tangents)
     pairs = ((x.invars[0].aval.shape, tuple(x.params["axes"])) for x in sums)
-    return {shape for shape, axes in pairs if axes == (len(shape) - 1,) and shape[-1] < _VOCABULARY}
+    return {shape for shape, axes in pairs if axes == (len(shape) - 1,)}
 
 
 def _is_small_and_depthwise(matmul: Equation, tuned: Thresholds) -> bool:
