@@ -288,6 +288,27 @@ def test_an_activation_is_not_cut_in_two():
     assert int(count[1] or 1) == DEPTH - rolled(H) + 1
 
 
+NEEDING_A_CONSTANT = {
+    "sigmoid": lambda h, odd: 1 / (1.0 + odd + jnp.exp((-1.0 if odd else -200.0) * h)),
+    "complement": lambda h, odd: (
+        (1.0 + odd - jax.nn.sigmoid(jnp.sin(h) + (0.5 if odd else 18.0))) * (1.0 if odd else 6e6)
+    ),
+    "softplus": lambda h, odd: jnp.log(1.0 + odd + jnp.exp((1.0 if odd else 200.0) * h)) / 400,
+}
+
+
+@pytest.mark.parametrize("name", quick_and_system(["complement"], ["sigmoid", "softplus"]))
+def test_one_blocks_constant_does_not_cost_the_others_their_accurate_derivatives(name):
+    def block(p, i, h):
+        w = layer(p, i)
+        return h[-1] + NEEDING_A_CONSTANT[name](jnp.tanh(h[-1] @ w["w"]), i == 3) @ w["u"] / 8
+
+    loss, params = deep(block), parameters()
+    H, v = hvp.Hessian(loss, params, X, precision="highest"), random_like(params)
+    assert rolled(H)
+    assert error(H @ v, exact_product(loss, params, v, X)) < 1e-3
+
+
 def test_a_deep_transformer_is_no_larger_a_program_than_a_shallow_one():
     def size(layers):
         with standard_promotion():

@@ -1,7 +1,7 @@
 """Finding runs of equal blocks, such as the layers that a Python loop or a `ModuleList` wrote out.
 
-Equations are first compared without their wiring and their constants, which gives candidates
-cheaply. One counts only if every operand of every block then plays the same part.
+Equations are first compared without their wiring and their scales, which gives candidates cheaply.
+One counts only if every operand of every block then plays the same part.
 """
 
 import collections
@@ -82,7 +82,8 @@ def find_runs(graph: Graph, marked: set[Atom], fewest: float) -> list[Run]:
     if sum(is_matmul) < fewest:
         return []
     numbers: dict[Hashable, int] = {}
-    kinds = [numbers.setdefault(_kind(x, marked), len(numbers)) for x in graph.equations]
+    free = _with_free_constants(graph)
+    kinds = [numbers.setdefault(_kind(x, marked, x in free), len(numbers)) for x in graph.equations]
     runs, nonlinear = list[Run](), _nonlinear(graph, marked)
     for begin, end, period in sorted(_stretches(np.array(kinds), is_matmul, fewest), key=_merit):
         # Neighbouring stretches can overlap, as when both begin with the same normalization.
@@ -103,12 +104,35 @@ def _multiplies(equation: Equation) -> bool:
     return equation.primitive.name in MATMULS or any(x.contains(*MATMULS) for x in bodies(equation))
 
 
-def _kind(equation: Equation, marked: set[Atom]) -> Hashable:
+def _with_free_constants(graph: Graph) -> set[Equation]:
+    """The equations whose literals may differ between blocks: integers, scales and offsets.
+
+    Patterns cannot read a constant that has become an input. So those that they look for must be
+    equal, such as the 1 in a sigmoid and the count in a mean.
+    """
+    found, sums = set[Equation](), set[Atom]()
+    for equation in graph.equations:
+        name, operands = equation.primitive.name, equation.invars
+        reads_a_sum = not sums.isdisjoint(variables(operands))
+        if name == "reduce_sum" or (name in _REARRANGING and reads_a_sum):
+            sums.update(equation.outvars)
+        is_scale = name == "mul" or (name == "div" and not isinstance(operands[0], Literal))
+        is_offset = name in ("add", "sub") and not any(
+            isinstance(x, Literal) and np.all(x.val == 1) for x in operands
+        )
+        is_whole = not any(map(is_inexact, equation.outvars)) or name == "dynamic_slice"
+        if is_whole or is_offset or (is_scale and not reads_a_sum):
+            found.add(equation)
+    return found
+
+
+def _kind(equation: Equation, marked: set[Atom], has_free_constants: bool) -> Hashable:
     steps = [equation, *(step for body in bodies(equation) for step in body.walk())]
     rules = tuple(library_function(x) for x in steps if x.primitive.name in CUSTOM_CALLS)
     if equation.effects or not _KNOWN_RULES.issuperset(rules):
         return object()
-    return kind_of(equation, lambda constant: None), rules, tuple(among(equation.invars, marked))
+    read = (lambda constant: None) if has_free_constants else None
+    return kind_of(equation, read), rules, tuple(among(equation.invars, marked))
 
 
 def _stretches(
