@@ -2,7 +2,6 @@
 
 import functools
 import operator
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 
@@ -20,15 +19,14 @@ from hvp._results import plots
 from hvp._results.archive import FilePath
 from hvp._results.base import Result, Table, to_residual
 from hvp._results.status import Status, warn
-from hvp._runtime import notice, processes
 from hvp._runtime.caches import jit
 from hvp._runtime.types import Array, Key, PyTree, Scalar
-from hvp._solvers import data_spread
+from hvp._solvers import over_batches
 from hvp._solvers.block_passes import saving
 from hvp._solvers.block_passes.solver import BlockPasses, pays
 from hvp._solvers.certification import CertifiedRestart
 from hvp._solvers.core import arguments, derivatives, in_place
-from hvp._solvers.core.driver import require_same_in_all_processes, run
+from hvp._solvers.core.driver import run
 from hvp._solvers.core.watch import Watch, read_watch, sized_as_before
 from hvp._solvers.distinct_values import MOST_STEPS, DistinctValues
 from hvp._solvers.ritz import WHICH
@@ -176,8 +174,9 @@ def eigsh(
     The method is that of Wu and Simon, "Thick-restart Lanczos method for large symmetric eigenvalue
     problems" (2000). A pair has converged when ‖Av − λv‖ ≤ max(tol·|λ|, 1e-6·‖A‖), with true
     float32 products whatever the operator's `precision`. (For float64, or a function with an `eps`
-    of its own, `A.eps` takes the place of 1e-6.) Repeated eigenvalues come with their multiplicity.
-    `.values` can be differentiated, by dλ = vᵀ(dA)v.
+    of its own, `A.eps` takes the place of 1e-6.) Repeated eigenvalues come with their multiplicity,
+    though a value within 2·tol of one may take a copy's place. `.values` can be differentiated, by
+    dλ = vᵀ(dA)v.
 
     Over many batches it starts on a sample of them, and corrects that in a few passes over all the
     data, each with a block of vectors. The residuals are those of all the data.
@@ -253,14 +252,8 @@ def eigsh(
         def solve(A: Operator, inputs: Inputs, start: Vector | None) -> Eigenpairs:
             if by_batch.batch_count(A) is None:
                 return lanczos(A, inputs, start, watch)
-            # An error that is not known is NaN.
-            with jax.debug_nans(False), jax.debug_infs(False), notice.wanted(watch.bar is not None):
-                if in_blocks:
-                    found = _in_blocks(BlockPasses(A, wanted, which, inputs, watch), start, lanczos)
-                else:
-                    found = lanczos(A, inputs, start, watch)
-                with Watch(watch.bar).entered():
-                    return data_spread.completed(A, found, inputs.max_products)
+            passes = BlockPasses(A, wanted, which, inputs, watch) if in_blocks else None
+            return over_batches.solve(A, inputs, start, watch, lanczos, passes)
 
         outcome = derivatives.with_derivative(solve, _tangent, A, inputs, start)
     else:
@@ -295,20 +288,6 @@ def _lanczos(
     set_by_memory = ("capacity", "keeps_tail") if basis_size is None else ("keeps_tail",)
     solver = sized_as_before(solver, watch.saved_options(), *set_by_memory)
     return run(solver, A, inputs, start, watch)
-
-
-def _in_blocks(
-    passes: BlockPasses, start: Vector | None, lanczos: Callable[..., Eigenpairs]
-) -> Eigenpairs:
-    A, inputs, (bar, checkpoint) = passes.A, passes.inputs, passes.watch
-    require_same_in_all_processes(A, inputs, start)
-    found = passes.run(start)
-    if isinstance(found, Eigenpairs):
-        return found
-    rest = inputs._replace(max_products=np.array(inputs.max_products - found.products, np.int32))
-    outcome = lanczos(A, rest, found.start, Watch(bar, checkpoint and checkpoint.next_phase({})))
-    products = np.int32(processes.to_host(outcome.products) + found.products)
-    return outcome._replace(products=arguments.on_device(products, space_of(A)))
 
 
 def _default_tol(which: str) -> float:

@@ -1,5 +1,7 @@
 """A batch is linearized once for a block, kept if it fits, and multiplied cheaply where safe."""
 
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -150,6 +152,37 @@ def test_batches_of_which_only_some_rows_would_underflow(deliver, kind):
     H = hvp.Hessian.from_batches(loss, params, deliver(batches))
     assert H.plan.arithmetic == "scaled float16"
     assert error(H @ (v := normal(0, 64)), exact_product(loss, params, v, joined(batches))) < H.eps
+
+
+@DELIVERIES
+@pytest.mark.usefixtures("as_a_large_job")
+def test_eigenpairs_of_batches_that_nearly_cancel(deliver):
+    def signed(params, batch):
+        x, y, sign = batch
+        return jnp.mean(sign * (jnp.tanh(x @ params["first"]) @ params["second"] - y) ** 2)
+
+    ones, batches = np.ones((16, 1), np.float32), []
+    for i, (x, y) in enumerate(batches_of(4)):
+        batches += [(x, y, ones), (x + normal(50 + i, 16, 6) / 300, y, -ones)]
+    H = hvp.Hessian.from_batches(signed, PARAMS, deliver(batches))
+    assert H.plan.arithmetic == "scaled float16"
+    dense = dense_hessian(signed, PARAMS, joined(batches))
+
+    def is_right(top):
+        values, vectors = np.asarray(top.values), np.asarray(top.vectors)
+        residuals = np.linalg.norm(dense @ vectors - vectors * values[None], axis=0)
+        is_near = error(values, np.linalg.eigvalsh(dense)[:-3:-1]) < 1e-3
+        return is_near and np.all(residuals < 0.01 * values)
+
+    top = hvp.eigsh(H, 2)
+    assert top.ok
+    assert is_right(top)
+    assert deliver is not list or is_right(jax.jit(lambda H: hvp.eigsh(H, 2))(H))
+    with warnings.catch_warnings(action="ignore", category=hvp.ConvergenceWarning):
+        for budget in range(20, int(top.products), 3):
+            found = hvp.eigsh(H, 2, max_products=budget)
+            assert found.products <= budget
+            assert is_right(found) or not found.ok
 
 
 @pytest.mark.parametrize("size", [1e-2, 1e-3, 1e-4, 1e-5, 1e-6])
