@@ -65,6 +65,36 @@ def test_kernels_against_float64(case, emulated):
     assert error(H @ v, exact_product(loss, params, v)) < 1.5e-3
 
 
+def layers_with_their_own_masks_and_scales(weights, x):
+    gaps = jnp.arange(len(x))[:, None] - jnp.arange(len(x))[None]
+    masks = [(gaps >= 0) & (gaps < window) for window in (9, 200)]
+    x = x @ weights[0][0]
+    for i, (q, k, v) in enumerate(weights):
+        scores = (x @ q) @ (x @ k).T * (0.02 / (1 + i))
+        x = x + jax.nn.softmax(jnp.where(masks[i % 2], scores, -1e9)) @ (x @ v) / 4
+    return jnp.mean(x**2)
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("precision", ["mixed", "fast"])
+def test_kernels_in_equal_blocks_take_each_ones_mask_and_scale(precision, emulated, configure):
+    configure(platform="gpu", fewest_rolled_equations=0, least_queued_work=0)
+    weights = [tuple(normal(i, 3, 64, 64) / 8) for i in range(9)]
+    loss, x, v = layers_with_their_own_masks_and_scales, normal(9, 200, 64), random_like(weights)
+    H = hvp.Hessian(loss, weights, x, precision=precision)
+    assert {"9 equal blocks handled as one", "attention in fused kernels"} <= set(H.plan.rewrites)
+    assert error(H @ v, exact_product(loss, weights, v, x)) < 1.5e-3
+
+
+@pytest.mark.system
+def test_kernels_in_equal_blocks_lower_for_cuda(as_on_hopper, configure):
+    configure(checks_kernels=False, fewest_rolled_equations=0)
+    weights, x = [tuple(normal(i, 3, 64, 64)) for i in range(9)], normal(9, 200, 64)
+    loss = layers_with_their_own_masks_and_scales
+    traced = jax.jit(lambda w: hvp.Hessian(loss, w, x) @ w).trace(weights)
+    assert 0 < traced.lower(lowering_platforms=("cuda",)).as_text().count("@mosaic_gpu") < 9
+
+
 @pytest.mark.system
 def test_kernels_serve_single_products_blocks_and_any_magnitude(emulated):
     loss, params = problem(causal, queries=256, keys=256, size=64)
