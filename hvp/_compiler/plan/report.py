@@ -56,9 +56,12 @@ class Plan:
     def without_float16(self) -> "Plan":
         """Its `eps` stays, for the products that a solver already has."""
         return replace(
-            self.in_float16(-self.optional_bytes, self.eps),
+            self,
             precision="mixed",
             arithmetic="TF32",
+            residual_bytes=self.residual_bytes - self.optional_bytes,
+            peak_bytes=self.peak_bytes - self.optional_bytes,
+            spare_bytes=self.spare_bytes + self.optional_bytes,
             optional_bytes=0,
             notes=(*self.notes, "float16 was given up, since a solver needed its memory"),
         )

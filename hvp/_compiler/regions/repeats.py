@@ -85,13 +85,14 @@ def find_runs(graph: Graph, marked: set[Atom], fewest: float) -> list[Run]:
     free = _with_free_constants(graph)
     kinds = [numbers.setdefault(_kind(x, marked, x in free), len(numbers)) for x in graph.equations]
     runs, nonlinear = list[Run](), _nonlinear(graph, marked)
+    last_read = {var: i for i, x in enumerate(graph.equations) for var in variables(x.invars)}
     for begin, end, period in sorted(_stretches(np.array(kinds), is_matmul, fewest), key=_merit):
         # Neighbouring stretches can overlap, as when both begin with the same normalization.
         first = max([begin, *(run.stop for run in runs if run.places[0] <= begin)])
         stop = min([end, *(run.places[0] for run in runs if run.places[0] > begin)])
         if stop - first < fewest * period:
             continue
-        costs = _costs_of_cuts(graph, nonlinear, first)
+        costs = _costs_of_cuts(graph, range(first, first + 2 * period), last_read, nonlinear)
         options = (range(x, stop - period + 1, period) for x in range(first, first + period))
         places = min(options, key=lambda x: (costs[x.start + period], -len(x)))
         if len(places) >= fewest and (run := _wired(graph, places, marked)):
@@ -172,19 +173,20 @@ def _nonlinear(graph: Graph, marked: set[Atom]) -> set[Atom]:
     return found
 
 
-def _costs_of_cuts(graph: Graph, nonlinear: set[Atom], first: int) -> list[tuple[int, int]]:
-    """Before each equation, the nonlinear values and the bytes that a cut there would pass on.
+def _costs_of_cuts(
+    graph: Graph, places: range, last_read: dict[Atom, int], nonlinear: set[Atom]
+) -> dict[int, tuple[int, int]]:
+    """Before each of these equations, the nonlinear values and the bytes that a cut would pass on.
 
-    What is made before `first`, such as a slice of stacked weights, is passed on at any cut.
+    What is made before them all, such as a slice of stacked weights, is passed on at any cut.
     """
-    last_read = {var: i for i, x in enumerate(graph.equations) for var in variables(x.invars)}
-    changes = np.zeros((len(graph.equations) + 2, 2), np.int64)
-    for place, equation in enumerate(graph.equations[first:], first):
-        for var in filter(last_read.__contains__, equation.outvars):
+    changes = np.zeros((len(places) + 1, 2), np.int64)
+    for offset, place in enumerate(places):
+        for var in filter(last_read.__contains__, graph.equations[place].outvars):
             cost = var in nonlinear, bytes_of(var)
-            changes[place + 1] += cost
-            changes[last_read[var] + 1] -= cost
-    return list(map(tuple, changes.cumsum(0).tolist()))
+            changes[offset + 1] += cost
+            changes[min(last_read[var] + 1, places.stop) - places.start] -= cost
+    return dict(zip(places, map(tuple, changes.cumsum(0).tolist()), strict=False))
 
 
 def _wired(graph: Graph, places: range, marked: set[Atom]) -> Run | None:
