@@ -36,18 +36,10 @@ def kernel_head_size(size: int) -> int | None:
 def to_halves(primals: Arrays, tangents: Arrays) -> Halves:
     """From q, k and perhaps v, g and d. The cotangent d of the rows' sums stays in float32."""
     lead = primals[1].shape[:-2]
-    shared = (*(axis for axis, extent in enumerate(lead) if extent == 1), -2)
-
-    def longest_row(x: jax.Array) -> jax.Array:
-        """A bound that takes no square, which could underflow.
-
-        One from the largest entry alone is too loose for the outlying features of trained models.
-        """
-        norms = (f(jnp.abs(x), -1, keepdims=True) for f in (jnp.sum, jnp.max))
-        return functools.reduce(jnp.multiply, map(jnp.sqrt, norms)).max(shared, keepdims=True)
-
+    shared = (*(axis - len(lead) - 2 for axis, extent in enumerate(lead) if extent == 1), -2)
     values, dots = (dict(zip("qkvgd", x, strict=False)) for x in (primals, tangents))
-    sizes, speeds = ({name: longest_row(x) for name, x in xs.items()} for xs in (values, dots))
+    longest = iter(_longest_rows([*primals, *tangents], shared))
+    sizes, speeds = ({name: next(longest) for name in names} for names in (values, dots))
     pace = _pace(sizes, speeds) if tangents else jnp.ones_like(sizes["k"])
     sizes = {n: jnp.maximum(x, speeds.get(n, 0) / pace) for n, x in sizes.items()}
     sizes = {name: jnp.maximum(size, _TINY) for name, size in sizes.items()}
@@ -67,6 +59,21 @@ def to_halves(primals: Arrays, tangents: Arrays) -> Halves:
         if tangents:
             arrays[name + "t"] = _tiled(dots[name] / pace * (UNIT / sizes[name])).astype(np.float16)
     return Halves(arrays, sizes, pace)
+
+
+def _longest_rows(arrays: Arrays, axes: tuple[int, ...]) -> Arrays:
+    """Bounds that take no square, which could underflow.
+
+    One from the largest entry alone is too loose for the outlying features of trained models.
+    """
+    found: dict[int, jax.Array] = {}
+    for shape in dict.fromkeys(x.shape for x in arrays):
+        # A stack takes one kernel, and launching kernels limits deep models.
+        places = [place for place, x in enumerate(arrays) if x.shape == shape]
+        entries = jnp.abs(jnp.stack([arrays[place] for place in places]))
+        total, largest = (jnp.sqrt(f(entries, -1, keepdims=True)) for f in (jnp.sum, jnp.max))
+        found.update(zip(places, (total * largest).max(axes, keepdims=True), strict=True))
+    return [found[place] for place in range(len(arrays))]
 
 
 def _pace(sizes: dict[str, jax.Array], speeds: dict[str, jax.Array]) -> jax.Array:
