@@ -10,15 +10,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hvp._operators import interface
+from hvp._operators import by_batch, interface
 from hvp._operators.base import Operator
 from hvp._operators.interface import space_of
+from hvp._operators.measuring import measured_eps
 from hvp._operators.traits import Allowance, Diagonal
 from hvp._params import vectors
 from hvp._params.space import Space, Vector
 from hvp._results.status import Status
 from hvp._runtime.caches import jit
 from hvp._runtime.types import Array, Key
+from hvp._runtime.xla import is_top_level
 from hvp._solvers.core import arguments
 from hvp._solvers.core.solver import first_status
 
@@ -90,9 +92,13 @@ def for_probing(A: Operator, saved: dict[str, Any]) -> Operator:
 def inputs_for(
     A: Operator, sums: Sums, budget: int, rtol: Array, atol: Array, key: Key | None
 ) -> Inputs:
-    eps, noise = (np.array(x, A.dtype) for x in (arguments.least_noise(A), A.eps))
-    best = eps if sums.have_exact(A) else noise
-    return Inputs(rtol, atol, best, noise, np.array(budget, np.int32), arguments.seed(key))
+    best = noise = A.eps
+    if sums.have_exact(A):
+        best = arguments.least_noise(A)
+        if is_top_level():
+            noise = measured_eps(by_batch.sample_of(A, 2) if by_batch.batch_count(A) else A)
+    levels = np.array(best, A.dtype), np.array(noise, A.dtype)
+    return Inputs(rtol, atol, *levels, np.array(budget, np.int32), arguments.seed(key))
 
 
 def goals(inputs: Inputs, value: Vector, atol: Array) -> Vector:

@@ -10,15 +10,16 @@ import numpy as np
 from hvp._operators import interface
 from hvp._operators.products import Products
 from hvp._params import draws, vectors
-from hvp._params.space import Space, Vector, jit_on_mesh
+from hvp._params.space import Space, Vector, jit_on_mesh, zero_vector
 from hvp._runtime import processes
-from hvp._runtime.caches import jit
+from hvp._runtime.caches import jit, light_jit
 from hvp._runtime.xla import is_top_level, is_traced
 
 _SEED = (0x73796D6D, 0x9E3779B9)
 _PRODUCTS = 3
 GROSS_ASYMMETRY = 0.05  # above the noise of 16-bit arithmetic
 _AXES = 6
+ERROR_MARGIN = 2  # A few products find less than the largest error.
 
 
 def require_symmetric(A: Products) -> None:
@@ -67,6 +68,46 @@ def _arnoldi_step(
     following = vectors.unit(rest)
     along = functools.partial(vectors.dot, product)
     return following, (vectors.norm(product), along(earlier), along(following))
+
+
+def measured_eps(A: Products) -> float:
+    """`A.eps`, or more if a product is further than that from the true one. It is for outside jit.
+
+    It holds two vectors, if the matrix adds its products in place.
+    """
+    space, exact = interface.space_of(A), interface.exact(A)
+    if exact is None:
+        return A.eps
+    interface.foresee_true_products(A)
+    # NaN is left for a solver to report.
+    with jax.debug_nans(False), jax.debug_infs(False):
+        # One step of the power method leads to where the matrix is large.
+        vector = interface.add_product(A, _gaussian(space), zero_vector(space))
+        vector = _scaled(space, vector, 1 / (_length(vector) or 1))
+        product = interface.add_product(A, vector, zero_vector(space))
+        size = _length(product)
+        miss = interface.add_product(exact, _scaled(space, vector, -1), product)
+        error = _length(miss) / (size or 1)
+    return min(1.0, ERROR_MARGIN * error) if error > ERROR_MARGIN * A.eps else A.eps
+
+
+@jit_on_mesh
+def _gaussian(space: Space) -> Vector:
+    return space.constrain(draws.normal(space, jnp.array(_SEED, np.uint32), 0))
+
+
+def _length(vector: Vector) -> float:
+    return math.hypot(*processes.to_host([_norm((piece,)) for piece in vector]))
+
+
+def _scaled(space: Space, vector: Vector, factor: float) -> Vector:
+    """In the vector's own memory. Pieces of one shape share a program."""
+    everywhere = space.layout.sharding() if space.layout.is_concrete else None
+    by = jax.device_put(np.array(factor, space.dtype), everywhere)
+    return tuple(_times(piece, by) for piece in vector)
+
+
+_norm, _times = light_jit(vectors.norm), light_jit(lambda x, by: x * by, donate_argnums=0)
 
 
 def measure_noise(H: Products) -> float:

@@ -13,6 +13,7 @@ from hvp._compiler.plan.report import Plan
 from hvp._operators import interface
 from hvp._operators.base import Operator
 from hvp._operators.fields import Fields, default
+from hvp._operators.measuring import ERROR_MARGIN
 from hvp._operators.products import BuiltIn
 from hvp._operators.terms import OverBatches
 from hvp._operators.traits import Allowance, Diagonal, Traits
@@ -23,8 +24,6 @@ from hvp._results.checkpoints import Contents
 from hvp._runtime.caches import jit
 from hvp._runtime.noise import rounding_noise
 from hvp._runtime.types import PyTree, Scalar
-
-ERROR_MARGIN = 2  # a trial of a few products finds less than the largest error
 
 
 class Source(Fields, abc.ABC):
@@ -52,6 +51,9 @@ class Source(Fields, abc.ABC):
 
     def give_up_float16(self) -> None:
         """For good, and for all copies of this source."""
+
+    def foresee_true_products(self) -> None:
+        """A source may compile them while the cheap ones run."""
 
     @abc.abstractmethod
     def multiply(self, given: Vector, is_block: bool) -> Vector: ...
@@ -171,6 +173,7 @@ class Planned(BuiltIn, Operator):
             callbacks=plan.callbacks,
             hints=(source.non_finite_hint,),
             releases=(source.give_up_float16,),
+            preparations=(source.foresee_true_products,),
             has_own_rules=source.has_own_rules,
             may_overlap_kernels=plan.overlaps_kernels,
             is_own_program=plan.has_long_products,

@@ -53,6 +53,16 @@ def compile_ahead(jobs: Sequence[Job], later: Sequence[Job] = (), on_a_gpu: bool
             compiling.result()
 
 
+def compile_meanwhile(jobs: Sequence[Job]) -> None:
+    """Begin to compile the untimed ones. A call that comes too early waits for its program."""
+    beside = ThreadPoolExecutor(_MOST_THREADS, "hvp compiling")
+    with notice.compiling():
+        for job in jobs:
+            if not job.program.is_timed:
+                beside.submit(job.program.lower(*job.arguments).compile)
+    beside.shutdown(wait=False)
+
+
 def take_turn(program: Compilable) -> None:
     """Wait until this program may compile and run."""
     if program.is_timed:

@@ -12,6 +12,7 @@ import numpy as np
 from hvp._operators import by_batch, interface
 from hvp._operators.base import Operator
 from hvp._operators.interface import space_of
+from hvp._operators.measuring import measured_eps
 from hvp._params import packing, vectors
 from hvp._params.forms import ArrayForm
 from hvp._params.space import Space, Vector, jit_on_mesh
@@ -21,7 +22,8 @@ from hvp._results.base import Result, Table, to_residual
 from hvp._results.status import Status, warn
 from hvp._runtime.caches import jit
 from hvp._runtime.types import Array, Key, PyTree, Scalar
-from hvp._solvers import over_batches
+from hvp._runtime.xla import is_top_level
+from hvp._solvers import spot_check
 from hvp._solvers.block_passes import saving
 from hvp._solvers.block_passes.solver import BlockPasses, pays
 from hvp._solvers.certification import CertifiedRestart
@@ -250,10 +252,8 @@ def eigsh(
         lanczos = functools.partial(_lanczos, _fitted(A, wanted, which, basis_size), basis_size)
 
         def solve(A: Operator, inputs: Inputs, start: Vector | None) -> Eigenpairs:
-            if by_batch.batch_count(A) is None:
-                return lanczos(A, inputs, start, watch)
             passes = BlockPasses(A, wanted, which, inputs, watch) if in_blocks else None
-            return over_batches.solve(A, inputs, start, watch, lanczos, passes)
+            return spot_check.solve(A, inputs, start, watch, lanczos, passes)
 
         outcome = derivatives.with_derivative(solve, _tangent, A, inputs, start)
     else:
@@ -264,6 +264,10 @@ def eigsh(
             )
         A = arguments.symmetric_operator(A)
         interface.reserve(A, in_place.work_vectors(A), "eigsh", "choose fewer parameters by wrt")
+        if has_exact and bound is not None:
+            # There will be no eigenvectors to check, and under a trace nothing can be measured.
+            error = measured_eps(A) if is_top_level() else 1.0
+            inputs = inputs._replace(error=np.array(error, space.dtype))
         steps = max(wanted, min(max(usual, max_products or 0), MOST_STEPS))
         chain = DistinctValues(space, space.size, wanted, which, steps, has_exact)
         chain = sized_as_before(chain, watch.saved_options(), "capacity")

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import hvp
+from hvp._compiler.plan.linearization import LinearPart
 from hvp._compiler.plan.trial import Narrowing
 from hvp._compiler.plan.variants import Variants
 from hvp._operators import interface
@@ -117,6 +118,63 @@ def test_a_failed_trial_leaves_the_products_of_mixed():
     assert (H.plan.precision, H.plan.arithmetic, H.eps) == ("mixed", "TF32", 1e-3)
     assert "in a trial, float16 was" in H.plan.notes[-1]
     assert error(matrix_of(H), dense_hessian(wide, PARAMS, X, Y)) < MIXED
+
+
+def without_the_mean(params, x, y):
+    """A large mean in x takes the digits that the first matmul needs."""
+    hidden = x @ params["first"]
+    return jnp.mean((jnp.tanh(hidden - hidden.mean(0)[None]) @ params["second"] - y) ** 2)
+
+
+@pytest.fixture
+def with_tf32(monkeypatch):
+    """A CPU lacks it, so cheap products get residuals with its digits."""
+
+    def multiply(self, residuals, vector, is_exact):
+        rounded = [jax.lax.reduce_precision(x, 8, 10) for x in residuals]
+        return original(self, residuals if is_exact else rounded, vector, is_exact)
+
+    original = LinearPart.__call__
+    if jax.default_backend() != "gpu":
+        monkeypatch.setattr(LinearPart, "__call__", multiply)
+
+
+def assert_top_is_certified(H, dense):
+    top = hvp.eigsh(H, 3)
+    values, vectors = np.asarray(top.values), np.asarray(top.vectors)
+    assert top.ok
+    assert (np.linalg.norm(dense @ vectors - vectors * values[None], axis=0) < 0.01 * values).all()
+    np.testing.assert_allclose(values, np.linalg.eigvalsh(dense)[:-4:-1], rtol=1e-3)
+
+
+@pytest.mark.usefixtures("with_tf32")
+@pytest.mark.parametrize(("mean", "arithmetic"), [(30, "TF32"), (500, "float32")])
+def test_a_failed_trial_has_tf32_measured_too(mean, arithmetic):
+    arguments = without_the_mean, PARAMS, X + mean, Y
+    H, dense, v = hvp.Hessian(*arguments), dense_hessian(*arguments), normal(0, 72)
+    if jax.default_backend() != "gpu":  # which may take no TF32 for such small matmuls
+        assert H.plan.arithmetic == arithmetic
+    assert error(H @ v, dense @ v) < 1e-2
+    assert_top_is_certified(H, dense)
+
+
+@pytest.mark.usefixtures("with_tf32")
+def test_eigenpairs_hold_where_no_trial_saw_the_rounding():
+    arguments = without_the_mean, PARAMS, X + 500, Y
+    assert_top_is_certified(hvp.Hessian(*arguments, precision="mixed"), dense_hessian(*arguments))
+
+
+@pytest.mark.parametrize("deliver", [list, Counted])
+def test_eigenpairs_hold_where_batches_round_worse_than_the_trials(deliver, configure):
+    configure(least_work_in_a_batch=0, least_work_in_a_pass=0)
+    arithmetics = set()
+    for easy in range(3):
+        batches = [(normal(i, 32, 6) + 500 * (i != easy), Y) for i in range(3)]
+        H = hvp.Hessian.from_batches(lambda w, x: without_the_mean(w, *x), PARAMS, deliver(batches))
+        dense = np.mean([dense_hessian(without_the_mean, PARAMS, *x) for x in batches], axis=0)
+        arithmetics.add(H.plan.arithmetic)
+        assert_top_is_certified(H, dense)
+    assert "scaled float16" in arithmetics
 
 
 @pytest.fixture(params=[None, list, Counted], ids=["one batch", "list", "loader"])

@@ -32,6 +32,7 @@ class Rounded(hvp.Operator):
     dense: np.ndarray
     fixed_error: np.ndarray
     is_exact: bool = False
+    is_long: bool = False
     shape = (N, N)
 
     @property
@@ -46,21 +47,21 @@ class Rounded(hvp.Operator):
         return (rounded + self.fixed_error) @ v
 
     def _exact(self):
-        return Rounded(self.dense, self.fixed_error, True)
+        return Rounded(self.dense, self.fixed_error, True, self.is_long)
 
     def _for_compiling(self):
         return self  # or each change in CALLS would compile it again
 
     def _traits(self):
-        return Traits(error_bound=lambda: self.eps)
+        return Traits(error_bound=lambda: self.eps, is_own_program=self.is_long)
 
 
-def rounded(dense, fixed_error=0.0):
+def rounded(dense, fixed_error=0.0, is_long=False):
     error = matrix(np.linspace(-1, 1, N), seed=9) * np.float32(
         fixed_error * np.linalg.norm(dense, 2)
     )
     CALLS.clear()
-    return Rounded(dense, error)
+    return Rounded(dense, error, is_long=is_long)
 
 
 def true_products(result):
@@ -79,20 +80,33 @@ def assert_certified(dense, result, expected, tol):
     assert_orthonormal(result.vectors)
 
 
-def test_a_plain_top_takes_no_true_product_and_compiles_none(compilations):
+@pytest.mark.parametrize(
+    ("top", "is_long", "count"),
+    [((9, 7, 5), True, 1), ((90, 70, 5), True, 2), ((9, 7, 5), False, 3)],
+)
+def test_pairs_that_are_not_in_doubt_share_a_long_true_product(top, is_long, count):
+    dense = matrix(spectrum(*top))
+    result = hvp.eigsh(rounded(dense, is_long=is_long), 3)
+    assert_certified(dense, result, top, 1e-2)
+    assert true_products(result) == count
+    assert 0 <= len(CALLS) - int(result.products) <= is_long  # The host queues a long one ahead.
+
+
+@pytest.mark.parametrize("how", ["long", "short", "jit"])
+def test_rounding_far_beyond_eps_is_found_out(how):
     dense = matrix(spectrum(9, 7, 5))
-    result = hvp.eigsh(rounded(dense), 3)
-    assert_certified(dense, result, [9, 7, 5], 1e-2)
-    assert true_products(result) == 0
-    assert not any("exact" in name for name in compilations)
+    A, wrap = rounded(dense, 0.2, is_long=how == "long"), jax.jit if how == "jit" else lambda f: f
+    assert_certified(dense, wrap(lambda A: hvp.eigsh(A, 3))(A), [9, 7, 5], 1e-2)
+    found = wrap(lambda A: hvp.eigsh(A, 3, vectors=False))(A)
+    assert found.ok
+    assert (np.abs(host(found.values) - [9, 7, 5]) <= host(found.residuals)).all()
 
 
-def test_only_the_pairs_in_doubt_are_audited():
-    dense = matrix(spectrum(90, 70, 5))
-    result = hvp.eigsh(rounded(dense), 3)
-    assert_certified(dense, result, [90, 70, 5], 1e-2)
-    assert true_products(result) == 1
-    assert len(CALLS) == result.products
+def test_a_trace_measures_the_rounding():
+    dense = matrix(np.r_[9, 7, 5, np.full(N - 3, 0.1)])
+    found = hvp.trace(Rounded(dense, 0.05 * np.eye(N, dtype=np.float32)))
+    assert found.ok
+    assert abs(found.value - np.trace(dense)) < 4 * found.stderr
 
 
 @pytest.mark.parametrize("tol", [1e-3, 1e-4, 1e-5])
@@ -187,7 +201,7 @@ def test_negative_curvature_is_reported_only_if_it_is_true():
 def test_a_trace_finer_than_the_noise():
     dense = matrix(np.r_[9, 7, 5, np.zeros(N - 3)])
     rough = hvp.trace(rounded(dense), rtol=1e-2)
-    assert true_products(rough) == 0
+    assert true_products(rough) == 1  # which measures the rounding
     fine = hvp.trace(rounded(dense), rtol=1e-5)
     assert fine.ok
     assert fine.stderr <= 21e-5

@@ -41,13 +41,14 @@ class ExactPart:
     block_size: int
     graph: Graph = field(compare=False)
     target: Target = field(compare=False)
+    is_timed: bool
 
     @functools.cached_property
     def program(self) -> Program:
         context = Context(self.target, "highest", "recompute", is_ordered=True)
         is_ordered = self.snapshot is not None and not has_blocks(self.graph)
         passes = pipeline.PRODUCT + (pipeline.ORDER if is_ordered else ())
-        return Program(self.graph, context, passes)
+        return Program(self.graph, context, passes, is_timed=self.is_timed)
 
     def read(self, residuals: Sequence[jax.Array]) -> Sequence[jax.Array]:
         return residuals if self.snapshot is None else [residuals[i] for i in self.snapshot]
@@ -65,6 +66,11 @@ class LinearPart:
         arrays = *residuals, *vector
         is_guarded = self.is_half and not is_top_level()
         return tuple((_undifferentiable(self.program) if is_guarded else self.program)(*arrays))
+
+    def foresee_exact(self, residuals: Sequence[jax.Array]) -> None:
+        if self.exact is not None and not self.exact.is_timed and are_off_any_mesh(residuals):
+            read = self.exact.read(residuals)
+            scheduler.compile_meanwhile(self.exact.program.jobs(read, tied_sharding(residuals)))
 
     def add_to(
         self, total: Vector, residuals: Sequence[jax.Array], vector: Vector, is_exact: bool

@@ -150,6 +150,7 @@ class _Planner:
                 min(plan.block_size, room // candidate.per_exact_vector),
                 whole or candidate.each,
                 self._call.target,
+                is_timed,
             )
         if split.trial is not None:
             narrowing = Narrowing(trial[0], trial[1], each, split.last.shared, split.trial[1])
