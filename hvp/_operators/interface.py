@@ -56,11 +56,6 @@ def exact(A: Matrix) -> Matrix | None:
     return found if found.eps < A.eps else None
 
 
-def foresee_true_products(A: Products) -> None:
-    for prepare in A._traits().preparations:
-        prepare()
-
-
 def stored_noise(A: Products) -> float:
     """Of the products in a checkpoint. Those of a 16-bit model were cheap ones in version 0.1."""
     return max([A.eps, *(plan.eps for plan in A._traits().plans if WIDENED in plan.rewrites)])

@@ -78,7 +78,6 @@ def measured_eps(A: Products) -> float:
     space, exact = interface.space_of(A), interface.exact(A)
     if exact is None:
         return A.eps
-    interface.foresee_true_products(A)
     # NaN is left for a solver to report.
     with jax.debug_nans(False), jax.debug_infs(False):
         # One step of the power method leads to where the matrix is large.

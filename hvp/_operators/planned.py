@@ -52,9 +52,6 @@ class Source(Fields, abc.ABC):
     def give_up_float16(self) -> None:
         """For good, and for all copies of this source."""
 
-    def foresee_true_products(self) -> None:
-        """A source may compile them while the cheap ones run."""
-
     @abc.abstractmethod
     def multiply(self, given: Vector, is_block: bool) -> Vector: ...
 
@@ -173,7 +170,6 @@ class Planned(BuiltIn, Operator):
             callbacks=plan.callbacks,
             hints=(source.non_finite_hint,),
             releases=(source.give_up_float16,),
-            preparations=(source.foresee_true_products,),
             has_own_rules=source.has_own_rules,
             may_overlap_kernels=plan.overlaps_kernels,
             is_own_program=plan.has_long_products,

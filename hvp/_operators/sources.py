@@ -225,10 +225,6 @@ class OneBatch(Compiled):
             plan = replace(plan, eps=_accepted_eps(eps / ERROR_MARGIN))
         self.plan = replace(plan, notes=(*plan.notes, note))
 
-    def foresee_true_products(self) -> None:
-        if self.plan.has_long_products and not self._narrowing:  # whose trial has compiled them
-            self._linear_part.foresee_exact(self._residuals)
-
     def give_up_float16(self) -> None:
         if self._narrowed:
             self._narrowed.clear()

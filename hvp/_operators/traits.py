@@ -49,7 +49,6 @@ class Traits(NamedTuple):
     callbacks: tuple[str, ...] = ()  # the kinds of host callback that a product makes
     hints: tuple[Callable[[], str], ...] = ()  # Each may say where NaN comes from, outside jit.
     releases: tuple[Callable[[], None], ...] = ()  # They free the plans' `optional_bytes`.
-    preparations: tuple[Callable[[], None], ...] = ()  # They begin to compile true products.
     has_own_rules: bool = False  # A derivative rule of the user's may cost it its symmetry.
     may_cancel: bool = False  # It is a sum, whose terms and their errors can be far larger than it.
     may_overlap_kernels: bool = False  # The memory plans allow for that.
@@ -77,7 +76,6 @@ class Traits(NamedTuple):
             callbacks=next((x.callbacks for x in operands if x.callbacks), ()),
             hints=tuple(hint for x in operands for hint in x.hints),
             releases=tuple(release for x in operands for release in x.releases),
-            preparations=tuple(prepare for x in operands for prepare in x.preparations),
             has_own_rules=any(x.has_own_rules for x in operands),
             may_cancel=any(x.may_cancel for x in operands),
             may_overlap_kernels=bool(operands) and all(x.may_overlap_kernels for x in operands),

@@ -30,8 +30,17 @@ class Job(NamedTuple):
     arguments: Sequence[Any]  # An array may be given by its type.
 
 
-def compile_ahead(jobs: Sequence[Job], later: Sequence[Job] = (), on_a_gpu: bool = False) -> None:
-    """Compile side by side for calls that are to come. `later` may still be going on at the end."""
+def compile_ahead(
+    jobs: Sequence[Job],
+    later: Sequence[Job] = (),
+    on_a_gpu: bool = False,
+    unhurried: Callable[[], Sequence[Job]] = list,
+) -> None:
+    """Compile side by side for calls that are to come. `later` may still be going on at the end.
+
+    The `unhurried` ones are untimed. They are traced while the others compile, and only their own
+    calls wait for them.
+    """
     beside, in_turn = (ThreadPoolExecutor(n, "hvp compiling") for n in (_MOST_THREADS, 1))
 
     def started(job: Job) -> futures.Future[object]:
@@ -43,6 +52,8 @@ def compile_ahead(jobs: Sequence[Job], later: Sequence[Job] = (), on_a_gpu: bool
     with notice.compiling():
         try:
             running = list(map(started, (*later, *jobs)))
+            for job in unhurried():
+                started(job)
         finally:
             beside.shutdown(wait=False)
             in_turn.shutdown(wait=False)
@@ -51,16 +62,6 @@ def compile_ahead(jobs: Sequence[Job], later: Sequence[Job] = (), on_a_gpu: bool
             running = running[len(later) :]
         for compiling in running:
             compiling.result()
-
-
-def compile_meanwhile(jobs: Sequence[Job]) -> None:
-    """Begin to compile the untimed ones. A call that comes too early waits for its program."""
-    beside = ThreadPoolExecutor(_MOST_THREADS, "hvp compiling")
-    with notice.compiling():
-        for job in jobs:
-            if not job.program.is_timed:
-                beside.submit(job.program.lower(*job.arguments).compile)
-    beside.shutdown(wait=False)
 
 
 def take_turn(program: Compilable) -> None:

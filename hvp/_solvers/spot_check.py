@@ -48,7 +48,6 @@ def solve(
         if not (exact and is_dear and is_top_level()):
             found = _first_look(A, distrusting, start, watch, lanczos, passes)
         else:
-            interface.foresee_true_products(A)
             found = _first_look(A, inputs, start, watch, lanczos, passes)
             with Watch(watch.bar).entered():
                 found, holds = _checked(exact, inputs, found)

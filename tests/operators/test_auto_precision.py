@@ -1,6 +1,7 @@
 """By default, a large job on one batch multiplies in float16 wherever that is as good as TF32."""
 
 import functools
+import threading
 import warnings
 
 import jax
@@ -9,7 +10,8 @@ import numpy as np
 import pytest
 
 import hvp
-from hvp._compiler.plan.linearization import LinearPart
+from hvp._compiler.plan import planner
+from hvp._compiler.plan.linearization import ExactPart, LinearPart
 from hvp._compiler.plan.trial import Narrowing
 from hvp._compiler.plan.variants import Variants
 from hvp._operators import interface
@@ -79,6 +81,23 @@ def test_the_trial_compiles_nothing_in_turn(is_committed, compilations, monkeypa
     params = jax.device_put(PARAMS, jax.devices()[0] if is_committed else None)
     assert hvp.Hessian(loss, params, X[:17], Y[:17]).plan.arithmetic == "scaled float16"
     assert not late
+
+
+def test_the_true_product_compiles_beside_the_others(compilations, monkeypatch):
+    def untimed(*fields):
+        """As on a GPU."""
+        return ExactPart(*fields[:-1], is_timed=False)
+
+    monkeypatch.setattr(planner, "ExactPart", untimed)
+    H, v = hvp.Hessian(loss, PARAMS, X[:19], Y[:19], precision="mixed"), normal(0, 72)
+    for thread in threading.enumerate():
+        if thread.name.startswith("hvp compiling"):
+            thread.join()
+    vector = (jax.device_put(v),)
+    compilations.clear()
+    (product,) = interface.apply(interface.exact(H), vector)
+    assert not compilations
+    assert error(product, exact_product(loss, PARAMS, v, X[:19], Y[:19])) < 1e-5
 
 
 def test_true_products_are_true_where_float16_does_not_reach():

@@ -67,11 +67,6 @@ class LinearPart:
         is_guarded = self.is_half and not is_top_level()
         return tuple((_undifferentiable(self.program) if is_guarded else self.program)(*arrays))
 
-    def foresee_exact(self, residuals: Sequence[jax.Array]) -> None:
-        if self.exact is not None and not self.exact.is_timed and are_off_any_mesh(residuals):
-            read = self.exact.read(residuals)
-            scheduler.compile_meanwhile(self.exact.program.jobs(read, tied_sharding(residuals)))
-
     def add_to(
         self, total: Vector, residuals: Sequence[jax.Array], vector: Vector, is_exact: bool
     ) -> Vector:
@@ -156,7 +151,8 @@ class Linearization:
             return (run if self.narrowing is None else _undifferentiable(run))(inputs)
         # The product takes longest, and a solver can compile its own steps in the meantime.
         if any(jobs := self.jobs(inputs)):
-            scheduler.compile_ahead(*jobs, on_a_gpu=self.plan.device == "gpu")
+            unhurried = functools.partial(self._exact_jobs, inputs)
+            scheduler.compile_ahead(*jobs, on_a_gpu=self.plan.device == "gpu", unhurried=unhurried)
         if self.narrowing is not None and not are_off_any_mesh(inputs):
             return _in_one_program(self, inputs, pieces)  # so that XLA shards the trial's vectors
         return self._run(inputs, pieces)
@@ -187,6 +183,13 @@ class Linearization:
         if self.shortcuts and self.shortcuts.are_foreseen:
             later += self.shortcut_jobs(inputs)
         return once, later
+
+    def _exact_jobs(self, inputs: Sequence[jax.Array]) -> list[Job]:
+        """Most solvers check their results by a true product. A trial on one batch has its own."""
+        exact = self.each.exact
+        if not exact or exact.is_timed or exact.snapshot is not None or self.optional_narrowing:
+            return []
+        return exact.program.jobs([inputs[i] for i in self.read], tied_sharding(inputs))
 
     def shortcut_jobs(self, inputs: Sequence[jax.Array]) -> list[Job]:
         """What to compile for the first trial over batches, if nothing has asked for it yet."""
