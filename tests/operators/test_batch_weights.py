@@ -142,7 +142,7 @@ def weighted(loss, batches, weights):
         (lambda t: t.sum() / (len(t) * (t.shape[1] - 1)), [(2, 6), (3, 2)], [10, 3]),
         (lambda t: t.mean(1).mean(), [(2, 6), (3, 4)], [2, 3]),
         (lambda t: t.sum() / len(t), [(4, 1), (3, 5)], [4, 3]),
-        (lambda t: t.sum() / 2, [(3, 2), (5, 2)], [3, 5]),
+        (lambda t: t.sum() / 2, [(3, 3), (5, 3)], [3, 5]),
         (lambda t: jnp.sqrt(jnp.mean(t**2)), [(3, 2), (5, 4)], [3, 5]),
     ],
     ids=["tokens", "shifted", "sequences", "one token", "no count", "root"],
@@ -151,6 +151,52 @@ def test_batches_of_several_lengths(spelling, shapes, weights):
     loss, batches = lambda w, batch: spelling(tokens(w, batch)), ragged(*shapes)
     H = hvp.Hessian.from_batches(loss, W, batches)
     assert error(H @ V, weighted(loss, batches, weights)) < 1e-5
+
+
+def in_a_loop(reduce):
+    return lambda t: lax.map(reduce, t.T).mean()
+
+
+TIME_FIRST = [(3, 5), (16, 5), (4, 5), (5, 2)]
+AXES = {
+    "by sequences": (lambda t: t.sum() / t.shape[1], TIME_FIRST, [5, 5, 5, 2]),
+    "halved": (lambda t: t.sum() / (2 * t.shape[1]), TIME_FIRST[:3], [1, 1, 1]),
+    "sums over time": (lambda t: t.sum(0).mean(), TIME_FIRST, [5, 5, 5, 2]),
+    "last step": (lambda t: t[-1].mean(), [(4, 2), (8, 2)], [1, 1]),
+    "one sequence": (lambda t: t.sum() / t.shape[1], [(3, 1), (4, 1)], [1, 1]),
+    "seeds": (lambda t: t[:8].mean(), [(10, 3), (40, 3), (12, 3)], [1, 1, 1]),
+    "seeds summed": (lambda t: t[:8].sum() / 8, [(10, 3), (40, 3), (12, 3)], [1, 1, 1]),
+    # In the others the examples do come first, though the last mean is not over them.
+    "mean in a loop": (in_a_loop(jnp.mean), [(4, 3), (1, 3), (2, 3)], [4, 1, 2]),
+    "sum in a loop": (in_a_loop(lambda x: x.sum() / len(x)), [(4, 3), (3, 3)], [4, 3]),
+    "some columns": (lambda t: (t.sum(0) * (1 / len(t)))[:3].mean(), [(3, 4), (7, 4)], [3, 7]),
+}
+
+
+@pytest.mark.parametrize("deliver", [list, Loader])
+@pytest.mark.parametrize("name", AXES)
+@pytest.mark.filterwarnings("error:The batches are weighted")
+def test_the_examples_may_lie_along_any_axis(name, deliver):
+    spelling, shapes, weights = AXES[name]
+    loss, batches = lambda w, batch: spelling(tokens(w, batch)), ragged(*shapes)
+    H = hvp.Hessian.from_batches(loss, W, deliver(batches))
+    assert error(H @ V, weighted(loss, batches, weights)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        lambda t: t.sum() / 2,
+        lambda t: jnp.mean(t, 0, where=t > -2).mean(),
+        in_a_loop(lambda x: jnp.mean(x, where=x > -2)),
+    ],
+    ids=["half", "count for each column", "count in a loop"],
+)
+def test_a_constant_that_may_count_the_examples_is_pointed_out(spelling):
+    loss, batches = lambda w, batch: spelling(tokens(w, batch)), ragged((3, 2), (5, 2))
+    with pytest.warns(RuntimeWarning, match="along another axis. Pass weight="):
+        H = hvp.Hessian.from_batches(loss, W, batches)
+    assert error(H @ V, weighted(loss, batches, [3, 5])) < 1e-5
 
 
 @pytest.mark.parametrize("kind", [int, float, np.array])

@@ -53,6 +53,7 @@ SPELLINGS = {
     "loop": lambda z, y: torch.stack(
         [each(a[None], b[None]).sum() for a, b in zip(z, y, strict=True)]
     ).mean(),
+    "some columns": lambda z, y: F.cross_entropy(z[:, 0], y[:, 0]) + z.mean(0)[:2].mean(),
 }
 
 
@@ -87,7 +88,7 @@ def check_a_split(name, seed, method, shuffles):
     for _ in range(2):
         torch.testing.assert_close(H @ v, exact(loss, model, x, y, v), rtol=1e-4, atol=1e-5)
     assert ("leading size" in str(H.plan)) == (
-        name in ("by example", "selected by example", "loop", "count undone")
+        name in ("by example", "selected by example", "loop", "count undone", "some columns")
     )
 
 
@@ -102,6 +103,38 @@ def test_a_split_does_not_matter_to_pytorchs_own_products(name, seed, shuffles):
 )
 def test_a_split_does_not_matter_to_a_translation(name, shuffles):
     check_a_split(name, 0, "autodiff", shuffles)
+
+
+TIME_FIRST = [(3, 5), (16, 5), (4, 5)]
+AXES = {
+    "by sequences": (lambda z: z.square().sum() / z.shape[1], [*TIME_FIRST, (4, 2)], [5, 5, 5, 2]),
+    "flat": (
+        lambda z: F.mse_loss(z.flatten(), 0 * z.flatten(), reduction="sum") / 5,
+        TIME_FIRST,
+        1,
+    ),
+    "sums over time": (lambda z: z.square().sum(0).mean(), TIME_FIRST, 1),
+    "last step": (lambda z: z[-1].square().mean(), TIME_FIRST, 1),
+    "seeds": (lambda z: z[:8].square().sum() / 8, [(10,), (40,), (12,)], 1),
+    "examples first": (lambda z: z.square().mean(0)[:2].mean(), [(4,), (1,), (3,)], [4, 1, 3]),
+}
+
+
+@pytest.mark.parametrize("is_loader", [False, True])
+@pytest.mark.parametrize("name", AXES)
+@pytest.mark.filterwarnings("error:The batches are weighted")
+def test_the_examples_may_lie_along_any_axis(name, is_loader):
+    (spelling, shapes, weights), (model, _, _, v) = AXES[name], drawn(0, has_empty=False)
+    listed = [(torch.randn(*shape, 2),) for shape in shapes]
+    batches = torch.utils.data.DataLoader(listed, None) if is_loader else listed
+
+    def loss(model, batch):
+        return spelling(model(batch[0]))
+
+    H = hvp.Hessian.from_batches(loss, model, batches, method="pytorch", precision="highest")
+    products = [exact(loss, model, x, None, v) for (x,) in listed]
+    expected = np.average(products, axis=0, weights=np.broadcast_to(weights, len(listed)))
+    np.testing.assert_allclose(H @ v, expected, rtol=1e-4, atol=1e-5)
 
 
 def test_a_criterions_count_weights_gauss_newton():

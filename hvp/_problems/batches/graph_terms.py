@@ -78,7 +78,7 @@ class _Opener(Interpreter):
 
 class _GraphTail:
     def __init__(self, graph: Graph, params: Sequence[Atom], batch: Sequence[Atom]) -> None:
-        self._producers, self._batch = graph.producers(), set(batch)
+        self._graph, self._producers, self._batch = graph, graph.producers(), set(batch)
         self._of_batch, self._moving = downstream(graph, batch), set(params)
         for equation in graph.equations:
             if equation.primitive.name != "stop_gradient":
@@ -102,6 +102,13 @@ class _GraphTail:
         if isinstance(node, float):
             return node
         return float(node.val.real) if isinstance(node, Literal) else None
+
+    def scales(self, graph: Graph | None = None) -> Iterator[float]:
+        for equation in (graph or self._graph).equations:
+            if equation.primitive.name in ("div", "mul", "convert_element_type"):
+                yield from (self.number(x) or 0 for x in equation.invars if not self.has_axes(x))
+            for body in bodies(equation):
+                yield from self.scales(body)
 
     def step(self, node: Atom) -> Step:
         if self.number(node) is not None:

@@ -4,6 +4,7 @@ The walk goes back from the loss for as long as its steps are linear in the para
 knows no framework: a `Tail` describes the steps of a JAX graph, or of a PyTorch recording.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -47,18 +48,23 @@ class Tail(Protocol):
     def number(self, node: Node) -> float | None:
         """Its value, if that is written into the computation."""
 
+    def scales(self) -> Iterator[float]:
+        """The written numbers that anything is divided or multiplied by, also in a mean."""
+
 
 class Event(NamedTuple):
     """A "count" divides by a sum over the batch, which is `value` times its node.
 
-    "given" divides by a scalar in the batch, and "undo" multiplies by a count.
+    "given" divides by a scalar in the batch, and "undo" multiplies by a count. A loop, or another
+    divisor from the batch, is "unread". A term may end with the "scales" of the whole loss.
     """
 
-    kind: Literal["sum", "divisor", "factor", "count", "given", "undo"]
+    kind: Literal["sum", "divisor", "factor", "count", "given", "undo", "unread", "scales"]
     value: float = 1.0
     node: Node = None
     is_of_a_row: bool = False  # as in a Python loop over the examples
     rows: int | None = None
+    scales: tuple[float, ...] = ()
 
 
 Term = tuple[Event, ...]
@@ -72,6 +78,9 @@ def mean_of(count: int) -> list[Term]:
 def terms_of(tail: Tail, loss: Node) -> list[Term]:
     """The parts that depend on both the parameters and the batch."""
     terms = _walk(tail, loss)
+    if not all(map(_has_count, terms)):
+        scales = tuple(sorted(x for x in tail.scales() if 0 < x < math.inf))
+        terms = [(*term, Event("scales", scales=scales)) for term in terms]
     if any(map(_has_count, terms)):
         return terms
     # Means may also reach the loss in ways that the walk cannot follow, as through a buffer.
@@ -112,9 +121,10 @@ def _before(tail: Tail, node: Node) -> tuple[list[Node], list[Event]]:
         is_few = len(parts) == 1 or all(_is_scalar(tail, x) for x in parts)
         return parts if is_few else [], []
     if kind == "div" and not tail.moves(operands[1]):
-        return parts, list(_divisors(tail, operands[1]))
+        unread = [Event("unread")] * tail.is_of_batch(operands[1])
+        return parts, list(_divisors(tail, operands[1])) or unread
     if kind not in ("mul", "sum", "mean"):
-        return [], []
+        return [], [Event("unread")] * (kind == "loop")
     events = [event for x in operands if not tail.moves(x) for event in _factors(tail, x)]
     if kind != "mul":
         events += [Event("sum", ratio, rows=rows), Event("divisor", ratio)][: 1 + (kind == "mean")]

@@ -22,6 +22,15 @@ from hvp._runtime.frames import caller_level
 _MOST_REMEMBERED = 64  # batches of different sizes, by which a term's numbers are understood
 _RTOL = 1e-3  # A count may have been summed in low precision.
 _FIX = "Pass weight=, a function from a batch to its count."
+_OBSCURE = (
+    "The loss divides a sum by a Python number that depends on the batch's values, such as a "
+    "len(). Nothing shows that this counts the sum's terms, so the batches are weighted by their "
+    "leading size. If it does, divide by mask.sum(), or pass weight=."
+)
+_CONSTANT = (
+    "The batches are weighted by their leading size, but the loss divides by a number that is the "
+    f"same in all of them, and may count examples along another axis. {_FIX}"
+)
 
 
 class Reading(NamedTuple):
@@ -46,6 +55,9 @@ class _Numbers(NamedTuple):
     size: float = 0
     is_from_values: bool = False
     is_obscure: bool = False
+    length: float = 1  # the number of entries that are summed
+    has_unread: bool = False
+    scales: tuple[float, ...] = ()  # of the whole loss
 
 
 @dataclass
@@ -144,27 +156,35 @@ class Weigher:
             return sizes  # This is a mean over examples, whatever each of them is a mean of.
         if not is_mean and any(row.is_obscure for row in rows):
             if not all(_is_close(x * sizes[0], y * counts[0]) for x, y in zip(counts, sizes)):  # noqa: B905
-                self._warn()
+                self._warn(_OBSCURE)
             return sizes
-        # A constant, such as the 2 of a squared error, is no count.
-        follows_batch = (
-            len(set(counts)) > 1
-            or all(row.is_from_values for row in rows)
-            or all(x % y == 0 or math.isnan(y) for x, y in zip(counts, sizes, strict=True))
-        )
-        return counts if kept and all(counts) and follows_batch else sizes
+        if not (kept and all(counts)):
+            return sizes
+        follows_batch = len(set(counts)) > 1 or all(row.is_from_values for row in rows)
+        if follows_batch or any(map(math.isnan, sizes)):
+            return counts
+        if len(set(sizes)) == 1 or _scales_with_size(rows):
+            return sizes
+        # The leading axis is not averaged, so a constant that fits the sum counts along another.
+        found = {rows[0].values[i] for i in outermost} - {2}
+        fits = any(x >= 1 and all(2 * row.length % x == 0 for row in rows) for x in found)
+        is_count = fits or not outermost.isdisjoint(of_means)  # A 2 may be a squared error's.
+        if is_count and not any(row.has_unread for row in rows):
+            return counts
+        if is_count or (outermost and not found and all(row.length % 2 == 0 for row in rows)):
+            self._warn(_CONSTANT)
+        return sizes
 
-    def _warn(self) -> None:
+    def _warn(self, message: str) -> None:
         if not self._has_warned:
             self._has_warned = True
-            warnings.warn(
-                "The loss divides a sum by a Python number that depends on the batch's values, "
-                "such as a len(). Nothing shows that this counts the sum's terms, so the batches "
-                "are weighted by their leading size. If it does, divide by mask.sum(), or pass "
-                "weight=.",
-                RuntimeWarning,
-                stacklevel=caller_level(),
-            )
+            warnings.warn(message, RuntimeWarning, stacklevel=caller_level())
+
+
+def _scales_with_size(rows: list[_Numbers]) -> bool:
+    """Whether the leading axis may be averaged where the terms do not show it, as in a loop."""
+    shares = [{f"{y / row.size:.4g}" for x in row.scales for y in (x, 1 / x)} for row in rows]
+    return len({row.scales for row in rows}) > 1 and bool(set.intersection(*shares))
 
 
 def no_size_error(sizes: frozenset[int], number: int) -> ValueError:
@@ -183,14 +203,16 @@ def _is_a_loop(terms: Sequence[Term], size: float) -> bool:
 
 
 def _distinct(pairs: list[tuple[_Numbers, Any]]) -> list[tuple[_Numbers, Any]]:
-    """Chunks of one sum are one term, since their number may vary."""
-    return list({(x, id(y) if isinstance(y, jax.Array) else y): (x, y) for x, y in pairs}.values())
+    """Chunks of one sum are one term, since their number and their lengths may vary."""
+    keys = [(x._replace(length=1), id(y) if isinstance(y, jax.Array) else y) for x, y in pairs]
+    return list(dict(zip(keys, pairs, strict=True)).values())
 
 
 def _split(term: Term, values: Sequence[Any], reading: Reading) -> tuple[_Numbers, Any]:
     """A term's written divisors, or else the product of the counts that it divides by."""
     given, remaining = reading.given_numbers, iter(values)
-    term = _without_undone_means(term)
+    has_unread = any(x.kind == "unread" for x in term)
+    term = _without_undone_means(tuple(x for x in term if x.kind != "unread"))
     counted = {i: x.value * next(remaining) for i, x in enumerate(term) if x.node is not None}
     counts = [x for i, x in counted.items() if term[i].kind == "count"]
     read = {x.value for x in term if x.kind == "factor"} & given
@@ -215,6 +237,9 @@ def _split(term: Term, values: Sequence[Any], reading: Reading) -> tuple[_Number
         reading.size,
         is_from_values=is_given or reading.has_hidden_numbers,
         is_obscure=reading.has_hidden_numbers and not is_given,
+        length=math.prod(term[i].value for i in sums),
+        has_unread=has_unread,
+        scales=term[-1].scales if term else (),
     )
     return numbers, None
 

@@ -186,6 +186,14 @@ class _RecordedTail:
         found = self._constants[node].item() if node in self._constants else node
         return float(found) if isinstance(found, int | float) else None
 
+    def scales(self) -> Iterator[float]:
+        for operation in (x for x in self._operations if x[0] is not _count_of_labels):
+            args, (name, named) = operation.args, _call_of(operation)
+            if name in ("mean", "std", "var") or named.get("reduction") == _MEAN:
+                yield args[0].shape.numel() / max(operation.results[0].shape.numel(), 1)
+            elif name in ("div", "mul"):
+                yield from filter(None, map(self.number, args))
+
     def step(self, node: Any) -> Step:
         if node in self._steps or node not in self._producers:
             return self._steps.get(node, Step("given" if node in self._given else "other"))
