@@ -68,9 +68,12 @@ def measure(run: Run, framework: str) -> Readings:
     yield reading("built_s", clock.seconds, plan=H.plan.notes)
     clock.run(hvp.density, H, steps=2, probes=1, progress=False)
     yield reading("two_products_s", clock.seconds)
-    for _ in range(2):  # Only the second run is warm.
-        _, seconds = timed(hvp.density, H, steps=_STEPS, probes=1, progress=False)
-    yield reading("step_s", seconds / _STEPS)
+    # The first run compiles, and the last takes off what a run costs before its steps.
+    _, long, short = (
+        timed(hvp.density, H, steps=steps, probes=1, progress=False)[1]
+        for steps in (_STEPS, _STEPS, 2)
+    )
+    yield reading("step_s", (long - short) / (_STEPS - 2))
     # Only the solver's memory is published, and that does not grow with its steps.
     with warnings.catch_warnings(action="ignore", category=hvp.ConvergenceWarning):
         finished(hvp.eigsh(H, 5, vectors=False, max_products=_STEPS, progress=False))

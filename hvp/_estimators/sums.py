@@ -10,17 +10,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hvp._operators import by_batch, interface
+from hvp._operators import interface
 from hvp._operators.base import Operator
 from hvp._operators.interface import space_of
-from hvp._operators.measuring import measured_eps
 from hvp._operators.traits import Allowance, Diagonal
 from hvp._params import vectors
 from hvp._params.space import Space, Vector
 from hvp._results.status import Status
 from hvp._runtime.caches import jit
 from hvp._runtime.types import Array, Key
-from hvp._runtime.xla import is_top_level
 from hvp._solvers.core import arguments
 from hvp._solvers.core.solver import first_status
 
@@ -92,13 +90,9 @@ def for_probing(A: Operator, saved: dict[str, Any]) -> Operator:
 def inputs_for(
     A: Operator, sums: Sums, budget: int, rtol: Array, atol: Array, key: Key | None
 ) -> Inputs:
-    best = noise = A.eps
-    if sums.have_exact(A):
-        best = arguments.least_noise(A)
-        if is_top_level():
-            noise = measured_eps(by_batch.sample_of(A, 2) if by_batch.batch_count(A) else A)
-    levels = np.array(best, A.dtype), np.array(noise, A.dtype)
-    return Inputs(rtol, atol, *levels, np.array(budget, np.int32), arguments.seed(key))
+    levels = (arguments.least_noise(A), arguments.own_noise(A)) if sums.have_exact(A) else None
+    best, noise = (np.array(x, A.dtype) for x in levels or (A.eps, A.eps))
+    return Inputs(rtol, atol, best, noise, np.array(budget, np.int32), arguments.seed(key))
 
 
 def goals(inputs: Inputs, value: Vector, atol: Array) -> Vector:

@@ -20,6 +20,7 @@ _PRODUCTS = 3
 GROSS_ASYMMETRY = 0.05  # above the noise of 16-bit arithmetic
 _AXES = 6
 ERROR_MARGIN = 2  # A few products find less than the largest error.
+MOST_CHEAP_EPS = 1e-2  # Beyond it, true products take the place of cheap ones.
 
 
 def require_symmetric(A: Products) -> None:

@@ -24,7 +24,7 @@ from hvp._compiler.plan.trial import MOST_TRIAL_ERROR
 from hvp._operators import blocks, interface
 from hvp._operators.fields import Fields
 from hvp._operators.kronecker.squares import Visit, diagonal_over
-from hvp._operators.measuring import ERROR_MARGIN, measure_asymmetry, measured_eps
+from hvp._operators.measuring import ERROR_MARGIN, MOST_CHEAP_EPS, measure_asymmetry, measured_eps
 from hvp._operators.narrowed import Narrowed
 from hvp._operators.planned import Planned, Source
 from hvp._operators.terms import Carry, Step, Term, fold_on_host, weighted_product
@@ -40,7 +40,6 @@ from hvp._runtime.types import PyTree
 from hvp._runtime.xla import is_top_level, is_traced
 
 _LEAST_ASYMMETRY = 1e-3
-_MOST_EPS_BY_DEFAULT = 1e-2
 
 
 class Compiled(Source):
@@ -217,7 +216,7 @@ class OneBatch(Compiled):
             plan = plan.in_float16(sum(x.nbytes for x in found.converted), _accepted_eps(error))
             note += "; under jit, vmap and grad, products are in TF32"
         # TF32 has the digits of float16, and so may fail too.
-        elif (eps := measured_eps(Planned(self))) > _MOST_EPS_BY_DEFAULT:
+        elif (eps := measured_eps(Planned(self))) > MOST_CHEAP_EPS:
             self.is_exact = True
             plan = replace(plan, precision="highest", arithmetic="float32", eps=self.eps)
             note += f", and TF32 {eps / ERROR_MARGIN:.1e}"

@@ -102,11 +102,15 @@ def test_rounding_far_beyond_eps_is_found_out(how):
     assert (np.abs(host(found.values) - [9, 7, 5]) <= host(found.residuals)).all()
 
 
-def test_a_trace_measures_the_rounding():
+def test_estimators_measure_the_rounding():
     dense = matrix(np.r_[9, 7, 5, np.full(N - 3, 0.1)])
-    found = hvp.trace(Rounded(dense, 0.05 * np.eye(N, dtype=np.float32)))
+    A = Rounded(dense, 0.3 * np.eye(N, dtype=np.float32))
+    found = hvp.trace(A)
     assert found.ok
     assert abs(found.value - np.trace(dense)) < 4 * found.stderr
+    found = hvp.diagonal(A)
+    assert np.linalg.norm(found.value - np.diag(dense)) < 2 * np.linalg.norm(found.stderr) + 1e-2
+    assert hvp.density(A, steps=4, probes=1).nodes.max() == pytest.approx(9, rel=1e-4)
 
 
 @pytest.mark.parametrize("tol", [1e-3, 1e-4, 1e-5])

@@ -5,10 +5,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from hvp._operators import interface
+from hvp._operators import by_batch, interface
 from hvp._operators.base import LinearMap, Operator, diagonally_shifted
 from hvp._operators.interface import space_of
-from hvp._operators.measuring import require_symmetric
+from hvp._operators.measuring import measured_eps, require_symmetric
 from hvp._operators.wrapped import as_operator
 from hvp._params.diagonals import is_diagonal, read_diagonal
 from hvp._params.forms import ArrayForm, Form
@@ -26,6 +26,7 @@ from hvp._runtime.xla import is_top_level
 from hvp._runtime.xla import is_traced as is_traced
 
 MOST_PRODUCTS = 2**30  # counters are int32
+_SAMPLED_BATCHES = 2
 
 
 def operator(a: Operator | Array, name: str = "A") -> Operator:
@@ -92,6 +93,13 @@ def tolerance(tol: Scalar | None, A: Operator) -> Array:
 def least_noise(A: Operator) -> float:
     """The eps of the most accurate products that a solver can get."""
     return (interface.exact(A) or A).eps
+
+
+def own_noise(A: Operator) -> float:
+    """The eps of its own products. Outside jit it is measured, over batches on a sample."""
+    if not is_top_level() or interface.exact(A) is None:
+        return A.eps
+    return measured_eps(by_batch.sample_of(A, _SAMPLED_BATCHES) if by_batch.batch_count(A) else A)
 
 
 def is_below_noise(tol: Array, A: Operator) -> bool:

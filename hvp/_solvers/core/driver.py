@@ -15,6 +15,7 @@ import numpy as np
 from hvp._operators import interface
 from hvp._operators.base import Operator
 from hvp._operators.interface import space_of
+from hvp._operators.measuring import MOST_CHEAP_EPS
 from hvp._params.space import Vector
 from hvp._results.checkpoints import Checkpoint
 from hvp._runtime import notice, processes, scheduler
@@ -23,7 +24,13 @@ from hvp._runtime.devices import tied_sharding
 from hvp._runtime.types import PyTree
 from hvp._runtime.xla import Jitted
 from hvp._solvers.core import identity, packed_loop, stored_format
-from hvp._solvers.core.arguments import affordable_vectors, is_traced, on_device, spare_vectors
+from hvp._solvers.core.arguments import (
+    affordable_vectors,
+    is_traced,
+    on_device,
+    own_noise,
+    spare_vectors,
+)
 from hvp._solvers.core.derivatives import Rule, with_derivative
 from hvp._solvers.core.in_place import InPlace, OneChain, suits
 from hvp._solvers.core.solver import Solver, when
@@ -114,14 +121,16 @@ class _HostRun:
     _steps: Steps | InPlace | None = None  # None while the products run in a loop on the device
     _had_exact: bool = True  # in the run that saved the checkpoint
 
+    def __post_init__(self) -> None:
+        # A solver that never asks for true products would not notice what rounding does.
+        A = self.A
+        is_too_rough = not self.solver.has_exact and own_noise(A) > max(MOST_CHEAP_EPS, A.eps)
+        self._own = interface.for_compiling((is_too_rough and interface.exact(A)) or A)
+
     @functools.cached_property
     def _exact(self) -> Operator:
         exact = interface.exact(self.A) if self.solver.has_exact else None
         return self._own if exact is None else interface.for_compiling(exact)
-
-    @functools.cached_property
-    def _own(self) -> Operator:
-        return interface.for_compiling(self.A)
 
     def to_the_end(self) -> PyTree:
         solver, A = self.solver, self.A
