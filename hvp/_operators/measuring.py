@@ -82,13 +82,19 @@ def measured_eps(A: Products) -> float:
     # NaN is left for a solver to report.
     with jax.debug_nans(False), jax.debug_infs(False):
         # One step of the power method leads to where the matrix is large.
-        vector = interface.add_product(A, _gaussian(space), zero_vector(space))
+        vector = interface.add_product(A, *_gaussian_and_zeros(space))
         vector = _scaled(space, vector, 1 / (_length(vector) or 1))
         product = interface.add_product(A, vector, zero_vector(space))
         size = _length(product)
         miss = interface.add_product(exact, _scaled(space, vector, -1), product)
         error = _length(miss) / (size or 1)
     return min(1.0, ERROR_MARGIN * error) if error > ERROR_MARGIN * A.eps else A.eps
+
+
+def _gaussian_and_zeros(space: Space) -> tuple[Vector, Vector]:
+    if space.layout.mesh is None:
+        return draws.with_zeros(draws.gaussian, space, np.array(_SEED, np.uint32), None)
+    return _gaussian(space), zero_vector(space)
 
 
 @jit_on_mesh

@@ -1,5 +1,6 @@
 """Random vectors. An entry depends on its flat index alone, so sharding changes no result."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -7,9 +8,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Sharding
 
 from hvp._params import vectors
 from hvp._params.space import Space, Vector
+from hvp._runtime.caches import light_jit
 from hvp._runtime.types import Array
 
 _MOST_INDICES = 2**32
@@ -60,6 +63,29 @@ def _sample(law: Law, space: Space, seed: Array, draw: int | jax.Array) -> Vecto
             words, start, pieces[-1] = jax.lax.optimization_barrier((words, start, pieces[-1]))  # noqa: PLW2901
         pieces.append(piece(law, space, number, words, start))
     return space.masked(tuple(pieces))
+
+
+def with_zeros(
+    law: Law, space: Space, words: Array, place: Sharding | None
+) -> tuple[Vector, Vector]:
+    """A random vector and a zero one, outside jit and off any mesh.
+
+    Pieces of one shape share a program. One for all of a large model's takes minutes to compile.
+    """
+    placed, starts = jax.device_put((words, starts_of(space)), place)
+    pairs = [
+        piece_and_zeros(law, space, space.first_like(i), placed, x) for i, x in enumerate(starts)
+    ]
+    random, zeros = zip(*pairs, strict=True)
+    return random, zeros
+
+
+@functools.partial(light_jit, static_argnums=(0, 1, 2))
+def piece_and_zeros(
+    law: Law, space: Space, number: int, words: jax.Array, start: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    random = piece(law, space, number, words, start)
+    return random, jnp.zeros_like(random)
 
 
 def words_of(seed: Array, draw: int | jax.Array) -> jax.Array:

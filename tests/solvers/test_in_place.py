@@ -10,6 +10,7 @@ import pytest
 
 import hvp
 from hvp._operators import interface
+from hvp._operators.measuring import measured_eps
 from hvp._operators.planned import Planned, Source
 from hvp._params import draws, layout
 from hvp._params.selection import space_of
@@ -109,7 +110,8 @@ def assert_right(name, result, size):
 def test_only_two_or_three_vectors_are_held(name, room, is_flat, monkeypatch):
     monkeypatch.setattr(layout, "longest_flat_vector", lambda: 2**20 * is_flat)
     A = Planned(Entrywise(40, room, adds_in_place=room == 2))
-    for program in ("_draw", "_subtract", "_divide", "_scale"):
+    monkeypatch.setattr(draws, "piece_and_zeros", Watched(draws.piece_and_zeros))
+    for program in ("_subtract", "_divide", "_scale"):
         monkeypatch.setattr(in_place, program, Watched(getattr(in_place, program)))
     gc.collect()
     PEAKS.clear()
@@ -190,6 +192,16 @@ def test_cheap_products_give_way_to_exact_ones():
     assert interface.exact(H)
     top = hvp.eigsh(H, 2, tol=3e-5, vectors=False)
     assert error(top.values, np.linalg.eigvalsh(dense)[:-3:-1]) < 1e-5
+
+
+def test_the_check_of_cheap_products_compiles_one_draw_for_each_shape(monkeypatch):
+    traced, piece = [], draws.piece
+    monkeypatch.setattr(draws, "piece", lambda *given: traced.append(given[2]) or piece(*given))
+    H = hvp.Hessian(layered.loss, layered.PARAMS, layered.X, precision="fast")
+    traced.clear()
+    assert measured_eps(H) == H.eps
+    shapes = interface.space_of(H).piece_shapes
+    assert len(traced) == len(set(shapes[1:])) + 1 < len(shapes)
 
 
 def test_a_vector_too_long_for_flat_indices_has_the_same_start(monkeypatch):

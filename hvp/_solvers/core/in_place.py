@@ -114,10 +114,7 @@ class InPlace:
             return vector, rest
         for piece in (*vector, *rest):
             piece.delete()
-        space, starts = self.space, jax.device_put(draws.starts_of(self.space), self.place)
-        law = type(self.small).law
-        pairs = [_draw(law, space, space.first_like(i), words, x) for i, x in enumerate(starts)]
-        random, zeros = zip(*pairs, strict=True)
+        random, zeros = draws.with_zeros(type(self.small).law, self.space, words, self.place)
         return self._unit(random, self._number(0), zeros)[0], zeros
 
     def _joined(self, state: PyTree, vector: Vector, rest: Vector) -> PyTree:
@@ -150,7 +147,7 @@ class InPlace:
             piece = jax.ShapeDtypeStruct(space.piece_shapes[i], space.dtype, sharding=self.place)
             row = piece.update(shape=(*front, *piece.shape))
             calls += [
-                (_draw, type(small).law, space, i, words, start),
+                (draws.piece_and_zeros, type(small).law, space, i, words, start),
                 (_add_overlap, number, piece, piece),
                 (_subtract, piece, piece, number, (number,) * 3),
                 (_divide, piece, piece, number),
@@ -159,13 +156,6 @@ class InPlace:
                 * len(front),
             ]
         scheduler.compile_ahead([scheduler.Job(program, given) for program, *given in calls])
-
-
-def _drawn(
-    law: draws.Law, space: Space, number: int, words: jax.Array, start: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    piece = draws.piece(law, space, number, words, start)
-    return piece, jnp.zeros_like(piece)
 
 
 def _less(
@@ -194,7 +184,6 @@ def _stepped(
     return state, stepping.flags_of(small, state)
 
 
-_draw = light_jit(_drawn, static_argnums=(0, 1, 2))
 _add_overlap = light_jit(lambda total, a, b: total + vectors.dot((a,), (b,)))
 _subtract = light_jit(_less, donate_argnums=0)
 _divide = light_jit(_following, donate_argnums=0)
