@@ -23,6 +23,7 @@ from tests.oracles import (
     normal,
     random_like,
     standard_promotion,
+    weights,
 )
 
 WIDTH, DEPTH = 4, 8
@@ -307,6 +308,22 @@ def test_one_blocks_constant_does_not_cost_the_others_their_accurate_derivatives
     H, v = hvp.Hessian(loss, params, X, precision="highest"), random_like(params)
     assert rolled(H)
     assert error(H @ v, exact_product(loss, params, v, X)) < 1e-3
+
+
+@pytest.mark.usefixtures("gpu_rewrites")
+@pytest.mark.parametrize(("side", "count"), [(3, 0), (5, 3)])
+def test_few_short_blocks_are_rolled_for_their_large_depthwise_kernels(side, count, configure):
+    def block(p, i, h):
+        layout = ("NHWC", "HWIO", "NHWC")
+        mixed = jax.lax.conv_general_dilated(
+            h[-1], p[i]["kernel"], (1, 1), "SAME", None, None, layout, feature_group_count=WIDTH
+        )
+        return h[-1] + jnp.sin(mixed) @ p[i]["u"]
+
+    configure(fewest_rolled_equations=200, least_queued_work=0)
+    params = [weights(i, kernel=(side, side, 1, WIDTH), u=(WIDTH, WIDTH)) for i in range(3)]
+    H = checked(lambda p, x: deep(block)(p, x * p[0]["u"][0, 0]), params, normal(3, 1, 6, 6, WIDTH))
+    assert rolled(H) == count
 
 
 def test_a_deep_transformer_is_no_larger_a_program_than_a_shallow_one():

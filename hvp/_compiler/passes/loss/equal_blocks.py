@@ -20,10 +20,13 @@ from hvp._compiler.ir.graph import (
 from hvp._compiler.ir.interpreter import Interpreter
 from hvp._compiler.ir.primitives import FUSIBLE, MATMULS, MOVES
 from hvp._compiler.passes.context import Context
+from hvp._compiler.passes.stage.depthwise import is_left_to_cudnn
 from hvp._compiler.regions.repeats import Run, find_runs, with_slices_ahead
 
 _UNROUNDED = MOVES | {"select_n", "convert_element_type"}
 _EQUATIONS_FOR_A_CALL = 20  # which take the host as long to queue
+# It becomes six convolutions, and cuDNN takes a tenth of a second for the first run of each.
+_EQUATIONS_FOR_A_DEPTHWISE = 100
 _WORK_FOR_A_WEIGHT = 128  # multiplications, which take as long as moving it
 
 
@@ -33,7 +36,7 @@ def roll(graph: Graph, context: Context) -> Graph:
         return graph
     ordered = with_slices_ahead(graph, tuned.fewest_equal_blocks)
     found = find_runs(ordered, dependents(graph, graph.moving), tuned.fewest_equal_blocks)
-    found = [run for run in found if run.stop - run.places[0] >= tuned.fewest_rolled_equations]
+    found = [run for run in found if _wait_for(run, context) >= tuned.fewest_rolled_equations]
     queued = frozenset(len(run.places) for run in found if _is_worth_queueing(run, context))
     if not (runs := [x for x in found if len(x.places) in queued or _is_worth_a_scan(x, context)]):
         return graph
@@ -43,6 +46,12 @@ def roll(graph: Graph, context: Context) -> Graph:
     for run in runs:
         context.note(f"{len(run.places)} equal blocks handled as one", run.stop)
     return rolled
+
+
+def _wait_for(run: Run, context: Context) -> int:
+    """What the blocks add to the first product's time if they stay apart, in equations."""
+    slow = sum(context.is_gpu and is_left_to_cudnn(x, context.target) for x in run.equations)
+    return run.stop - run.places[0] + len(run.places) * slow * _EQUATIONS_FOR_A_DEPTHWISE
 
 
 def _is_worth_queueing(run: Run, context: Context) -> bool:

@@ -37,16 +37,24 @@ def write_as_sums(graph: Graph, context: Context) -> Graph:
     return graph
 
 
-def is_summed(equation: Equation, target: Target) -> bool:
-    if equation.primitive.name != "conv_general_dilated" or target.devices > 1:
-        return False
-    atoms = (*equation.invars, *equation.outvars)
-    if not all(is_real(x) and size_of(x) and x.aval.sharding.mesh.empty for x in atoms):
+def is_left_to_cudnn(equation: Equation, target: Target) -> bool:
+    return _is_depthwise(equation) and not is_summed(equation, target)
+
+
+def _is_depthwise(equation: Equation) -> bool:
+    if equation.primitive.name != "conv_general_dilated":
         return False
     image, _, out = _shapes(equation)
     groups = equation.params["feature_group_count"] * equation.params["batch_group_count"]
     channels = image[0] if _is_gradient(equation) else image[1]
-    if groups == 1 or groups not in (channels, out[1]) or not (window := _window(equation)):
+    return groups > 1 and groups in (channels, out[1])
+
+
+def is_summed(equation: Equation, target: Target) -> bool:
+    if target.devices > 1 or not _is_depthwise(equation) or not (window := _window(equation)):
+        return False
+    atoms = (*equation.invars, *equation.outvars)
+    if not all(is_real(x) and size_of(x) and x.aval.sharding.mesh.empty for x in atoms):
         return False
     taps = math.prod(window)
     if taps <= _FEW_TAPS or taps == max(window) <= _LONGEST_LINE:
