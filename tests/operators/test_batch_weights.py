@@ -142,15 +142,18 @@ def weighted(loss, batches, weights):
         (lambda t: t.sum() / (len(t) * (t.shape[1] - 1)), [(2, 6), (3, 2)], [10, 3]),
         (lambda t: t.mean(1).mean(), [(2, 6), (3, 4)], [2, 3]),
         (lambda t: t.sum() / len(t), [(4, 1), (3, 5)], [4, 3]),
-        (lambda t: t.sum() / 2, [(3, 3), (5, 3)], [3, 5]),
         (lambda t: jnp.sqrt(jnp.mean(t**2)), [(3, 2), (5, 4)], [3, 5]),
     ],
-    ids=["tokens", "shifted", "sequences", "one token", "no count", "root"],
+    ids=["tokens", "shifted", "sequences", "one token", "root"],
 )
 def test_batches_of_several_lengths(spelling, shapes, weights):
     loss, batches = lambda w, batch: spelling(tokens(w, batch)), ragged(*shapes)
     H = hvp.Hessian.from_batches(loss, W, batches)
     assert error(H @ V, weighted(loss, batches, weights)) < 1e-5
+
+
+def shares_of(mask):
+    return mask / mask.sum(0, keepdims=True)
 
 
 def in_a_loop(reduce):
@@ -162,6 +165,7 @@ AXES = {
     "by sequences": (lambda t: t.sum() / t.shape[1], TIME_FIRST, [5, 5, 5, 2]),
     "halved": (lambda t: t.sum() / (2 * t.shape[1]), TIME_FIRST[:3], [1, 1, 1]),
     "sums over time": (lambda t: t.sum(0).mean(), TIME_FIRST, [5, 5, 5, 2]),
+    "means summed over time": (lambda t: t.mean(1).sum(), TIME_FIRST, [5, 5, 5, 2]),
     "last step": (lambda t: t[-1].mean(), [(4, 2), (8, 2)], [1, 1]),
     "one sequence": (lambda t: t.sum() / t.shape[1], [(3, 1), (4, 1)], [1, 1]),
     "seeds": (lambda t: t[:8].mean(), [(10, 3), (40, 3), (12, 3)], [1, 1, 1]),
@@ -169,6 +173,8 @@ AXES = {
     # In the others the examples do come first, though the last mean is not over them.
     "mean in a loop": (in_a_loop(jnp.mean), [(4, 3), (1, 3), (2, 3)], [4, 1, 2]),
     "sum in a loop": (in_a_loop(lambda x: x.sum() / len(x)), [(4, 3), (3, 3)], [4, 3]),
+    "filled": (lambda t: (jnp.full(len(t), 1 / len(t)) @ t).mean(), [(3, 4), (7, 4)], [3, 7]),
+    "root": (lambda t: ((t / len(t) ** 0.5) ** 2).sum(0).mean(), [(3, 4), (7, 4)], [3, 7]),
     "some columns": (lambda t: (t.sum(0) * (1 / len(t)))[:3].mean(), [(3, 4), (7, 4)], [3, 7]),
 }
 
@@ -189,14 +195,26 @@ def test_the_examples_may_lie_along_any_axis(name, deliver):
         lambda t: t.sum() / 2,
         lambda t: jnp.mean(t, 0, where=t > -2).mean(),
         in_a_loop(lambda x: jnp.mean(x, where=x > -2)),
+        lambda t: (t * shares_of((t > -2).astype(t.dtype))).sum(0).mean(),
+        lambda t: (jnp.mean(t, 0, where=t > -2) + jnp.mean(t**2, 0, where=t > -2)).mean(),
+        lambda t: lax.map(jnp.mean, t).sum(),
+        lambda t: t.sum() / (0.18 * t.shape[1]),
     ],
-    ids=["half", "count for each column", "count in a loop"],
+    ids=["half", "column counts", "count in a loop", "shares", "added", "scan", "variance"],
 )
-def test_a_constant_that_may_count_the_examples_is_pointed_out(spelling):
+def test_a_doubtful_leading_size_is_pointed_out(spelling):
     loss, batches = lambda w, batch: spelling(tokens(w, batch)), ragged((3, 2), (5, 2))
     with pytest.warns(RuntimeWarning, match="along another axis. Pass weight="):
         H = hvp.Hessian.from_batches(loss, W, batches)
     assert error(H @ V, weighted(loss, batches, [3, 5])) < 1e-5
+
+
+def test_a_short_last_batch_is_pointed_out_if_a_scan_hides_its_size():
+    def loss(w, batch):
+        return lax.map(jnp.mean, tokens(w, batch)).sum()
+
+    with pytest.warns(RuntimeWarning, match="along another axis. Pass weight="):
+        hvp.Hessian.from_batches(loss, W, ragged((6, 5), (6, 2)))
 
 
 @pytest.mark.parametrize("kind", [int, float, np.array])

@@ -114,6 +114,12 @@ AXES = {
         1,
     ),
     "sums over time": (lambda z: z.square().sum(0).mean(), TIME_FIRST, 1),
+    "means summed over time": (lambda z: z.square().mean(1).sum(), TIME_FIRST, 1),
+    "filled": (
+        lambda z: (z.new_full((len(z), 1), 1 / len(z)) * z.square()).sum(0).mean(),
+        [(4,), (7,)],
+        [4, 7],
+    ),
     "last step": (lambda z: z[-1].square().mean(), TIME_FIRST, 1),
     "seeds": (lambda z: z[:8].square().sum() / 8, [(10,), (40,), (12,)], 1),
     "examples first": (lambda z: z.square().mean(0)[:2].mean(), [(4,), (1,), (3,)], [4, 1, 3]),
@@ -135,6 +141,17 @@ def test_the_examples_may_lie_along_any_axis(name, is_loader):
     products = [exact(loss, model, x, None, v) for (x,) in listed]
     expected = np.average(products, axis=0, weights=np.broadcast_to(weights, len(listed)))
     np.testing.assert_allclose(H @ v, expected, rtol=1e-4, atol=1e-5)
+
+
+def test_counts_for_each_column_keep_the_leading_size():
+    def loss(model, batch):
+        z, counts = model(batch[0]), (batch[0][:, :1] > -99).sum(0)
+        return (z.square().sum(0) / counts + z.tanh().sum(0) / counts).mean()
+
+    (model, _, _, v), x = drawn(0, has_empty=False), torch.randn(11, 2)
+    with pytest.warns(RuntimeWarning, match="along another axis. Pass weight="):
+        H = hvp.Hessian.from_batches(loss, model, [(x[:8],), (x[8:],)], precision="highest")
+    torch.testing.assert_close(H @ v, exact(loss, model, x, None, v), rtol=1e-4, atol=1e-5)
 
 
 def test_a_criterions_count_weights_gauss_newton():

@@ -105,10 +105,20 @@ class _GraphTail:
 
     def scales(self, graph: Graph | None = None) -> Iterator[float]:
         for equation in (graph or self._graph).equations:
-            if equation.primitive.name in ("div", "mul", "convert_element_type"):
+            if equation.primitive.name in (
+                "div",
+                "mul",
+                "convert_element_type",
+                "broadcast_in_dim",
+            ):
                 yield from (self.number(x) or 0 for x in equation.invars if not self.has_axes(x))
             for body in bodies(equation):
                 yield from self.scales(body)
+
+    def divisor_rows(self) -> Iterator[int]:
+        for x in (x.invars[1] for x in self._graph.equations if x.primitive.name == "div"):
+            if self.is_of_batch(x) and not self.moves(x):
+                yield math.prod(x.aval.shape[:1])
 
     def step(self, node: Atom) -> Step:
         if self.number(node) is not None:

@@ -4,7 +4,6 @@ The walk goes back from the loss for as long as its steps are linear in the para
 knows no framework: a `Tail` describes the steps of a JAX graph, or of a PyTorch recording.
 """
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -16,6 +15,7 @@ Kind = Literal[
 ]
 
 _MOST_TERMS = 4096
+_TINY = 1e-30  # The squares of scales must not overflow.
 _LARGEST_GUARD = 1e-2  # that is added to a count, to avoid a division by zero
 
 
@@ -51,12 +51,16 @@ class Tail(Protocol):
     def scales(self) -> Iterator[float]:
         """The written numbers that anything is divided or multiplied by, also in a mean."""
 
+    def divisor_rows(self) -> Iterator[int]:
+        """The leading sizes of all divisors that come from the batch and have no derivative."""
+
 
 class Event(NamedTuple):
     """A "count" divides by a sum over the batch, which is `value` times its node.
 
     "given" divides by a scalar in the batch, and "undo" multiplies by a count. A loop, or another
-    divisor from the batch, is "unread". A term may end with the "scales" of the whole loss.
+    divisor from the batch, is "unread", unless it has `rows` for each example. A term may end with
+    the "scales" of the whole loss.
     """
 
     kind: Literal["sum", "divisor", "factor", "count", "given", "undo", "unread", "scales"]
@@ -79,8 +83,10 @@ def terms_of(tail: Tail, loss: Node) -> list[Term]:
     """The parts that depend on both the parameters and the batch."""
     terms = _walk(tail, loss)
     if not all(map(_has_count, terms)):
-        scales = tuple(sorted(x for x in tail.scales() if 0 < x < math.inf))
-        terms = [(*term, Event("scales", scales=scales)) for term in terms]
+        scales = tuple(sorted(x for x in tail.scales() if _TINY < x < 1 / _TINY))
+        # An average over the examples may lie further back than the walk can go.
+        unread = [Event("unread", rows=rows) for rows in set(tail.divisor_rows())]
+        terms = [(*term, *unread, Event("scales", scales=scales)) for term in terms]
     if any(map(_has_count, terms)):
         return terms
     # Means may also reach the loss in ways that the walk cannot follow, as through a buffer.

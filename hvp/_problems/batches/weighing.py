@@ -21,15 +21,17 @@ from hvp._runtime.frames import caller_level
 
 _MOST_REMEMBERED = 64  # batches of different sizes, by which a term's numbers are understood
 _RTOL = 1e-3  # A count may have been summed in low precision.
+_POWERS = (1, -1, 2, -2)  # Residuals may be scaled by a root, before they are squared.
 _FIX = "Pass weight=, a function from a batch to its count."
 _OBSCURE = (
     "The loss divides a sum by a Python number that depends on the batch's values, such as a "
     "len(). Nothing shows that this counts the sum's terms, so the batches are weighted by their "
     "leading size. If it does, divide by mask.sum(), or pass weight=."
 )
-_CONSTANT = (
-    "The batches are weighted by their leading size, but the loss divides by a number that is the "
-    f"same in all of them, and may count examples along another axis. {_FIX}"
+_DOUBTFUL = (
+    "The batches are weighted by their leading size, but nothing shows that the loss divides by "
+    f"that, and its examples may lie along another axis. {_FIX} If the loss sums over its batch, "
+    'pass reduction="sum".'
 )
 
 
@@ -92,7 +94,7 @@ class Weigher:
         every = [_split(term, own, reading) for term, own in terms]
         pairs = [(x, y) for x, y in every if x.of_means or x.outermost or y is not None]
         if len(pairs) == size and _is_a_loop(reading.terms, size):
-            pairs = [(_Numbers(size=size), None)]
+            pairs = [(_by_size(size), None)]
         pairs = _distinct(pairs or every[:1])
         if all(any(x[:2] == ("divisor", 0) for x in term) for term in reading.terms):
             self._is_counted = True
@@ -158,21 +160,18 @@ class Weigher:
             if not all(_is_close(x * sizes[0], y * counts[0]) for x, y in zip(counts, sizes)):  # noqa: B905
                 self._warn(_OBSCURE)
             return sizes
-        if not (kept and all(counts)):
-            return sizes
         follows_batch = len(set(counts)) > 1 or all(row.is_from_values for row in rows)
-        if follows_batch or any(map(math.isnan, sizes)):
+        has_no_size = any(map(math.isnan, sizes))
+        if kept and all(counts) and (follows_batch or has_no_size):
             return counts
-        if len(set(sizes)) == 1 or _scales_with_size(rows):
+        if has_no_size or not all(counts) or _scales_with_size(rows):
             return sizes
         # The leading axis is not averaged, so a constant that fits the sum counts along another.
-        found = {rows[0].values[i] for i in outermost} - {2}
+        found = {rows[0].values[i] for i in outermost} - {2}  # It may be a squared error's.
         fits = any(x >= 1 and all(2 * row.length % x == 0 for row in rows) for x in found)
-        is_count = fits or not outermost.isdisjoint(of_means)  # A 2 may be a squared error's.
-        if is_count and not any(row.has_unread for row in rows):
+        if (fits or of_means) and not any(row.has_unread for row in rows):
             return counts
-        if is_count or (outermost and not found and all(row.length % 2 == 0 for row in rows)):
-            self._warn(_CONSTANT)
+        self._warn(_DOUBTFUL)
         return sizes
 
     def _warn(self, message: str) -> None:
@@ -183,8 +182,15 @@ class Weigher:
 
 def _scales_with_size(rows: list[_Numbers]) -> bool:
     """Whether the leading axis may be averaged where the terms do not show it, as in a loop."""
-    shares = [{f"{y / row.size:.4g}" for x in row.scales for y in (x, 1 / x)} for row in rows]
-    return len({row.scales for row in rows}) > 1 and bool(set.intersection(*shares))
+    shares = [{f"{x**p / row.size:.4g}" for x in row.scales for p in _POWERS} for row in rows]
+    common, do_vary = set.intersection(*shares), len({row.scales for row in rows}) > 1
+    if len({row.size for row in rows}) == 1:
+        return not do_vary or "1" in common
+    return do_vary and bool(common)
+
+
+def _by_size(size: float) -> _Numbers:
+    return _Numbers(size=size, scales=(size,))
 
 
 def no_size_error(sizes: frozenset[int], number: int) -> ValueError:
@@ -211,13 +217,13 @@ def _distinct(pairs: list[tuple[_Numbers, Any]]) -> list[tuple[_Numbers, Any]]:
 def _split(term: Term, values: Sequence[Any], reading: Reading) -> tuple[_Numbers, Any]:
     """A term's written divisors, or else the product of the counts that it divides by."""
     given, remaining = reading.given_numbers, iter(values)
-    has_unread = any(x.kind == "unread" for x in term)
+    has_unread = any(x.kind == "unread" and x.rows != reading.size for x in term)
     term = _without_undone_means(tuple(x for x in term if x.kind != "unread"))
     counted = {i: x.value * next(remaining) for i, x in enumerate(term) if x.node is not None}
     counts = [x for i, x in counted.items() if term[i].kind == "count"]
     read = {x.value for x in term if x.kind == "factor"} & given
     if any(x.kind == "undo" for x in term) or any(type(x) is float and x in read for x in counts):
-        return _Numbers(size=reading.size), None
+        return _by_size(reading.size), None
     sums = [i for i, event in enumerate(term) if event.kind == "sum"]
     of_means = {i for start in sums for i in _of_mean(term, start, reading.size)}
     last = max(sums, default=-1)

@@ -191,8 +191,15 @@ class _RecordedTail:
             args, (name, named) = operation.args, _call_of(operation)
             if name in ("mean", "std", "var") or named.get("reduction") == _MEAN:
                 yield args[0].shape.numel() / max(operation.results[0].shape.numel(), 1)
-            elif name in ("div", "mul"):
-                yield from filter(None, map(self.number, args))
+            elif name in ("div", "mul") or "fill_value" in named:
+                yield from filter(None, map(self.number, args if name in _KINDS else args[-1:]))
+
+    def divisor_rows(self) -> Iterator[int]:
+        for function, args, *_ in self._operations:
+            if function.__name__.startswith(("div", "reciprocal")):
+                x = args[function.__name__.startswith("div")]
+                if self.is_of_batch(x) and not self.moves(x):
+                    yield x.shape[:1].numel()
 
     def step(self, node: Any) -> Step:
         if node in self._steps or node not in self._producers:
