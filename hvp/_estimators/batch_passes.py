@@ -34,7 +34,7 @@ def run(method: Method, watch: Watch, A: Operator, inputs: Inputs) -> tuple[Esti
             state = _on_device(method, A, exact, inputs)
         else:
             with watch.entered():
-                state = _from_host(method, A, exact or A, inputs, watch)
+                state = _from_host(method, A, exact, inputs, watch)
         return _finish(method, inputs, state)
 
 
@@ -63,8 +63,10 @@ def _on_device(method: Method, A: Operator, exact: Operator | None, inputs: Inpu
     return when(method.review(inputs, state).status == RUNNING, again, state) if exact else state
 
 
-def _from_host(method: Method, A: Operator, exact: Operator, inputs: Inputs, watch: Watch) -> State:
-    bar, checkpoint = watch
+def _from_host(
+    method: Method, A: Operator, exact: Operator | None, inputs: Inputs, watch: Watch
+) -> State:
+    (bar, checkpoint), own = watch, A if exact else arguments.reliable(A)
     state = (checkpoint and _resumed(method, A, inputs, checkpoint)) or _begin(method, inputs, 0)
     while True:
         step: Next
@@ -81,7 +83,7 @@ def _from_host(method: Method, A: Operator, exact: Operator, inputs: Inputs, wat
             bar.show(products)
         if step.status != RUNNING:
             return state
-        B = exact if is_exact else A
+        B = exact if exact and is_exact else own
         if step.wants_exact:
             state = _begin_exactly(method, inputs, state.products, 0)
         elif step.wants_signs:

@@ -81,8 +81,12 @@ def measured_eps(A: Products) -> float:
         return A.eps
     # NaN is left for a solver to report.
     with jax.debug_nans(False), jax.debug_infs(False):
-        # One step of the power method leads to where the matrix is large.
-        vector = interface.add_product(A, *_gaussian_and_zeros(space))
+        # One step of the power method leads to where the matrix is large. It takes both kinds of
+        # product, since rounding can erase an eigenvalue as well as make one up.
+        start, vector = _gaussian_and_zeros(space)
+        for matrix in (A, exact):
+            vector = interface.add_product(matrix, start, vector)
+        del start
         vector = _scaled(space, vector, 1 / (_length(vector) or 1))
         product = interface.add_product(A, vector, zero_vector(space))
         size = _length(product)

@@ -79,13 +79,13 @@ def _first_look(
 
 def _checked(exact: Operator, inputs: Inputs, found: Eigenpairs) -> tuple[Eigenpairs, bool]:
     """Whether the pairs that may have had no true product have the residuals that they claim."""
-    tol, error, ok, spent, values, residuals = processes.to_host(
-        (inputs.tol, inputs.error, found.ok, found.products, found.values, found.residuals)
+    tol, error, spent, values, residuals = processes.to_host(
+        (inputs.tol, inputs.error, found.products, found.values, found.residuals)
     )
     # Any other residual of a converged pair is from a true product.
     sizes, space = np.abs(values), interface.space_of(exact)
     is_trusted = (residuals >= error * sizes.max()) & (residuals <= tol * sizes) & (residuals > 0)
-    if not (ok and is_trusted.any()):
+    if not is_trusted.any():
         return found, True
     if spent >= inputs.max_products:
         return found, False

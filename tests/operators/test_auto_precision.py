@@ -183,6 +183,17 @@ def test_eigenpairs_hold_where_no_trial_saw_the_rounding():
     assert_top_is_certified(hvp.Hessian(*arguments, precision="mixed"), dense_hessian(*arguments))
 
 
+@pytest.mark.usefixtures("with_tf32")
+def test_a_diagonal_over_many_batches_measures_the_rounding():
+    batches = [(normal(i, 32, 6) + 5000, Y) for i in range(16)]
+    H = hvp.Hessian.from_batches(
+        lambda w, x: without_the_mean(w, *x), PARAMS, Counted(batches), precision="mixed"
+    )
+    dense = np.mean([dense_hessian(without_the_mean, PARAMS, *x) for x in batches], axis=0)
+    found = hvp.diagonal(H)
+    assert np.linalg.norm(found.value - np.diag(dense)) < 2 * np.linalg.norm(found.stderr)
+
+
 @pytest.mark.parametrize("deliver", [list, Counted])
 def test_eigenpairs_hold_where_batches_round_worse_than_the_trials(deliver, configure):
     configure(least_work_in_a_batch=0, least_work_in_a_pass=0)

@@ -113,6 +113,32 @@ def test_estimators_measure_the_rounding():
     assert hvp.density(A, steps=4, probes=1).nodes.max() == pytest.approx(9, rel=1e-4)
 
 
+def without_its_top():
+    """As when the rounding of a large mean erases a feature."""
+    dense = matrix(np.r_[9, 7, 5, np.full(N - 3, 0.1)])
+    top = np.linalg.eigh(dense)[1][:, -1]
+    return dense, Rounded(dense, -9 * np.outer(top, top))
+
+
+def test_an_eigenvalue_that_rounding_erases_is_found():
+    dense, A = without_its_top()
+    found = hvp.trace(A)
+    assert abs(found.value - np.trace(dense)) < 4 * found.stderr
+    assert hvp.density(A, steps=4, probes=1).nodes.max() == pytest.approx(9, rel=1e-4)
+    assert hvp.eigsh(A, 1, vectors=False).values[0] == pytest.approx(9, rel=1e-4)
+
+
+@pytest.mark.parametrize("budget", [14, 18, 22])
+def test_a_run_that_is_cut_short_checks_its_converged_pairs(budget):
+    dense = matrix(spectrum(9, 7, 5))
+    with pytest.warns(hvp.ConvergenceWarning, match="reached max_products"):
+        found = hvp.eigsh(rounded(dense, 0.2, is_long=True), 3, max_products=budget)
+    values, vectors = host(found.values), host(found.vectors)
+    residuals = np.linalg.norm(dense @ vectors - vectors * values[None], axis=0)
+    assert (residuals <= 1e-2 * values)[np.asarray(found.converged)].all()
+    assert found.products <= budget
+
+
 @pytest.mark.parametrize("tol", [1e-3, 1e-4, 1e-5])
 @pytest.mark.parametrize("top", [(9, 7, 5), (9, 9, 9), (9, 8.999, 2), (900, 30, 2)])
 def test_a_tight_tolerance_is_reached(top, tol):
@@ -205,7 +231,7 @@ def test_negative_curvature_is_reported_only_if_it_is_true():
 def test_a_trace_finer_than_the_noise():
     dense = matrix(np.r_[9, 7, 5, np.zeros(N - 3)])
     rough = hvp.trace(rounded(dense), rtol=1e-2)
-    assert true_products(rough) == 1  # which measures the rounding
+    assert true_products(rough) == 2  # which measure the rounding
     fine = hvp.trace(rounded(dense), rtol=1e-5)
     assert fine.ok
     assert fine.stderr <= 21e-5

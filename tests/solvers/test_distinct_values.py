@@ -97,7 +97,7 @@ def test_true_products_come_only_where_cheap_ones_fall_short():
     for leading, is_enough in [((9, 7, 5), True), ((900, 7, 5), False)]:
         found = hvp.eigsh(rounded(matrix(spectrum(*leading))), 3, vectors=False)
         assert_the_distinct_ends(found, spectrum(*leading), "largest", 1e-2)
-        assert (true_products(found) == 1) == is_enough  # One measures the rounding.
+        assert (true_products(found) == 2) == is_enough  # Two measure the rounding.
 
 
 @pytest.mark.system

@@ -8,7 +8,7 @@ import numpy as np
 from hvp._operators import by_batch, interface
 from hvp._operators.base import LinearMap, Operator, diagonally_shifted
 from hvp._operators.interface import space_of
-from hvp._operators.measuring import measured_eps, require_symmetric
+from hvp._operators.measuring import MOST_CHEAP_EPS, measured_eps, require_symmetric
 from hvp._operators.wrapped import as_operator
 from hvp._params.diagonals import is_diagonal, read_diagonal
 from hvp._params.forms import ArrayForm, Form
@@ -100,6 +100,11 @@ def own_noise(A: Operator) -> float:
     if not is_top_level() or interface.exact(A) is None:
         return A.eps
     return measured_eps(by_batch.sample_of(A, _SAMPLED_BATCHES) if by_batch.batch_count(A) else A)
+
+
+def reliable(A: Operator) -> Operator:
+    """With true products in place of its own, if those round too badly."""
+    return (own_noise(A) > max(MOST_CHEAP_EPS, A.eps) and interface.exact(A)) or A
 
 
 def is_below_noise(tol: Array, A: Operator) -> bool:

@@ -15,7 +15,6 @@ import numpy as np
 from hvp._operators import interface
 from hvp._operators.base import Operator
 from hvp._operators.interface import space_of
-from hvp._operators.measuring import MOST_CHEAP_EPS
 from hvp._params.space import Vector
 from hvp._results.checkpoints import Checkpoint
 from hvp._runtime import notice, processes, scheduler
@@ -28,7 +27,7 @@ from hvp._solvers.core.arguments import (
     affordable_vectors,
     is_traced,
     on_device,
-    own_noise,
+    reliable,
     spare_vectors,
 )
 from hvp._solvers.core.derivatives import Rule, with_derivative
@@ -123,9 +122,7 @@ class _HostRun:
 
     def __post_init__(self) -> None:
         # A solver that never asks for true products would not notice what rounding does.
-        A = self.A
-        is_too_rough = not self.solver.has_exact and own_noise(A) > max(MOST_CHEAP_EPS, A.eps)
-        self._own = interface.for_compiling((is_too_rough and interface.exact(A)) or A)
+        self._own = interface.for_compiling(self.A if self.solver.has_exact else reliable(self.A))
 
     @functools.cached_property
     def _exact(self) -> Operator:
