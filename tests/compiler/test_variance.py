@@ -116,6 +116,28 @@ def test_a_large_mean_costs_few_digits(name):
     assert error(hvp.hvp(loss, PARAMS, v, X, precision="highest"), expected) < 3e-4
 
 
+ACROSS_EXAMPLES = {
+    "deviations": lambda h: centred(h, 0) / jnp.sqrt(h.var(0) + 1e-5),
+    "moments": FROM_MOMENTS["BatchNorm"],
+    "along the last axis": lambda h: jax.nn.standardize(h.T).T,
+    "in a scan": lambda h: jax.lax.map(jax.nn.standardize, h.T).T,
+}
+
+
+@pytest.mark.parametrize("name", quick_and_system(["deviations"], list(ACROSS_EXAMPLES)[1:]))
+def test_an_input_with_a_large_mean_costs_its_digits_only_once(name):
+    """Here the tangents have that mean too, and the weights' gradient multiplies by it again."""
+
+    def loss(p, x, y):
+        return jnp.mean((jnp.tanh(ACROSS_EXAMPLES[name](x @ p["first"])) @ p["last"] - y) ** 2)
+
+    data = normal(2, 4000, 3) + np.float32([1000, 0, 0]), normal(5, 4000, 2)
+    v = random_like(PARAMS)
+    expected = exact_product(loss, PARAMS, v, *data)
+    assert error(hvp.Hessian(loss, PARAMS, *data, precision="highest") @ v, expected) < 3e-4
+    assert error(hvp.hvp(loss, PARAMS, v, *data, precision="highest"), expected) < 3e-4
+
+
 def test_the_third_derivative_and_blocks():
     loss, v = loss_with(FROM_MOMENTS["LayerNorm"]), random_like(PARAMS)
 
