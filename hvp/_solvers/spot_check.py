@@ -3,6 +3,9 @@
 The error of cheap products can be far above the operator's eps, as when a model removes a large
 mean from its inputs, or when batches nearly cancel. So no pair rests on that bound alone. Where
 true products are dear, a single one checks all such pairs together. Elsewhere each is audited.
+
+Neither shows an eigenvalue that rounding has erased, so the rounding is also measured by itself.
+That comes last, because true products compile while the cheap ones run.
 """
 
 import math
@@ -46,13 +49,16 @@ def solve(
     # An error that is not known is NaN.
     with jax.debug_nans(False), jax.debug_infs(False), notice.wanted(watch.bar is not None):
         if not (exact and is_dear and is_top_level()):
-            found = _first_look(A, distrusting, start, watch, lanczos, passes)
+            found, holds = _first_look(A, distrusting, start, watch, lanczos, passes), True
         else:
             found = _first_look(A, inputs, start, watch, lanczos, passes)
             with Watch(watch.bar).entered():
                 found, holds = _checked(exact, inputs, found)
-            if not holds:
-                found = _second_look(A, distrusting, found, Watch(watch.bar), lanczos)
+        if exact and is_top_level() and _may_have_missed(A, inputs, found):
+            truly = inputs._replace(noise=inputs.eps, error=np.zeros((), A.dtype))
+            found = _second_look(exact, truly, found, Watch(watch.bar), lanczos)
+        elif not holds:
+            found = _second_look(A, distrusting, found, Watch(watch.bar), lanczos)
         if by_batch.batch_count(A) is None:
             return found
         with Watch(watch.bar).entered():
@@ -98,6 +104,11 @@ def _checked(exact: Operator, inputs: Inputs, found: Eigenpairs) -> tuple[Eigenp
     miss = processes.to_host(_distance(product, images, found.block))
     holds = miss <= _SLACK * math.sqrt(is_trusted.sum()) * unit
     return found._replace(products=products), bool(holds)
+
+
+def _may_have_missed(A: Operator, inputs: Inputs, found: Eigenpairs) -> bool:
+    """Whether the search that vouches for the pairs took products that round too badly."""
+    return all(processes.to_host((inputs.verify, found.ok))) and arguments.reliable(A) is not A
 
 
 def _second_look(

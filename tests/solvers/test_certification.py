@@ -24,6 +24,7 @@ from tests.solvers.planted import (
 pytestmark = pytest.mark.filterwarnings("error::hvp.ConvergenceWarning")
 
 CALLS = []  # for each product, whether it was a true one
+MEASURING, MEASURING_TRULY = 4, 2  # the products that measure the rounding
 
 
 class Rounded(hvp.Operator):
@@ -88,8 +89,9 @@ def test_pairs_that_are_not_in_doubt_share_a_long_true_product(top, is_long, cou
     dense = matrix(spectrum(*top))
     result = hvp.eigsh(rounded(dense, is_long=is_long), 3)
     assert_certified(dense, result, top, 1e-2)
-    assert true_products(result) == count
-    assert 0 <= len(CALLS) - int(result.products) <= is_long  # The host queues a long one ahead.
+    assert true_products(result) == count + MEASURING_TRULY
+    uncounted = len(CALLS) - MEASURING - int(result.products)
+    assert 0 <= uncounted <= is_long  # The host queues a long one ahead.
 
 
 @pytest.mark.parametrize("how", ["long", "short", "jit"])
@@ -125,7 +127,8 @@ def test_an_eigenvalue_that_rounding_erases_is_found():
     found = hvp.trace(A)
     assert abs(found.value - np.trace(dense)) < 4 * found.stderr
     assert hvp.density(A, steps=4, probes=1).nodes.max() == pytest.approx(9, rel=1e-4)
-    assert hvp.eigsh(A, 1, vectors=False).values[0] == pytest.approx(9, rel=1e-4)
+    for vectors in (False, True):
+        assert hvp.eigsh(A, 1, vectors=vectors).values[0] == pytest.approx(9, rel=1e-4)
 
 
 @pytest.mark.parametrize("budget", [14, 18, 22])
@@ -145,9 +148,9 @@ def test_a_tight_tolerance_is_reached(top, tol):
     dense = matrix(spectrum(*top))
     result = hvp.eigsh(rounded(dense, 5e-4), 3, tol=tol)
     assert_certified(dense, result, top, tol)
-    assert len(CALLS) == result.products
+    assert len(CALLS) == result.products + MEASURING
     if top == (9, 7, 5):
-        assert true_products(result) <= 9
+        assert true_products(result) <= 9 + MEASURING_TRULY
 
 
 @pytest.mark.parametrize("low", [1e-2, 1e-4])
