@@ -124,18 +124,28 @@ ACROSS_EXAMPLES = {
 }
 
 
+def assert_regression_is_right(norm, x, bound):
+    def loss(p, x, y):
+        return jnp.mean((jnp.tanh(norm(x @ p["first"])) @ p["last"] - y) ** 2)
+
+    data, v = (x, normal(5, len(x), 2)), random_like(PARAMS)
+    expected = exact_product(loss, PARAMS, v, *data)
+    assert error(hvp.Hessian(loss, PARAMS, *data, precision="highest") @ v, expected) < bound
+    assert error(hvp.hvp(loss, PARAMS, v, *data, precision="highest"), expected) < bound
+
+
 @pytest.mark.parametrize("name", quick_and_system(["deviations"], list(ACROSS_EXAMPLES)[1:]))
 def test_an_input_with_a_large_mean_costs_its_digits_only_once(name):
     """Here the tangents have that mean too, and the weights' gradient multiplies by it again."""
+    x = normal(2, 4000, 3) + np.float32([1000, 0, 0])
+    assert_regression_is_right(ACROSS_EXAMPLES[name], x, 3e-4)
 
-    def loss(p, x, y):
-        return jnp.mean((jnp.tanh(ACROSS_EXAMPLES[name](x @ p["first"])) @ p["last"] - y) ** 2)
 
-    data = normal(2, 4000, 3) + np.float32([1000, 0, 0]), normal(5, 4000, 2)
-    v = random_like(PARAMS)
-    expected = exact_product(loss, PARAMS, v, *data)
-    assert error(hvp.Hessian(loss, PARAMS, *data, precision="highest") @ v, expected) < 3e-4
-    assert error(hvp.hvp(loss, PARAMS, v, *data, precision="highest"), expected) < 3e-4
+@pytest.mark.parametrize(("mean", "outlier"), [(0, -99999), (1000, 0)])
+def test_an_outlier_in_the_first_example_costs_no_digits(mean, outlier):
+    x = normal(2, 4000, 3) + np.float32([mean, 0, 0])
+    x[0, 0] = outlier
+    assert_regression_is_right(ACROSS_EXAMPLES["deviations"], x, 2e-5)
 
 
 def test_the_third_derivative_and_blocks():

@@ -23,13 +23,10 @@ REARRANGING = frozenset({"reshape", "squeeze", "transpose", "broadcast_in_dim"})
 SQUARED_DEVIATION = "hvp_squared_deviation"
 """This library's own primitive for the terms of a variance."""
 
-LATE_ZERO = "hvp_late_zero"
-"""This library's own primitive for the shift of a variance's tangents."""
-
 ARITHMETIC = frozenset(
     "abs add add_any and clamp convert_element_type div eq ge gt integer_pow is_finite le lt max "
     "min mul name ne neg not one_minus_square or reduce_precision select_n sign square "
-    f"stop_gradient sub xor {SQUARED_DEVIATION} {LATE_ZERO}".split()
+    f"stop_gradient sub xor {SQUARED_DEVIATION}".split()
 )
 
 COMPARISONS = frozenset({"eq", "ne", "ge", "gt", "le", "lt"})

@@ -5,14 +5,15 @@ c = x − mean(x), does not, but its tangent Σ2cċ has to wait for the tangent 
 that tangent is also Σ2cẋ, which can be summed in the same pass as Σẋ.
 
 The gradient relies on Σc = 0 too, so its tangent needs Σċ = 0. With inputs of a large mean m, the
-rounding of mean(ẋ) would spoil that, and give an error of m²·eps. So ẋ first loses one of its own
-entries. No result depends on such a shift, and it needs no pass over the array.
+rounding of mean(ẋ) would spoil that, and give an error of m²·eps. So there ċ is centred again. Only
+the backward pass waits for that sum, which can share a pass with another.
 """
 
 import math
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import Literal, Primitive
@@ -20,7 +21,7 @@ from jax.interpreters import ad, batching, mlir
 
 from hvp._compiler.ir.graph import Equation, is_real
 from hvp._compiler.ir.patterns import Matcher, View, through
-from hvp._compiler.ir.primitives import LATE_ZERO, SQUARED_DEVIATION
+from hvp._compiler.ir.primitives import SQUARED_DEVIATION
 from hvp._compiler.ir.strides import Strides
 from hvp._compiler.passes.loss.substitution import PatternRule, Substitute, Values
 
@@ -34,17 +35,6 @@ ad.defjvp(_squared_deviation, lambda dx, x, c: lax.mul(dx, c), None)
 batching.defbroadcasting(_squared_deviation)
 mlir.register_lowering(_squared_deviation, mlir.lower_fun(_squared_deviation.impl, False))
 
-# Zero. To the first differentiation it is a constant, and to later ones it moves with its operand.
-_late_zero = Primitive(LATE_ZERO)
-_late_zero.def_impl(lambda x: x - lax.stop_gradient(x))
-_late_zero.def_abstract_eval(lambda x: x)
-ad.primitive_jvps[_late_zero] = lambda xs, _: (
-    _late_zero.impl(*xs),
-    ad.Zero(jax.typeof(*xs).to_tangent_aval()),
-)
-batching.defvectorized(_late_zero)
-mlir.register_lowering(_late_zero, mlir.lower_fun(_late_zero.impl, False))
-
 
 class _Mean(NamedTuple):
     terms: View
@@ -55,25 +45,24 @@ class _Mean(NamedTuple):
     def length(self) -> int:
         return math.prod(self.terms.strides.shape[axis] for axis in self.axes)
 
-    def _mean(self, x: jax.Array) -> jax.Array:
-        length = math.prod(x.shape[axis] for axis in self.axes)
-        return lax.expand_dims(x.sum(self.axes) / length, self.axes)
+    def _of(self, x: jax.Array) -> jax.Array:
+        return lax.expand_dims(x.sum(self.axes) / self.length, self.axes)
 
-    def _shifted(self, values: Values) -> jax.Array:
-        """x less a rounded mean, with a tangent that is ẋ less its first entry."""
-        first = x = values[self.terms.atom]
-        for axis in self.axes:
-            if not jax.typeof(x).sharding.spec[axis]:  # An explicitly sharded axis cannot be cut.
-                first = lax.slice_in_dim(first, 0, 1, axis=axis)
-        return x - (self._mean(lax.stop_gradient(x)) + _late_zero.bind(self._mean(first)))
+    def _roughly_centred(self, values: Values) -> tuple[jax.Array, jax.Array]:
+        """Also gives its mean, which is zero but for the rounding of a large one."""
+        x = values[self.terms.atom]
+        # XLA computes c in several kernels, and some would subtract the mean without rounding it.
+        bits = jnp.finfo(x.dtype)
+        c = x - lax.reduce_precision(self._of(x), bits.nexp, bits.nmant - 1)
+        return c, self._of(c)
 
     def centred(self, values: Values) -> jax.Array:
-        shifted = self._shifted(values)
-        return shifted - self._mean(shifted)
+        c, rest = self._roughly_centred(values)
+        return c - lax.stop_gradient(rest)
 
     def squared_deviations(self, values: Values) -> jax.Array:
-        halves = _squared_deviation.bind(self._shifted(values), self.centred(values))
-        return 2 * halves.sum(self.axes)
+        c, rest = self._roughly_centred(values)
+        return 2 * _squared_deviation.bind(values[self.terms.atom], c - rest).sum(self.axes)
 
 
 def _operands(matcher: Matcher, view: View, *primitives: str) -> list[View]:
