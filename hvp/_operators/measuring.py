@@ -81,11 +81,11 @@ def measured_eps(A: Products) -> float:
         return A.eps
     # NaN is left for a solver to report.
     with jax.debug_nans(False), jax.debug_infs(False):
-        # One step of the power method leads to where the matrix is large. It takes both kinds of
-        # product, since rounding can erase an eigenvalue as well as make one up.
+        # One step of the power method leads to where the matrix is large. Its error is magnified
+        # in that step, or a larger eigenvalue would hide one that rounding erases or makes up.
         start, vector = _gaussian_and_zeros(space)
-        for matrix in (A, exact):
-            vector = interface.add_product(matrix, start, vector)
+        vector = _scaled(space, interface.add_product(A, start, vector), MOST_CHEAP_EPS - 1)
+        vector = interface.add_product(exact, start, vector)
         del start
         vector = _scaled(space, vector, 1 / (_length(vector) or 1))
         product = interface.add_product(A, vector, zero_vector(space))

@@ -108,7 +108,8 @@ def _checked(exact: Operator, inputs: Inputs, found: Eigenpairs) -> tuple[Eigenp
 
 def _may_have_missed(A: Operator, inputs: Inputs, found: Eigenpairs) -> bool:
     """Whether the search that vouches for the pairs took products that round too badly."""
-    return all(processes.to_host((inputs.verify, found.ok))) and arguments.reliable(A) is not A
+    vouches = all(processes.to_host((inputs.verify, found.ok)))
+    return vouches and arguments.reliable(A, may_read_all=True) is not A
 
 
 def _second_look(

@@ -194,6 +194,19 @@ def test_a_diagonal_over_many_batches_measures_the_rounding():
     assert np.linalg.norm(found.value - np.diag(dense)) < 2 * np.linalg.norm(found.stderr)
 
 
+@pytest.mark.usefixtures("with_tf32")
+def test_short_batches_are_all_searched_for_an_erased_eigenvalue(configure):
+    def variance(w, x):
+        return jnp.var(x @ w) / 2
+
+    configure(queued_work=float("inf"), long_product_bytes=2**60)
+    batches = [normal(i, 128, 8) * np.float32([0.01, 0.05, *[0.01] * 6]) for i in range(20)]
+    batches[7][:, 0] = 3072 + 0.3 * normal(20, 128).clip(-3, 3)  # TF32 rounds it all to 3072.
+    H = hvp.Hessian.from_batches(variance, np.ones(8, np.float32), batches, precision="mixed")
+    dense = np.mean([np.cov(x.astype(float).T, bias=True) for x in batches], axis=0)
+    assert hvp.eigsh(H, 1).values[0] == pytest.approx(np.linalg.eigvalsh(dense)[-1], rel=1e-2)
+
+
 @pytest.mark.parametrize("deliver", [list, Counted])
 def test_eigenpairs_hold_where_batches_round_worse_than_the_trials(deliver, configure):
     configure(least_work_in_a_batch=0, least_work_in_a_pass=0)

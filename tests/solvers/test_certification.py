@@ -131,6 +131,15 @@ def test_an_eigenvalue_that_rounding_erases_is_found():
         assert hvp.eigsh(A, 1, vectors=vectors).values[0] == pytest.approx(9, rel=1e-4)
 
 
+@pytest.mark.parametrize(("erased", "which"), [(7, "largest"), (-3, "smallest")])
+def test_a_far_larger_eigenvalue_does_not_hide_an_erased_one(erased, which):
+    values = np.r_[90, 7, 5, np.linspace(-0.3, 0.3, N - 5), -2, -3]
+    dense = matrix(values)
+    direction = np.linalg.eigh(dense)[1][:, (values < erased).sum()]
+    found = hvp.eigsh(Rounded(dense, -erased * np.outer(direction, direction)), 2, which=which)
+    assert np.abs(host(found.values) - erased).min() < 1e-2
+
+
 @pytest.mark.parametrize("budget", [14, 18, 22])
 def test_a_run_that_is_cut_short_checks_its_converged_pairs(budget):
     dense = matrix(spectrum(9, 7, 5))

@@ -26,7 +26,7 @@ from hvp._runtime.xla import is_top_level
 from hvp._runtime.xla import is_traced as is_traced
 
 MOST_PRODUCTS = 2**30  # counters are int32
-_SAMPLED_BATCHES = 2
+_SAMPLED_LONG_BATCHES, _SAMPLED_SHORT_BATCHES = 2, 16
 
 
 def operator(a: Operator | Array, name: str = "A") -> Operator:
@@ -95,16 +95,19 @@ def least_noise(A: Operator) -> float:
     return (interface.exact(A) or A).eps
 
 
-def own_noise(A: Operator) -> float:
-    """The eps of its own products. Outside jit it is measured, over batches on a sample."""
+def own_noise(A: Operator, may_read_all: bool = False) -> float:
+    """The eps of its own products. Outside jit it is measured, on as many batches as pay."""
     if not is_top_level() or interface.exact(A) is None:
         return A.eps
-    return measured_eps(by_batch.sample_of(A, _SAMPLED_BATCHES) if by_batch.batch_count(A) else A)
+    is_long = interface.traits_of(A).is_own_program
+    if by_batch.batch_count(A) and (is_long or not may_read_all):
+        A = by_batch.sample_of(A, _SAMPLED_LONG_BATCHES if is_long else _SAMPLED_SHORT_BATCHES)
+    return measured_eps(A)
 
 
-def reliable(A: Operator) -> Operator:
+def reliable(A: Operator, may_read_all: bool = False) -> Operator:
     """With true products in place of its own, if those round too badly."""
-    return (own_noise(A) > max(MOST_CHEAP_EPS, A.eps) and interface.exact(A)) or A
+    return (own_noise(A, may_read_all) > max(MOST_CHEAP_EPS, A.eps) and interface.exact(A)) or A
 
 
 def is_below_noise(tol: Array, A: Operator) -> bool:
