@@ -352,7 +352,8 @@ def _tangent(
     primals: tuple[PyTree, ...], tangents: tuple[PyTree, ...], outcome: Eigenpairs
 ) -> Eigenpairs:
     def rayleigh_quotients(A: Operator) -> jax.Array:
-        return jax.vmap(vectors.dot)(outcome.block, interface.apply(A, outcome.block, True))
+        products = interface.apply(interface.exact(A) or A, outcome.block, True)
+        return jax.vmap(vectors.dot)(outcome.block, products)
 
     values = derivatives.directional(rayleigh_quotients, primals[0], tangents[0])
     values = jnp.zeros_like(outcome.values) if values is None else values

@@ -177,7 +177,8 @@ def _tangent(
     (A, inputs, _), (dA, dinputs, _) = primals, tangents
 
     def multiply(A: Operator, damping: Scalar, x: Vector) -> Vector:
-        return vectors.add(interface.apply(A, x, solver.takes_blocks), damping, x)
+        product = interface.apply(interface.exact(A) or A, x, solver.takes_blocks)
+        return vectors.add(product, damping, x)
 
     def invert(_: Any, right: Vector) -> Vector:
         solved = run(solver, A, inputs._replace(b=right, radius=None))

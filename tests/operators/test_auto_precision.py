@@ -18,7 +18,7 @@ from hvp._operators import interface
 from hvp._runtime import scheduler
 from tests import data_sets
 from tests.data_sets import Counted
-from tests.oracles import dense_hessian, error, exact_product, flat, normal, weights
+from tests.oracles import dense_hessian, error, exact_product, flat, in_float64, normal, weights
 
 PARAMS = weights(0, first=(6, 8), second=(8, 3))
 X, Y = normal(1, 32, 6), normal(2, 32, 3)
@@ -181,6 +181,28 @@ def test_a_failed_trial_has_tf32_measured_too(mean, arithmetic):
 def test_eigenpairs_hold_where_no_trial_saw_the_rounding():
     arguments = without_the_mean, PARAMS, X + 500, Y
     assert_top_is_certified(hvp.Hessian(*arguments, precision="mixed"), dense_hessian(*arguments))
+
+
+B = normal(3, 72)
+# Each is a number from an operator, and the same from its dense matrix.
+DIFFERENTIABLE = {
+    "eigsh": (lambda H: hvp.eigsh(H, 1, tol=1e-4).values[0], lambda H: jnp.linalg.eigvalsh(H)[-1]),
+    "cg": (
+        lambda H: B @ hvp.cg(H, B, damping=5.0, tol=1e-4).x,
+        lambda H: B.astype(float) @ jnp.linalg.solve(H + 5 * np.eye(72), B.astype(float)),
+    ),
+}
+
+
+@pytest.mark.usefixtures("with_tf32")
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
+def test_the_derivative_of_a_result_takes_true_products(name):
+    (own, dense), data = DIFFERENTIABLE[name], (X + 500, Y)
+    found = jax.grad(lambda p: own(hvp.Hessian(without_the_mean, p, *data)))(PARAMS)
+    expected = in_float64(
+        lambda f: jax.grad(lambda x: dense(jax.hessian(f)(x))), without_the_mean, PARAMS, *data
+    )
+    assert error(flat(found), expected) < 1e-3
 
 
 @pytest.mark.usefixtures("with_tf32")
