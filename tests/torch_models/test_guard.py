@@ -251,10 +251,10 @@ def test_a_loader_s_later_passes_run_on_the_snapshot():
 
 
 def test_many_different_programs_are_left_to_pytorch():
-    model, batches = network(), [(X, torch.tensor(n + 1.0)) for n in range(20)]
+    model, batches = network(), [(X, Y, torch.tensor(n + 1.0)) for n in range(20)]
 
     def scaled(model, batch):
-        return loss(model, batch[0]) * batch[1].item()
+        return loss(model, *batch[:2]) * batch[2].item()
 
     with pytest.warns(RuntimeWarning, match="over 16 programs"):
         H = hvp.Hessian.from_batches(scaled, model, batches)
