@@ -90,6 +90,8 @@ SMOOTH = {
     "prod of all": (torch.prod, ROWS[0]),
     "prod of all, with two zeros": (torch.prod, ROWS[1]),
     "var_mean": (lambda x: sum(torch.var_mean(x, 1)), ROWS),
+    "var_mean, kept": (lambda x: sum(torch.var_mean(x, 1, correction=2, keepdim=True)), ROWS),
+    "var_mean of all": (lambda x: sum(torch.var_mean(x, unbiased=False)), ROWS),
     **each("glu", F, ROWS),
     **each("layer_norm rms_norm", F, ROWS, (4,), eps=0.5),
     **each("group_norm", F, ROWS, 2, eps=0.5),

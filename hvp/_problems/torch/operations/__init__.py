@@ -39,7 +39,7 @@ _ALSO_DECOMPOSED = [
     getattr(torch.ops.aten, name)
     for name in """_thnn_fused_gru_cell _thnn_fused_lstm_cell _weight_norm_interface baddbmm
     grid_sampler_2d leaky_relu upsample_bicubic2d upsample_bilinear2d upsample_linear1d
-    upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_trilinear3d var_mean
+    upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_trilinear3d
     reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d addmv dist
     rrelu_with_noise_backward""".split()
 ]

@@ -111,6 +111,13 @@ def _deviation(x: Array, dim: Dims = None, correction: Any = None, keepdim: bool
     return flat_where(variance == 0, jnp.sqrt, variance)
 
 
+def _with_mean(spread: Callable[..., Array]) -> Callable[..., tuple[Array, Array]]:
+    return lambda x, dim=None, correction=None, keepdim=False: (
+        spread(x, dim, correction, keepdim),
+        jnp.mean(x, _axes(x, dim), keepdims=keepdim),
+    )
+
+
 def _item(results: Sequence[Any], place: int) -> Any:
     """A result that is seldom used is given as a function, which spares tracing it."""
     return results[place]() if callable(results[place]) else results[place]
@@ -330,10 +337,8 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "logsumexp": _reduction(jax.nn.logsumexp),
     "var": _variance,
     "std": _deviation,
-    "std_mean": lambda x, dim=None, correction=None, keepdim=False: (
-        _deviation(x, dim, correction, keepdim),
-        jnp.mean(x, _axes(x, dim), keepdims=keepdim),
-    ),
+    "var_mean": _with_mean(_variance),
+    "std_mean": _with_mean(_deviation),
     "linalg_vector_norm": _norm,
     "cumsum": lambda x, dim, dtype: jnp.cumsum(x.astype(dtype_of(dtype)), dim),
     "cumprod": lambda x, dim, dtype: jnp.cumprod(x.astype(dtype_of(dtype)), dim),
