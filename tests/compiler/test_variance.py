@@ -160,6 +160,16 @@ def test_the_third_derivative_and_blocks():
     assert error(flat(jax.grad(curvature)(PARAMS)), in_float64(stock, loss, PARAMS, X)) < 1e-4
 
 
+def test_a_mean_in_bfloat16_does_not_round_what_it_is_subtracted_from():
+    def shifted(h):
+        return h - h.astype(jnp.bfloat16).mean(-1, **KEPT)
+
+    v = random_like(PARAMS)
+    found = hvp.hvp(loss_with(lambda h: jax.nn.standardize(shifted(h)), 10.0), PARAMS, v, X)
+    expected = exact_product(loss_with(jax.nn.standardize), PARAMS, v, X)
+    assert error(found, expected) < (3e-3 if jax.default_backend() == "gpu" else 2e-5)
+
+
 def test_a_model_that_computes_in_bfloat16():
     def norm(h):
         return divided_by(lambda h: h.var(-1, **KEPT))(h.astype(jnp.bfloat16)).astype(h.dtype)

@@ -45,8 +45,15 @@ class View:
         """Whether the entries are arranged as in the source."""
         return self.strides == Strides.of(self.source.aval.shape)
 
+    @property
+    def _rounded_to(self) -> set[np.dtype]:
+        own, types = self.source.aval.dtype, (x.outvars[0].aval.dtype for x in self.path)
+        return {dtype for dtype in types if dtype != own and dtype.itemsize <= own.itemsize}
+
     def is_same(self, other: "View") -> bool:
-        return self.source is other.source and self.strides == other.strides
+        """Whether the two hold the same numbers in the same places."""
+        is_alike = self.source is other.source and self.strides == other.strides
+        return is_alike and self._rounded_to == other._rounded_to
 
     def restride(self, strides: Strides) -> Strides | None:
         """The strides in another array, of which the source has the given ones."""
