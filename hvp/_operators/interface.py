@@ -53,7 +53,12 @@ def diagonal_of(A: Products, allowance: Allowance) -> Diagonal | None:
 def exact(A: Matrix) -> Matrix | None:
     """The same matrix with true float32 products, or None if it has none better than its own."""
     found = A._exact()
-    return found if found.eps < A.eps else None
+    return found if _rounds_less(found, A) else None
+
+
+def _rounds_less(A: Products, other: Products) -> bool:
+    """Anywhere in it, since the eps of a whole shows only its noisiest operand."""
+    return A.eps < other.eps or any(map(_rounds_less, A._operands(), other._operands()))
 
 
 def stored_noise(A: Products) -> float:

@@ -231,8 +231,10 @@ def eigsh(
     has_exact, usual = interface.exact(A) is not None, 2000 + 100 * wanted
     budget = arguments.budget(max_products, 2 * usual if has_exact else usual, wanted)
     bound = interface.traits_of(A).error_bound() if has_exact else 0.0
+    if tol is None and arguments.least_noise(A) < A.eps:
+        tol = _default_tol(which)
     inputs = Inputs(
-        tol=arguments.tolerance(_default_tol(which) if tol is None and has_exact else tol, A),
+        tol=arguments.tolerance(tol, A),
         eps=np.array(arguments.least_noise(A), space.dtype),
         noise=np.array(A.eps, space.dtype),
         error=arguments.real(1.0 if bound is None else bound, "The operator's eps", space.dtype),

@@ -183,7 +183,41 @@ def test_eigenpairs_hold_where_no_trial_saw_the_rounding():
     assert_top_is_certified(hvp.Hessian(*arguments, precision="mixed"), dense_hessian(*arguments))
 
 
+def beside_a_noisy_term():
+    arguments, shift = (without_the_mean, PARAMS, X + 2000, Y), 2 * np.eye(72, dtype=np.float32)
+    total = hvp.Hessian(*arguments, precision="mixed") + hvp.as_operator(shift, eps=2e-3)
+    return total, dense_hessian(*arguments) + shift
+
+
 B = normal(3, 72)
+SOLVED = {
+    "eigsh": (
+        lambda A, **options: hvp.eigsh(A, 1, **options).values,
+        lambda A: np.linalg.eigvalsh(A)[-1:],
+    ),
+    "cg": (lambda A, **options: hvp.cg(A, B, **options).x, lambda A: np.linalg.solve(A, B)),
+}
+
+
+@pytest.mark.usefixtures("with_tf32")
+@pytest.mark.parametrize("name", SOLVED)
+def test_a_noisy_term_leaves_the_others_their_true_products(name):
+    (own, oracle), (total, dense) = SOLVED[name], beside_a_noisy_term()
+    assert error(own(total, tol=3e-3), oracle(dense)) < 5e-3
+
+
+@pytest.mark.usefixtures("with_tf32")
+@pytest.mark.parametrize("name", SOLVED)
+def test_a_run_that_was_saved_without_true_products_goes_on_with_them(name, tmp_path, monkeypatch):
+    (own, oracle), (total, dense) = SOLVED[name], beside_a_noisy_term()
+    options = {"tol": 3e-3, "checkpoint": tmp_path / "run"}
+    with monkeypatch.context() as earlier:
+        earlier.setattr(interface, "exact", lambda A: None)
+        with pytest.warns(hvp.ConvergenceWarning):
+            own(total, max_products=3, **options)
+    assert error(own(total, **options), oracle(dense)) < 5e-3
+
+
 # Each is a number from an operator, and the same from its dense matrix.
 DIFFERENTIABLE = {
     "eigsh": (lambda H: hvp.eigsh(H, 1, tol=1e-4).values[0], lambda H: jnp.linalg.eigvalsh(H)[-1]),

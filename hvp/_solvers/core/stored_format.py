@@ -235,12 +235,14 @@ def migrated_identity(version: int, saved: Identity, now: Identity) -> Identity:
 
 
 def _may_go_on_from_tf32(was: dict[str, Any], present: dict[str, Any]) -> bool:
-    """A run in TF32 may now get a trial of float16, or for a 16-bit model true products."""
+    """A run in TF32 may now get a trial of float16, or true products where it had none."""
     eps, newer = was.get("eps"), present.get("eps")
-    if not (eps and newer and math.isclose(eps, TF32_NOISE, rel_tol=1e-6)):
+    if not (eps and newer):
         return False
+    gains_true_products = bool(present.get("has_exact") and not was.get("has_exact"))
+    if not math.isclose(eps, TF32_NOISE, rel_tol=1e-6):
+        return gains_true_products and eps == newer > TF32_NOISE  # the eps of a sum's noisier term
     # Any other smaller eps would vouch for the old products. `logdet` has counted their errors.
-    gains_true_products = present.get("has_exact") and not was.get("has_exact")
     return gains_true_products or was["the method"] == "logdet" or eps <= newer < 4 * TF32_NOISE
 
 
