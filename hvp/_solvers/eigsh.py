@@ -231,12 +231,13 @@ def eigsh(
     has_exact, usual = interface.exact(A) is not None, 2000 + 100 * wanted
     budget = arguments.budget(max_products, 2 * usual if has_exact else usual, wanted)
     bound = interface.traits_of(A).error_bound() if has_exact else 0.0
-    if tol is None and arguments.least_noise(A) < A.eps:
+    eps, noise = arguments.least_noise(A), A.eps
+    if tol is None and eps < noise:  # A noisier term can hold a sum's true products to its own eps.
         tol = _default_tol(which)
     inputs = Inputs(
         tol=arguments.tolerance(tol, A),
-        eps=np.array(arguments.least_noise(A), space.dtype),
-        noise=np.array(A.eps, space.dtype),
+        eps=np.array(eps, space.dtype),
+        noise=np.array(noise, space.dtype),
         error=arguments.real(1.0 if bound is None else bound, "The operator's eps", space.dtype),
         max_products=np.array(budget, np.int32),
         patience=np.array(max(usual, budget // 2), np.int32),
