@@ -66,7 +66,7 @@ def _on_device(method: Method, A: Operator, exact: Operator | None, inputs: Inpu
 def _from_host(
     method: Method, A: Operator, exact: Operator | None, inputs: Inputs, watch: Watch
 ) -> State:
-    (bar, checkpoint), own = watch, A if exact else arguments.reliable(A)
+    (bar, checkpoint), own = watch, A if exact else arguments.reliable(A, method.width)
     state = (checkpoint and _resumed(method, A, inputs, checkpoint)) or _begin(method, inputs, 0)
     while True:
         step: Next

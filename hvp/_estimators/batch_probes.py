@@ -148,7 +148,7 @@ class Method:
             more = jnp.ceil((growth - 1) * state.probes.astype(growth.dtype))
             wanted = jnp.minimum(more, arguments.MOST_PRODUCTS).astype(jnp.int32)
             can_repeat = self.has_exact & ~state.is_exact & (state.products <= left)
-            is_hopeless = (inputs.atol == 0) & (inputs.rtol < inputs.noise)
+            is_hopeless = inputs.is_too_noisy | ((inputs.atol == 0) & (inputs.rtol < inputs.noise))
             wants_exact = can_repeat & (is_hopeless | ~are_within(noise, asked))
         is_spent = jnp.less(left, self.width)
         status = first_status(

@@ -99,7 +99,7 @@ class _Estimator(Solver):
 
     def init(self, inputs: Inputs, start: Vector | None) -> Any:
         state = self._begin(inputs, jnp.int32(0))
-        return state._replace(is_exact=jnp.bool_(False)) if self.has_exact else state
+        return state._replace(is_exact=inputs.is_too_noisy) if self.has_exact else state
 
     def wants_exact(self, state: Any) -> jax.Array:
         return jnp.bool_(False) if state.is_exact is None else state.is_exact

@@ -13,6 +13,7 @@ import numpy as np
 from hvp._operators import interface
 from hvp._operators.base import Operator
 from hvp._operators.interface import space_of
+from hvp._operators.measuring import MOST_CHEAP_EPS
 from hvp._operators.traits import Allowance, Diagonal
 from hvp._params import vectors
 from hvp._params.space import Space, Vector
@@ -75,6 +76,11 @@ class Inputs(NamedTuple):
     seed: Array
     part_rtol: Array | None = None
 
+    @property
+    def is_too_noisy(self) -> jax.Array:
+        """Rounding may then have erased terms, and no error bar would show those."""
+        return jnp.greater(self.noise, MOST_CHEAP_EPS)
+
 
 def for_probing(A: Operator, saved: dict[str, Any]) -> Operator:
     """With true products if its terms may cancel, unless a saved run began with cheap ones.
@@ -90,9 +96,13 @@ def for_probing(A: Operator, saved: dict[str, Any]) -> Operator:
 def inputs_for(
     A: Operator, sums: Sums, budget: int, rtol: Array, atol: Array, key: Key | None
 ) -> Inputs:
-    levels = (arguments.least_noise(A), arguments.own_noise(A)) if sums.have_exact(A) else None
-    best, noise = (np.array(x, A.dtype) for x in levels or (A.eps, A.eps))
+    least = arguments.least_noise(A) if sums.have_exact(A) else A.eps
+    best, noise = (np.array(x, A.dtype) for x in (least, A.eps))
     return Inputs(rtol, atol, best, noise, np.array(budget, np.int32), arguments.seed(key))
+
+
+def with_measured_noise(A: Operator, inputs: Inputs, width: int | None) -> Inputs:
+    return inputs._replace(noise=np.array(arguments.own_noise(A, width), A.dtype))
 
 
 def goals(inputs: Inputs, value: Vector, atol: Array) -> Vector:

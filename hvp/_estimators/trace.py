@@ -17,6 +17,7 @@ from hvp._estimators.sums import (
     Sums,
     for_probing,
     inputs_for,
+    with_measured_noise,
     without_probes,
 )
 from hvp._operators import by_batch, interface
@@ -156,6 +157,7 @@ def trace(
         inputs = inputs_for(A, sums, budget, rtol, atol, key)._replace(part_rtol=part_rtol)
         estimate: Callable[[Operator, Inputs], tuple[Estimate, jax.Array | None]]
         if method := batch_probes.prepare(A, sums, budget, saved):
+            inputs = with_measured_noise(A, inputs, method.width)
             estimate = functools.partial(batch_passes.run, method, watch)
         else:
             estimate = functools.partial(_with_shared_probes, sums, budget, saved, watch)
@@ -180,6 +182,7 @@ def _with_shared_probes(
         blocks, width = data_error.probes_for(A, budget, watch.checkpoint, saved)
     budget -= blocks * width
     solver = probing.prepare(A, "trace", sums, budget, saved)
+    inputs = with_measured_noise(A, inputs, solver.block_width)
     inputs = inputs._replace(max_products=np.array(budget, np.int32))
     inputs = arguments.on_device(inputs, sums.space)
     outcome = run(solver, A, inputs, watch=watch)

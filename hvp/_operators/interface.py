@@ -35,6 +35,10 @@ def traits_of(A: Products) -> Traits:
     return A._traits()
 
 
+def spans_processes(A: Products) -> bool:
+    return A._space.is_global or processes.is_global(A)
+
+
 def passes_of(A: Products) -> int:
     """How many passes over batches one product takes. A block takes no more than a vector."""
     traits = A._traits()

@@ -71,27 +71,37 @@ def _arnoldi_step(
     return following, (vectors.norm(product), along(earlier), along(following))
 
 
-def measured_eps(A: Products) -> float:
+def measured_eps(A: Products, width: int | None = None) -> float:
     """`A.eps`, or more if a product is further than that from the true one. It is for outside jit.
 
-    It holds two vectors, if the matrix adds its products in place.
+    `width` is that of the caller's blocks. A GPU takes no TF32 for a matrix times a vector, nor for
+    some small matmuls, so a block can round far worse than its vectors would alone.
+
+    Without blocks it holds two vectors, if the matrix adds its products in place.
     """
-    space, exact = interface.space_of(A), interface.exact(A)
-    if exact is None:
+    space, exact, traits = interface.space_of(A), interface.exact(A), interface.traits_of(A)
+    width = min(width or 1, max((plan.block_size for plan in traits.plans), default=1))
+    if exact is None or (traits.has_had_a_trial and width == 1):
         return A.eps
+
+    def add_own(vector: Vector, total: Vector) -> Vector:
+        if width == 1:
+            return interface.add_product(A, vector, total)
+        return _add_first_row(total, interface.apply(A, _repeated(space, vector, width), True))
+
     # NaN is left for a solver to report.
     with jax.debug_nans(False), jax.debug_infs(False):
         # One step of the power method leads to where the matrix is large. Its error is magnified
         # in that step, or a larger eigenvalue would hide one that rounding erases or makes up.
         start, vector = _gaussian_and_zeros(space)
-        vector = _scaled(space, interface.add_product(A, start, vector), MOST_CHEAP_EPS - 1)
+        vector = _scaled(space, add_own(start, vector), MOST_CHEAP_EPS - 1)
         vector = interface.add_product(exact, start, vector)
         del start
         vector = _scaled(space, vector, 1 / (_length(vector) or 1))
-        product = interface.add_product(A, vector, zero_vector(space))
+        product = add_own(vector, zero_vector(space))
         size = _length(product)
-        miss = interface.add_product(exact, _scaled(space, vector, -1), product)
-        error = _length(miss) / (size or 1)
+        miss = _length(interface.add_product(exact, _scaled(space, vector, -1), product))
+    error = miss / size if size else float(miss > 0)
     return min(1.0, ERROR_MARGIN * error) if error > ERROR_MARGIN * A.eps else A.eps
 
 
@@ -104,6 +114,16 @@ def _gaussian_and_zeros(space: Space) -> tuple[Vector, Vector]:
 @jit_on_mesh
 def _gaussian(space: Space) -> Vector:
     return space.constrain(draws.normal(space, jnp.array(_SEED, np.uint32), 0))
+
+
+@functools.partial(light_jit, static_argnums=(0, 2))
+def _repeated(space: Space, vector: Vector, width: int) -> Vector:
+    return space.constrain(tuple(jax.lax.broadcast(piece, [width]) for piece in vector))
+
+
+@light_jit
+def _add_first_row(total: Vector, block: Vector) -> Vector:
+    return vectors.add(total, 1, vectors.row(block, 0))
 
 
 def _length(vector: Vector) -> float:

@@ -43,6 +43,12 @@ class Source(Fields, abc.ABC):
     def gradient(self) -> Vector:
         return self._gradient
 
+    @property
+    def has_had_a_trial(self) -> bool:
+        """On all the data. Over batches, a trial sees only some."""
+        is_known = self.trial_error is None
+        return self.plan.arithmetic == "scaled float16" and is_known and not self.is_over_batches
+
     def spare_the_gradient(self) -> None:
         """Where memory is short, a source may free it, and compute it again on demand."""
 
@@ -174,6 +180,7 @@ class Planned(BuiltIn, Operator):
             may_overlap_kernels=plan.overlaps_kernels,
             is_own_program=plan.has_long_products,
             is_compiled=source.is_compiled,
+            has_had_a_trial=source.has_had_a_trial,
             semidefinite=self._kind is Curvature.EMPIRICAL_FISHER,  # A criterion may be concave.
             gram_like=self._kind is not Curvature.HESSIAN,
             error_bound=source.error_bound,

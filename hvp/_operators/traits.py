@@ -58,6 +58,7 @@ class Traits(NamedTuple):
 
     # A matrix has these only if it says so.
     is_compiled: bool = False  # A `jit` around one product would only compile it again.
+    has_had_a_trial: bool = False  # Its eps is from its own products with single vectors.
     semidefinite: bool = False  # This and the next hold only if no scalar is negative.
     gram_like: bool = False
     # This gives how far a product can be from the exact one, relative to ‖A‖·‖v‖. It is unknown

@@ -54,7 +54,7 @@ def solve(
             found = _first_look(A, inputs, start, watch, lanczos, passes)
             with Watch(watch.bar).entered():
                 found, holds = _checked(exact, inputs, found)
-        if exact and is_top_level() and _may_have_missed(A, inputs, found):
+        if exact and is_top_level() and _may_have_missed(A, inputs, found, passes and passes.width):
             truly = inputs._replace(noise=inputs.eps, error=np.zeros((), A.dtype))
             found = _second_look(exact, truly, found, Watch(watch.bar), lanczos)
         elif not holds:
@@ -106,10 +106,10 @@ def _checked(exact: Operator, inputs: Inputs, found: Eigenpairs) -> tuple[Eigenp
     return found._replace(products=products), bool(holds)
 
 
-def _may_have_missed(A: Operator, inputs: Inputs, found: Eigenpairs) -> bool:
+def _may_have_missed(A: Operator, inputs: Inputs, found: Eigenpairs, width: int | None) -> bool:
     """Whether the search that vouches for the pairs took products that round too badly."""
     vouches = all(processes.to_host((inputs.verify, found.ok)))
-    return vouches and arguments.reliable(A, may_read_all=True) is not A
+    return vouches and arguments.reliable(A, width, may_read_all=True) is not A
 
 
 def _second_look(

@@ -15,6 +15,7 @@ from hvp._compiler.plan.linearization import ExactPart, LinearPart
 from hvp._compiler.plan.trial import Narrowing
 from hvp._compiler.plan.variants import Variants
 from hvp._operators import interface
+from hvp._operators.sources import OneBatch
 from hvp._runtime import scheduler
 from tests import data_sets
 from tests.data_sets import Counted
@@ -250,11 +251,70 @@ def test_a_diagonal_over_many_batches_measures_the_rounding():
     assert np.linalg.norm(found.value - np.diag(dense)) < 2 * np.linalg.norm(found.stderr)
 
 
+@pytest.fixture
+def with_tf32_in_blocks_alone(monkeypatch, configure):
+    """As on a GPU, which multiplies a matrix by one vector in float32."""
+
+    def multiply(self, residuals, vector, is_exact):
+        is_rounded = type(vector[0]).__name__ == "BatchTracer" and not is_exact
+        rounded = [jax.lax.reduce_precision(x, 8, 10) for x in residuals]
+        return original(self, rounded if is_rounded else residuals, vector, is_exact)
+
+    original = LinearPart.__call__
+    configure(queued_work=float("inf"), long_product_bytes=2**60)
+    if jax.default_backend() != "gpu":
+        monkeypatch.setattr(LinearPart, "__call__", multiply)
+
+
+def variance(w, x):
+    return jnp.var(x @ w) / 2
+
+
+def mean_of_density(found):
+    return (found.nodes * found.weights).sum(1).mean()
+
+
+# Each is a trace, from a function that multiplies blocks.
+TRACES = {
+    "trace": lambda H: hvp.trace(H).value,
+    "trace with atol": lambda H: hvp.trace(H, atol=0.1).value,
+    "diagonal": lambda H: hvp.diagonal(H).value.sum(),
+    "density": lambda H: H.shape[0] * mean_of_density(hvp.density(H, steps=4)),
+    "nystrom": lambda H: np.trace(np.linalg.inv(matrix_of(hvp.nystrom(H, H.shape[0])))),
+}
+
+
+@pytest.mark.usefixtures("with_tf32_in_blocks_alone")
+@pytest.mark.parametrize("count", [1, 16])
+@pytest.mark.parametrize("name", TRACES)
+@pytest.mark.parametrize("unit", [1.0, 2.0**-10])
+def test_the_rounding_is_measured_on_blocks_where_those_are_multiplied(name, count, unit):
+    # TF32 rounds each of these to their mean.
+    batches = [unit * (3072 + 0.3 * normal(i, 1024, 80).clip(-3, 3)) for i in range(count)]
+    w = np.ones(80, np.float32)
+    if count == 1:
+        H = hvp.Hessian(variance, w, *batches, precision="mixed")
+    else:
+        H = hvp.Hessian.from_batches(variance, w, batches, precision="mixed")
+    expected = np.mean([x.astype(float).var(0).sum() for x in batches])
+    assert TRACES[name](H) == pytest.approx(expected, rel=0.05, abs=0)
+
+
+def test_a_solver_does_not_repeat_what_the_trial_has_measured(monkeypatch):
+    def counted(self, given, is_block):
+        kinds.append(self.is_exact)
+        return original(self, given, is_block)
+
+    H, kinds, original = hvp.Hessian(loss, PARAMS, X, Y), [], OneBatch.multiply
+    monkeypatch.setattr(OneBatch, "multiply", counted)
+    assert hvp.eigsh(H, 1).ok
+    assert kinds.count(True) == 1
+    hvp.density(H.block("first"), steps=2, probes=1)  # The trial was of another matrix.
+    assert kinds.count(True) == 3
+
+
 @pytest.mark.usefixtures("with_tf32")
 def test_short_batches_are_all_searched_for_an_erased_eigenvalue(configure):
-    def variance(w, x):
-        return jnp.var(x @ w) / 2
-
     configure(queued_work=float("inf"), long_product_bytes=2**60)
     batches = [normal(i, 128, 8) * np.float32([0.01, 0.05, *[0.01] * 6]) for i in range(20)]
     batches[7][:, 0] = 3072 + 0.3 * normal(20, 128).clip(-3, 3)  # TF32 rounds it all to 3072.

@@ -99,8 +99,8 @@ class BlockPasses:
     _audited_stderr: list[float] = field(default_factory=list)  # of the subspace's landmarks
 
     def __post_init__(self) -> None:
-        self._space, self._width = interface.space_of(self.A), _width(self.wanted, self.which)
-        self._capacity = max(_capacity(self.A, self.wanted, self.which), 2 * self._width)
+        self._space, self.width = interface.space_of(self.A), _width(self.wanted, self.which)
+        self._capacity = max(_capacity(self.A, self.wanted, self.which), 2 * self.width)
         self._options = Inputs(*processes.to_host(tuple(self.inputs)))
         self._exact, self._is_both = interface.exact(self.A), self.which == "both"
 
@@ -132,7 +132,7 @@ class BlockPasses:
         subspace, record = Subspace(self._space, self.which), Record([math.nan] * self.wanted)
         self._state = State(subspace, record)
         columns = len(given[0]) if given else 0
-        count = 0 if columns >= self.wanted else self._width
+        count = 0 if columns >= self.wanted else self.width
         guess = start.from_sample(self.A, self.which, count, self._capacity, self._draw)
         record.sample_norm, record.mean, record.products = guess.norm, guess.mean, guess.products
         for i in range(columns + count):
@@ -153,7 +153,7 @@ class BlockPasses:
         subspace, record, options = self._state.subspace, self._state.record, self._options
         pairs = subspace.pairs(leading)
         record.norm = max(record.norm, float(np.abs(pairs.values).max()))
-        values, coordinates = (x[: self._width + 1] for x in pairs)
+        values, coordinates = (x[: self.width + 1] for x in pairs)
         residuals = [rows.normalized(x)[1] for x in map(subspace.residual, values, coordinates)]
         variances = np.einsum("ij,jk,ik->i", coordinates, subspace.covariance, coordinates)
         # A few passes need not have seen the far end of the spectrum.
@@ -175,9 +175,9 @@ class BlockPasses:
                 self._note_data_stderr()
                 return Status.CONVERGED
             left = int(self._options.max_products - math.ceil(record.products))
-            if left >= 3 * self._width and self._is_slow(corrected):
+            if left >= 3 * self.width and self._is_slow(corrected):
                 return None
-            if checkpoint and checkpoint.is_due(math.ceil(record.products) + self._width):
+            if checkpoint and checkpoint.is_due(math.ceil(record.products) + self.width):
                 saving.save(checkpoint, state)
             room = left - (self.wanted if self._exact else 0) - len(self._open_sides())
             # The noise in a residual can look like a missed eigenvalue.
@@ -219,7 +219,7 @@ class BlockPasses:
 
     def _is_slow(self, corrected: np.ndarray) -> bool:
         record, review = self._state.record, self._review
-        if record.norm == 0 or record.audits >= _MOST_AUDITS or record.finds > self._width:
+        if record.norm == 0 or record.audits >= _MOST_AUDITS or record.finds > self.width:
             return True
         if not corrected.size:
             return False
@@ -242,7 +242,7 @@ class BlockPasses:
                 rivals = np.flatnonzero(threats & (review.residuals > review.blurs))
                 corrected = np.union1d(corrected, rivals)
         del state.found[room:]
-        corrected = corrected[: min(room, self._width) - len(state.found)]
+        corrected = corrected[: min(room, self.width) - len(state.found)]
         added, pairs = len(corrected) + len(state.found), review.pairs
         if len(subspace.basis) + added > self._capacity:
             state.searches.clear()

@@ -24,6 +24,7 @@ from hvp._runtime.scalars import seed as seed
 from hvp._runtime.types import Array, PyTree, Scalar
 from hvp._runtime.xla import is_top_level
 from hvp._runtime.xla import is_traced as is_traced
+from hvp._solvers.core.stepping import goes_by_columns
 
 MOST_PRODUCTS = 2**30  # counters are int32
 _SAMPLED_LONG_BATCHES, _SAMPLED_SHORT_BATCHES = 2, 16
@@ -95,19 +96,23 @@ def least_noise(A: Operator) -> float:
     return (interface.exact(A) or A).eps
 
 
-def own_noise(A: Operator, may_read_all: bool = False) -> float:
-    """The eps of its own products. Outside jit it is measured, on as many batches as pay."""
+def own_noise(A: Operator, width: int | None, may_read_all: bool = False) -> float:
+    """The eps of its own products, in blocks of that width.
+
+    Outside jit it is measured, on as many batches as pay.
+    """
     if not is_top_level() or interface.exact(A) is None:
         return A.eps
-    is_long = interface.traits_of(A).is_own_program
+    is_long, width = interface.traits_of(A).is_own_program, None if goes_by_columns(A) else width
     if by_batch.batch_count(A) and (is_long or not may_read_all):
         A = by_batch.sample_of(A, _SAMPLED_LONG_BATCHES if is_long else _SAMPLED_SHORT_BATCHES)
-    return measured_eps(A)
+    return measured_eps(A, width)
 
 
-def reliable(A: Operator, may_read_all: bool = False) -> Operator:
+def reliable(A: Operator, width: int | None, may_read_all: bool = False) -> Operator:
     """With true products in place of its own, if those round too badly."""
-    return (own_noise(A, may_read_all) > max(MOST_CHEAP_EPS, A.eps) and interface.exact(A)) or A
+    rounds_badly = own_noise(A, width, may_read_all) > max(MOST_CHEAP_EPS, A.eps)
+    return (rounds_badly and interface.exact(A)) or A
 
 
 def is_below_noise(tol: Array, A: Operator) -> bool:

@@ -14,7 +14,7 @@ import numpy as np
 
 from hvp._operators import interface
 from hvp._operators.base import Operator
-from hvp._operators.interface import space_of
+from hvp._operators.interface import space_of, spans_processes
 from hvp._params.space import Vector
 from hvp._results.checkpoints import Checkpoint
 from hvp._runtime import notice, processes, scheduler
@@ -33,8 +33,16 @@ from hvp._solvers.core.arguments import (
 from hvp._solvers.core.derivatives import Rule, with_derivative
 from hvp._solvers.core.in_place import InPlace, OneChain, suits
 from hvp._solvers.core.solver import Solver, when
-from hvp._solvers.core.stepping import Standing, Steps, finish, init, is_one_call, standing_of
-from hvp._solvers.core.watch import Stride, Watch, spans_processes
+from hvp._solvers.core.stepping import (
+    Standing,
+    Steps,
+    finish,
+    goes_by_columns,
+    init,
+    standing_of,
+    would_step,
+)
+from hvp._solvers.core.watch import Stride, Watch
 
 _NO_LIMIT = np.iinfo(np.int32).max
 _UNWATCHED = Watch()
@@ -76,14 +84,10 @@ def probes_at_once(A: Operator, probes: int, each: int, most: int) -> int:
     """The largest divisor of `probes` that fits, at `each` vectors a probe, and leaves room to step
     from the host if that pays. Over batches there is no `most`, since all share each pass.
     """
-    is_by_columns = is_one_call(A) and _would_step(A)
+    is_by_columns = goes_by_columns(A)
     most = probes if interface.passes_of(A) else most
     fitting = max(1, min(affordable_vectors(A) // (each + is_by_columns * _in_flight(A)), most))
     return max(count for count in range(1, fitting + 1) if probes % count == 0)
-
-
-def _would_step(A: Operator) -> bool:
-    return not spans_processes(A) and interface.traits_of(A).is_own_program
 
 
 def _in_flight(A: Operator) -> int:
@@ -122,7 +126,8 @@ class _HostRun:
 
     def __post_init__(self) -> None:
         # A solver that never asks for true products would not notice what rounding does.
-        self._own = interface.for_compiling(self.A if self.solver.has_exact else reliable(self.A))
+        own = self.A if self.solver.has_exact else reliable(self.A, self.solver.block_width)
+        self._own = interface.for_compiling(own)
 
     @functools.cached_property
     def _exact(self) -> Operator:
@@ -138,7 +143,7 @@ class _HostRun:
         small = solver.on_one_entry() if isinstance(solver, OneChain) and suits(A) else None
         if small is not None:
             self._steps = InPlace(small, space_of(A), self.inputs, self._place())
-        elif not A.traceable or _would_step(A):
+        elif not A.traceable or would_step(A):
             self._steps = Steps(solver, self.inputs, interface.traits_of(A).is_one_of_several)
         state = self._resumed()
         is_tight = not self._steps and spare_vectors(A) < _PLENTY_OF_VECTORS

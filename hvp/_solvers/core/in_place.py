@@ -25,7 +25,6 @@ from hvp._runtime.types import Array, PyTree
 from hvp._runtime.xla import is_top_level
 from hvp._solvers.core import arguments, recurrence, stepping
 from hvp._solvers.core.solver import Inputs, Solver, State
-from hvp._solvers.core.watch import spans_processes
 
 _Sums = tuple[jax.Array, ...]
 
@@ -51,7 +50,7 @@ class OneChain(Solver[Inputs, State]):
 def suits(A: Operator) -> bool:
     space = space_of(A)
     is_short = arguments.spare_vectors(A) < recurrence.work_vectors(A)
-    is_alone = is_top_level() and space.layout.mesh is None and not spans_processes(A)
+    is_alone = is_top_level() and space.layout.mesh is None and not interface.spans_processes(A)
     return is_alone and (is_short or not space.is_one_flat_array)
 
 

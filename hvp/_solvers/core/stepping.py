@@ -42,6 +42,15 @@ def is_one_call(A: Operator) -> bool:
     return A.traceable and not interface.passes_of(A)
 
 
+def would_step(A: Operator) -> bool:
+    return not interface.spans_processes(A) and interface.traits_of(A).is_own_program
+
+
+def goes_by_columns(A: Operator) -> bool:
+    """Whether a solver's blocks are multiplied one vector at a time, from the host."""
+    return is_one_call(A) and would_step(A)
+
+
 @dataclass(frozen=True)
 class Steps:
     """Their matmuls are worth timing, unless the solver is one of several that compile together."""

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeVar, cast
 
 from hvp._operators.base import Operator
-from hvp._operators.interface import space_of
+from hvp._operators.interface import spans_processes
 from hvp._results.archive import FilePath
 from hvp._results.checkpoints import Checkpoint
 from hvp._results.progress import Bar, wants_bar
@@ -68,10 +68,6 @@ def read_watch(
     if bar := Bar(label, total, at_once=progress is True) if has_bar else None:
         bar.follow_passes()
     return Watch(bar, folder)
-
-
-def spans_processes(A: Operator) -> bool:
-    return space_of(A).is_global or processes.is_global(A)
 
 
 class Stride:
