@@ -14,6 +14,7 @@ from tests.compiler.attentions import (
     MASKS,
     SPELLINGS,
     causal,
+    distance,
     problem,
     with_scores,
 )
@@ -52,6 +53,29 @@ def test_every_mask_and_spelling(name):
     H, v = blockwise(loss, params, size=3400, precision="highest"), random_like(params)
     assert error(H @ v, exact_product(loss, params, v)) < 2e-6
     assert error(flat(H.gradient), in_float64(jax.grad, loss, params)) < 2e-6
+
+
+@pytest.mark.parametrize("name", quick_and_system(["causal"], [x for x in MASKS if x != "causal"]))
+def test_long_rows_are_cut_into_tiles(name):
+    loss, params = problem(MASKS[name], queries=23, keys=29)
+    H, v = blockwise(loss, params, precision="highest"), random_like(params)
+    assert said(H, "blocks of 5 × 5 scores")
+    assert error(H @ v, exact_product(loss, params, v)) < 2e-6
+
+
+def test_a_tile_is_skipped_only_if_no_score_can_outweigh_its_mask():
+    def loss(params, last):
+        """The last key's scores are about 300, and only the last query is meant to see it."""
+        q, k, v = params
+        q, k = q.at[:, 0].set(1.0), k.at[-1, 0].set(last)
+        scores = q @ k.T
+        lowered = jnp.where(distance(scores) < 0, -300.0, 0.0)
+        return jnp.sum(jnp.sin(jax.nn.softmax(scores + lowered) @ v))
+
+    params = normal(0, 3, 40, 2)
+    H, v = blockwise(loss, params, 300.0, size=200, precision="highest"), random_like(params)
+    assert said(H, "blocks of 5 × 8 scores")
+    assert error(H @ v, exact_product(loss, params, v, 300.0)) < 1e-4
 
 
 @pytest.mark.parametrize("reason", quick_and_system(["as by dropout"], list(LEFT_AS_WRITTEN)[1:]))

@@ -41,8 +41,8 @@ def in_blocks(block: Block, length: int, size: int) -> tuple[Arrays, Arrays]:
     return results, sums
 
 
-def rows_of(array: jax.Array, first: Operand, size: int) -> jax.Array:
+def rows_of(array: jax.Array, first: Operand, size: int, axis: int = -2) -> jax.Array:
     """One row stands for all."""
-    if array.shape[-2] in (1, size):
+    if array.shape[axis] in (1, size):
         return array
-    return lax.dynamic_slice_in_dim(array, first, size, array.ndim - 2)
+    return lax.dynamic_slice_in_dim(array, first, size, array.ndim + axis)

@@ -1,9 +1,12 @@
-"""Attention in plain JAX, a block of queries at a time. It runs anywhere, at any precision.
+"""Attention in plain JAX, a tile of the scores at a time. It runs anywhere, at any precision.
 
 A name that ends in t is a tangent. g and d are the cotangents of the sums U and n, and
 Z = E∘(g·Vᵀ + d) is that of the scores.
 """
 
+import functools
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax
@@ -11,9 +14,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from hvp._compiler.ir.blocks import in_blocks, rows_of
+from hvp._compiler.ir.blocks import block_size, in_blocks, rows_of
 from hvp._compiler.ir.graph import Operand
-from hvp._compiler.kernels.operands import Arrays, Form, Mask, Weights
+from hvp._compiler.kernels.operands import ZERO, Arrays, Form, Mask, Weights
+from hvp._compiler.kernels.spans import lowest_live_bias
+
+Named = dict[str, jax.Array]
+_Terms = Callable[[jax.Array, jax.Array, Named], tuple[Arrays, Arrays]]
+"""A tile's terms of the sums by query and by key.
+
+It takes E, then E without the entries that a mask has replaced, and the tile's operands.
+"""
+
+_NAMES = "qkvgd"
+_FLATTEST = 4  # the keys of a tile for each of its queries
 
 
 def masked_scores(
@@ -33,7 +47,8 @@ class Blockwise:
         """Each row's winner, its score, and the next largest score."""
 
         def block(first: Operand, size: int) -> tuple[Arrays, Arrays]:
-            scores, _ = self._scores(q, k, weights, first, size)
+            own, top, *leaves = (rows_of(x, first, size) for x in (q, weights.top, *weights.leaves))
+            scores, _ = self._scores(own, k, leaves, top)
             winner = jnp.argmax(scores, -1, keepdims=True).astype(np.int32)
             others = jnp.where(_columns(scores) == winner, -np.inf, scores)
             return [winner, scores.max(-1, keepdims=True), others.max(-1, keepdims=True)], []
@@ -42,66 +57,99 @@ class Blockwise:
 
     def sums(self, primals: Arrays, tangents: Arrays, weights: Weights) -> Arrays:
         """U and n from q, k and v. With tangents, the tangents of both."""
-        q, k, v = primals
 
-        def block(first: Operand, size: int) -> tuple[Arrays, Arrays]:
-            e, moving = self._exponentials(q, k, weights, first, size)
+        def terms(e: jax.Array, moving: jax.Array, x: Named) -> tuple[Arrays, Arrays]:
             if not tangents:
-                return [self._times(e, v), e.sum(-1, keepdims=True)], []
-            qt, kt, vt = tangents
-            et = moving * self._tangent(rows_of(q, first, size), rows_of(qt, first, size), k, kt)
-            return [self._times(et, v) + self._times(e, vt), et.sum(-1, keepdims=True)], []
+                return [self._times(e, x["v"]), e.sum(-1, keepdims=True)], []
+            et = moving * self._tangent(x, "q", "k")
+            return [
+                self._times(et, x["v"]) + self._times(e, x["vt"]),
+                et.sum(-1, keepdims=True),
+            ], []
 
-        return in_blocks(block, q.shape[-2], self.form.rows)[0]
+        return self._over_tiles(terms, primals, tangents, weights)
 
     def pullback(self, primals: Arrays, tangents: Arrays, weights: Weights) -> Arrays:
         """The cotangents of q, k and v, from those three, g and d. With tangents, theirs."""
-        queries, k, v = primals[:3]
 
-        def block(first: Operand, size: int) -> tuple[Arrays, Arrays]:
-            e, moving = self._exponentials(queries, k, weights, first, size)
-            q, g, d = (rows_of(primals[i], first, size) for i in (0, 3, 4))
+        def terms(e: jax.Array, moving: jax.Array, x: Named) -> tuple[Arrays, Arrays]:
+            q, k, v, g, d = (x[name] for name in _NAMES)
             z = moving * (self._times(g, v.mT) + d)
             if not tangents:
                 return [self._times(z, k)], [self._by_key(z, q, k), self._by_key(e, g, v)]
-            qt, gt, dt = (rows_of(tangents[i], first, size) for i in (0, 3, 4))
-            kt, vt = tangents[1:3]
-            st = self._tangent(q, qt, k, kt)
-            zt = z * st + moving * (self._tangent(g, gt, v, vt) + dt)
-            return [self._times(zt, k) + self._times(z, kt)], [
-                self._by_key(zt, q, k) + self._by_key(z, qt, k),
-                self._by_key(moving * st, g, v) + self._by_key(e, gt, v),
+            st = self._tangent(x, "q", "k")
+            zt = z * st + moving * (self._tangent(x, "g", "v") + x["dt"])
+            return [self._times(zt, k) + self._times(z, x["kt"])], [
+                self._by_key(zt, q, k) + self._by_key(z, x["qt"], k),
+                self._by_key(moving * st, g, v) + self._by_key(e, x["gt"], v),
             ]
 
-        by_query, by_key = in_blocks(block, queries.shape[-2], self.form.rows)
-        return [*by_query, *by_key]
+        return self._over_tiles(terms, primals, tangents, weights)
+
+    def _over_tiles(
+        self, terms: _Terms, primals: Arrays, tangents: Arrays, weights: Weights
+    ) -> Arrays:
+        """The sums by query, and then those by key. It skips any tile that the mask hides."""
+        given = dict(zip(_NAMES, primals, strict=False))
+        given |= {name + "t": x for name, x in zip(_NAMES, tangents, strict=False)}
+        by_key = {name: given.pop(name) for name in list(given) if name[0] in "kv"}
+        length, keys, mask = given["q"].shape[-2], by_key["k"].shape[-2], self.form.mask
+        rows, columns = tile_shape(self.form.rows, length, keys)
+        may_skip = columns < keys and mask.bias != ZERO
+        floor = lowest_live_bias(*lax.stop_gradient(primals[:2])) if may_skip else None
+
+        def strip(first: Operand, height: int) -> tuple[Arrays, Arrays]:
+            own, winner, shift, top, whole_leaves = jax.tree.map(
+                lambda x: rows_of(x, first, height), (given, *weights[:3], list(weights.leaves))
+            )
+
+            def tile(left: Operand, width: int) -> tuple[Arrays, Arrays]:
+                leaves = [rows_of(leaf, left, width, axis=-1) for leaf in whole_leaves]
+
+                def compute() -> tuple[Arrays, Arrays]:
+                    x = own | {name: rows_of(array, left, width) for name, array in by_key.items()}
+                    scores, keep = self._scores(x["q"], x["k"], leaves, top)
+                    is_winner = _columns(scores) == winner - left
+                    e = jnp.exp(jnp.where(is_winner, -np.inf, scores - shift))
+                    return terms(e, jnp.where(keep, e, 0), x)[::-1]
+
+                if floor is None:
+                    return compute()
+                _, bias = mask.spread(leaves, jnp.zeros((1,) * top.ndim, top.dtype))
+                is_hidden = (bias.max(-1, keepdims=True) - top < floor).all()
+                zeros = functools.partial(jax.tree.map, jnp.zeros_like, jax.eval_shape(compute))
+                return lax.cond(is_hidden, zeros, compute)
+
+            return in_blocks(tile, keys, columns)[::-1]
+
+        of_queries, of_keys = in_blocks(strip, length, rows)
+        return [*of_queries, *of_keys]
 
     def _scores(
-        self, q: jax.Array, k: jax.Array, weights: Weights, first: Operand, size: int
+        self, q: jax.Array, k: jax.Array, leaves: Arrays, top: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        q, top, *leaves = (rows_of(x, first, size) for x in (q, weights.top, *weights.leaves))
         # An exponent's error is absolute, so large scores need every digit.
         scores = jnp.matmul(q, k.mT, precision=lax.Precision.HIGHEST)
         return masked_scores(scores, self.form.mask, leaves, top)
 
-    def _exponentials(
-        self, q: jax.Array, k: jax.Array, weights: Weights, first: Operand, size: int
-    ) -> tuple[jax.Array, jax.Array]:
-        """E, and E without the entries that a mask has replaced."""
-        scores, keep = self._scores(q, k, weights, first, size)
-        is_winner = _columns(scores) == rows_of(weights.winner, first, size)
-        e = jnp.exp(jnp.where(is_winner, -np.inf, scores - rows_of(weights.shift, first, size)))
-        return e, jnp.where(keep, e, 0)
-
     def _times(self, a: jax.Array, b: jax.Array) -> jax.Array:
         return jnp.matmul(a, b, precision=self.precision)
 
-    def _tangent(self, a: jax.Array, at: jax.Array, b: jax.Array, bt: jax.Array) -> jax.Array:
+    def _tangent(self, x: Named, a: str, b: str) -> jax.Array:
         """Of a·bᵀ, in one matmul so that the large result is written once."""
-        return self._times(jnp.concatenate([at, a], -1), jnp.concatenate([b, bt], -1).mT)
+        left, right = [x[a + "t"], x[a]], [x[b], x[b + "t"]]
+        return self._times(jnp.concatenate(left, -1), jnp.concatenate(right, -1).mT)
 
     def _by_key(self, matrix: jax.Array, rows: jax.Array, like: jax.Array) -> jax.Array:
         return summed_like(self._times(matrix.mT, rows), like)
+
+
+def tile_shape(rows: int, length: int, keys: int) -> tuple[int, int]:
+    """As many scores as `rows` whole rows have. A flat tile's matmuls would leave a GPU idle."""
+    if rows >= length or keys <= _FLATTEST * rows:
+        return rows, keys
+    height = block_size(length, math.isqrt(rows * keys))
+    return height, block_size(keys, rows * keys // height)
 
 
 def summed_like(array: jax.Array, like: jax.Array) -> jax.Array:

@@ -12,7 +12,8 @@ from hvp._compiler.kernels.operands import HIDDEN, Arrays, Form, Mask
 
 GRAIN = 64  # a span counts tiles of this length
 STRIP = 128  # and holds for this many queries, or keys. Kernels pad both to a multiple.
-_NEGLIGIBLE = 200.0  # an exponent this far below its row's largest gives 0, whatever the shift
+# An exponent this far below its row's largest gives 0, whatever the shift.
+_NEGLIGIBLE = {"float32": 200.0, "float64": 1500.0}
 
 
 def padded_length(length: int) -> int:
@@ -64,12 +65,15 @@ def survey_mask(q: jax.Array, k: jax.Array, leaves: Arrays, form: Form) -> tuple
     top, *table = in_blocks(block, length, rows)[0]
     spans = []
     if form.is_fused:
-        # No bias can be outweighed by more than twice the largest score.
-        reach = 2 * _longest_row(q) * _longest_row(k)
-        is_live, is_plain = ~(table[0] < -(reach + _NEGLIGIBLE)), table[1]
+        is_live, is_plain = ~(table[0] < lowest_live_bias(q, k)), table[1]
         spans = [_spans(is_live, is_plain), _spans(is_live.mT, is_plain.mT)]
     top, *spans = (jnp.broadcast_to(x, (*lead, *x.shape[-2:])) for x in (top, *spans))
     return top[..., : q.shape[-2], :], spans
+
+
+def lowest_live_bias(q: jax.Array, k: jax.Array) -> jax.Array:
+    """Against a row's largest. No bias can be outweighed by more than twice the largest score."""
+    return -(2 * _longest_row(q) * _longest_row(k) + _NEGLIGIBLE[q.dtype.name])
 
 
 def _longest_row(array: jax.Array) -> jax.Array:

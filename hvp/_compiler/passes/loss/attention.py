@@ -11,6 +11,7 @@ from hvp._compiler.ir.blocks import block_size
 from hvp._compiler.ir.graph import Equation
 from hvp._compiler.ir.interpreter import Known
 from hvp._compiler.kernels.attention import COUNTS, attend
+from hvp._compiler.kernels.blockwise import tile_shape
 from hvp._compiler.kernels.check import Specimen
 from hvp._compiler.kernels.operands import Form
 from hvp._compiler.kernels.trust import kernel_obstacle
@@ -28,7 +29,8 @@ def _find(search: Search, last: Equation) -> Substitute | None:
     is_double = any(x.dtype == np.float64 for x in (found.q, found.k, found.v))
     dtype = np.dtype(np.float64 if is_double else np.float32)
     *lead, length, _ = found.q.strides.shape
-    row_bytes = math.prod(lead) * found.k.strides.shape[-2] * dtype.itemsize
+    keys = found.k.strides.shape[-2]
+    row_bytes = math.prod(lead) * keys * dtype.itemsize
     rows = block_size(length, context.softmax_block_bytes // row_bytes)
 
     precision = last.params["precision"]
@@ -39,7 +41,8 @@ def _find(search: Search, last: Equation) -> Substitute | None:
     if not form.is_fused and not (context.saves_memory and rows < length):
         context.findings.holds_large_matrices |= rows < length
         return Substitute(f"attention with its scores held whole{aside}", lambda _: None)
-    how = "fused kernels" if form.is_fused else f"blocks of {rows} queries{aside}"
+    height, width = tile_shape(rows, length, keys)
+    how = "fused kernels" if form.is_fused else f"blocks of {height} × {width} scores{aside}"
 
     def compute(values: Values) -> jax.Array:
         def run(arrays: list[jax.Array]) -> jax.Array:
