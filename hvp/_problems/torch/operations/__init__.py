@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from hvp._problems.torch.operations.activations import ACTIVATIONS
+from hvp._problems.torch.operations.algebra import ALGEBRA
 from hvp._problems.torch.operations.backward import BACKWARD, PULLED_BACK
 from hvp._problems.torch.operations.experts import empty_grouped_matmul, grouped_matmul
 from hvp._problems.torch.operations.general import OPERATIONS
@@ -13,7 +14,8 @@ from hvp._problems.torch.operations.layers import LAYERS
 from hvp._problems.torch.operations.loops import LOOPS
 from hvp._problems.torch.operations.plain import wide
 
-ATEN = OPERATIONS | LAYERS | ACTIVATIONS | BACKWARD | LOOPS | {"_grouped_mm": grouped_matmul}
+ATEN = OPERATIONS | ALGEBRA | LAYERS | ACTIVATIONS | BACKWARD | LOOPS
+ATEN["_grouped_mm"] = grouped_matmul
 
 ON_FAKE_TENSORS = {torch.ops.aten._grouped_mm.default: empty_grouped_matmul}
 """What tells the type of a result, where the operation itself cannot."""

@@ -1,7 +1,6 @@
 """ATen's general operations in JAX, by name. A result is then cast to the dtype that PyTorch gave.
 
-Arguments have ATen's names, since some come as keywords. Eigenvalues and singular values are left
-to PyTorch, since libraries treat equal ones differently.
+Arguments have ATen's names, since some come as keywords.
 """
 
 # ruff: noqa: A002
@@ -15,7 +14,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.scipy import linalg
 
 from hvp._problems.torch.operations.activations import clamp, flat_where
 
@@ -27,10 +25,6 @@ TYPED = frozenset(
     mean prod scalar_tensor sum""".split()
 )
 """These are always told the dtype of their result."""
-
-# ATen says what to divide by: nothing, the root of the size, or the size.
-_FORWARD_NORMS = ("backward", "ortho", "forward")
-_INVERSE_NORMS = _FORWARD_NORMS[::-1]
 
 
 def dtype_of(name: str) -> np.dtype:
@@ -252,47 +246,6 @@ def _slice(start: int | None, end: int | None, step: int) -> slice:
     return slice(start, None if end is not None and end >= 2**31 - 1 else end, step)
 
 
-def _from_real(x: Array, dim: Sequence[int], normalization: int, onesided: bool) -> Array:
-    transform = jnp.fft.rfftn if onesided else jnp.fft.fftn
-    return transform(x, axes=dim, norm=_FORWARD_NORMS[normalization])
-
-
-def _to_real(x: Array, dim: Sequence[int], normalization: int, last_dim_size: int) -> Array:
-    sizes = [*(x.shape[axis] for axis in dim[:-1]), last_dim_size]
-    return jnp.fft.irfftn(x, sizes, dim, _INVERSE_NORMS[normalization])
-
-
-def _between_complex(x: Array, dim: Sequence[int], normalization: int, forward: bool) -> Array:
-    if forward:
-        return jnp.fft.fftn(x, axes=dim, norm=_FORWARD_NORMS[normalization])
-    return jnp.fft.ifftn(x, axes=dim, norm=_INVERSE_NORMS[normalization])
-
-
-def _alike(a: Array, b: Array) -> list[Array]:
-    """Two stacks of matrices, with the same leading axes."""
-    leading = jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    return [jnp.broadcast_to(x, (*leading, *x.shape[-2:])) for x in (a, b)]
-
-
-def _solve(a: Array, b: Array, left: bool = True, check_errors: bool = False) -> tuple[Array]:
-    if b.ndim == 1 or b.shape == a.shape[:-1]:
-        return (jnp.linalg.solve(a, b[..., None])[..., 0],)
-    return (jnp.linalg.solve(a, b) if left else jnp.linalg.solve(a.mT, b.mT).mT,)
-
-
-def _solve_triangular(
-    a: Array, b: Array, upper: bool, left: bool = True, unitriangular: bool = False
-) -> Array:
-    return lax.linalg.triangular_solve(
-        *_alike(a, b), left_side=left, lower=not upper, unit_diagonal=unitriangular
-    )
-
-
-def _cholesky_solve(b: Array, factor: Array, upper: bool = False) -> Array:
-    factor, b = _alike(factor, b)
-    return linalg.cho_solve((factor, not upper), b)
-
-
 _RENAMED = {
     "eq": "equal", "ne": "not_equal", "lt": "less", "le": "less_equal", "gt": "greater",
     "ge": "greater_equal", "mul": "multiply", "neg": "negative", "bitwise_not": "invert",
@@ -396,20 +349,4 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "scatter_add": _scatter("add"),
     "scatter_reduce": _scatter_reduce,
     "masked_scatter": _masked_scatter,
-    # Complex numbers, Fourier transforms and linear solves
-    "complex": lambda real, imaginary: lax.complex(*jnp.broadcast_arrays(real, imaginary)),
-    "polar": lambda length, angle: length * lax.complex(jnp.cos(angle), jnp.sin(angle)),
-    "view_as_complex": lambda x: lax.complex(x[..., 0], x[..., 1]),
-    "view_as_real": lambda x: jnp.stack([x.real, x.imag], -1),
-    "_conj": jnp.conj,
-    "_fft_r2c": _from_real,
-    "_fft_c2r": _to_real,
-    "_fft_c2c": _between_complex,
-    "linalg_cholesky_ex": lambda a, upper=False, **_: (jnp.linalg.cholesky(a, upper=upper),),
-    "linalg_inv_ex": lambda a, **_: (jnp.linalg.inv(a),),
-    "linalg_lu": linalg.lu,
-    "_linalg_slogdet": jnp.linalg.slogdet,
-    "_linalg_solve_ex": _solve,
-    "linalg_solve_triangular": _solve_triangular,
-    "cholesky_solve": _cholesky_solve,
 }
