@@ -54,7 +54,8 @@ def solve(
             found = _first_look(A, inputs, start, watch, lanczos, passes)
             with Watch(watch.bar).entered():
                 found, holds = _checked(exact, inputs, found)
-        if exact and is_top_level() and _may_have_missed(A, inputs, found, passes and passes.width):
+        width = passes.width if passes else None
+        if exact and is_top_level() and _may_have_missed(A, inputs, found, width):
             truly = inputs._replace(noise=inputs.eps, error=np.zeros((), A.dtype))
             found = _second_look(exact, truly, found, Watch(watch.bar), lanczos)
         elif not holds:
