@@ -125,8 +125,8 @@ def _torch_products(card: Card) -> Rows:
 
 
 def _long_context(card: Card) -> Rows:
-    yield ["A product", "Its error", "Peak memory", "Peak with the top eigenvalue"]
-    quantities = ("product_ms", "error", "built_gib", "top_one_gib")
+    yield ["Building", "A product", "Its error", "Peak memory", "The top eigenvalue", "Its peak"]
+    quantities = ("built_s", "product_ms", "error", "built_gib", "top_one_s", "top_one_gib")
     yield [show(card.get("long-context/llama", x)) for x in quantities]
 
 
