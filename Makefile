@@ -21,8 +21,10 @@ INSTALLED := $(VENV)/installed-$(or $(CUDA),cpu)
 demo: setup
 	$(BIN)/hvp spectrum models/demo.py --out out/demo $(ARGS)
 
-# Without preallocation, the workers can share one GPU.
-PYTEST := XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/python -m pytest -n auto --maxprocesses 4
+# Without preallocation, the workers can share one GPU. Idle BLAS threads would spin on each other's
+# cores. A worker that has a whole file compiles what its tests share only once.
+PYTEST := XLA_PYTHON_CLIENT_PREALLOCATE=false OMP_NUM_THREADS=1 \
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 
 test: setup
 	$(PYTEST) -m "not system" $(ARGS)

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import shutil
 
@@ -17,7 +18,7 @@ from tests.checkpointing import saves  # noqa: F401
 # The tests' programs are tiny, and most of their time would go into optimizing them.
 # `make test-optimized` sets XLA_FLAGS, and so has the optimizations as users do.
 if os.environ.get("JAX_PLATFORMS") == "cpu" or not shutil.which("nvidia-smi"):
-    flags = ["--xla_backend_optimization_level=0"]
+    flags = ["--xla_backend_optimization_level=0", "--xla_cpu_parallel_codegen_split_count=1"]
     if jax.__version_info__ < (0, 11):  # later releases stop at this flag, which they dropped
         flags.append("--xla_cpu_use_fusion_emitters=false")
     os.environ.setdefault("XLA_FLAGS", " ".join(flags))
@@ -25,6 +26,12 @@ if os.environ.get("JAX_PLATFORMS") == "cpu" or not shutil.which("nvidia-smi"):
 # Users may have these on, so the library must not rely on implicit promotion.
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
+
+
+def pytest_collection_finish():
+    """The imports leave a million objects, which each full collection would go through again."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
