@@ -35,8 +35,9 @@ from hvp._operators.traits import student_factor
 from hvp._params import draws, vectors
 from hvp._params.space import Space, Vector
 from hvp._results.status import RUNNING, Status
+from hvp._runtime import processes
 from hvp._runtime.caches import jit
-from hvp._solvers.core import arguments
+from hvp._solvers.core import arguments, stepping
 from hvp._solvers.core.solver import Solver, first_status, when
 from hvp._solvers.core.watch import sized_as_before
 
@@ -100,6 +101,12 @@ class _Estimator(Solver):
     def init(self, inputs: Inputs, start: Vector | None) -> Any:
         state = self._begin(inputs, jnp.int32(0))
         return state._replace(is_exact=inputs.is_too_noisy) if self.has_exact else state
+
+    def reopen(self, inputs: Inputs, state: Any, multiply: Callable[[Vector], Vector]) -> Any:
+        """A run of an earlier release may have trusted products that round too badly."""
+        if self.has_exact and processes.to_host(_must_begin_again(inputs, state.is_exact)):
+            return stepping.init(self, inputs, None)._replace(products=state.products)
+        return state
 
     def wants_exact(self, state: Any) -> jax.Array:
         return jnp.bool_(False) if state.is_exact is None else state.is_exact
@@ -265,6 +272,7 @@ class Sampling(_Estimator):
         return Estimate(value, stderr, status, state.products).checked()
 
     def reopen(self, inputs: Inputs, state: State, multiply: Callable[[Vector], Vector]) -> State:
+        state = super().reopen(inputs, state, multiply)
         return state._replace(status=_status_now(self.width, inputs, state))
 
 
@@ -277,6 +285,7 @@ def _with_budget(width: int, inputs: Inputs, state: State) -> jax.Array:
 
 
 _status_now = jit(_with_budget, static_argnums=0)
+_must_begin_again = jit(lambda inputs, is_exact: inputs.is_too_noisy & ~is_exact)
 
 
 class Subspace(NamedTuple):

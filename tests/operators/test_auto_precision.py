@@ -17,6 +17,7 @@ from hvp._compiler.plan.variants import Variants
 from hvp._operators import interface
 from hvp._operators.sources import OneBatch
 from hvp._runtime import scheduler
+from hvp._solvers.core import arguments as solver_arguments
 from tests import data_sets
 from tests.data_sets import Counted
 from tests.oracles import dense_hessian, error, exact_product, flat, in_float64, normal, weights
@@ -298,6 +299,30 @@ def test_the_rounding_is_measured_on_blocks_where_those_are_multiplied(name, cou
         H = hvp.Hessian.from_batches(variance, w, batches, precision="mixed")
     expected = np.mean([x.astype(float).var(0).sum() for x in batches])
     assert TRACES[name](H) == pytest.approx(expected, rel=0.05, abs=0)
+
+
+@pytest.mark.usefixtures("with_tf32_in_blocks_alone")
+@pytest.mark.parametrize("size", [40, 80])
+def test_a_saved_trace_that_trusted_erased_products_begins_again(size, tmp_path, monkeypatch):
+    x = 3072 + 0.3 * normal(0, 1024, size).clip(-3, 3)
+    H = hvp.Hessian(variance, np.ones(size, np.float32), x, precision="mixed")
+    with monkeypatch.context() as earlier:
+        earlier.setattr(solver_arguments, "own_noise", lambda A, width: A.eps)
+        hvp.trace(H, checkpoint=tmp_path / "run")
+    found = hvp.trace(H, checkpoint=tmp_path / "run")
+    assert found.ok
+    assert found.value == pytest.approx(x.astype(float).var(0).sum(), rel=0.05)
+
+
+def test_fast_gives_way_to_true_products_where_its_trial_found_much_rounding():
+    def ranking(w, a, b):
+        return jnp.mean((a @ w - b @ w - 1) ** 2) / 2
+
+    a, b = (normal(i, 512, 40) * np.float32([0.02, 0.02, 1, 2.6, *[0.02] * 36]) for i in (0, 1))
+    a[:, 2], b[:, 2] = (3072 + 0.3 * normal(i, 512).clip(-3, 3) for i in (2, 3))
+    H = hvp.Hessian(ranking, np.ones(40, np.float32), a, b, precision="fast")
+    assert H.plan.arithmetic == "scaled float16"
+    assert error(hvp.diagonal(H).value, np.mean((a.astype(float) - b) ** 2, 0)) < 1e-3
 
 
 def test_a_solver_does_not_repeat_what_the_trial_has_measured(monkeypatch):

@@ -111,7 +111,7 @@ def own_noise(A: Operator, width: int | None, may_read_all: bool = False) -> flo
 
 def reliable(A: Operator, width: int | None, may_read_all: bool = False) -> Operator:
     """With true products in place of its own, if those round too badly."""
-    rounds_badly = own_noise(A, width, may_read_all) > max(MOST_CHEAP_EPS, A.eps)
+    rounds_badly = own_noise(A, width, may_read_all) > max(MOST_CHEAP_EPS, least_noise(A))
     return (rounds_badly and interface.exact(A)) or A
 
 
