@@ -640,3 +640,10 @@ def test_a_module_is_checked_with_one_trial(torch, monkeypatch):
     H, v = hvp.Hessian(*arguments), normal(0, 93)
     assert (H.plan.arithmetic, len(trials)) == ("scaled float16", 1)
     assert 1e-5 < error(H @ v, hvp.Hessian(*arguments, method="pytorch") @ v) < 1.5e-3
+
+
+def test_it_passes_jaxs_check_for_leaked_tracers():
+    arguments, v = (without_the_mean, PARAMS, X[:13], Y[:13]), normal(0, 72)
+    with jax.checking_leaks():
+        found = hvp.Hessian(*arguments) @ v
+    assert error(found, dense_hessian(*arguments) @ v) < 1.5e-3

@@ -43,7 +43,8 @@ class Editor(Interpreter):
             return outermost.results
 
         drafts: list[_Outermost] = []
-        traced = trace(write_all, [])
+        with jax.check_tracer_leaks(False):  # The draft outlives its trace, and is only read then.
+            traced = trace(write_all, [])
         return drafts[0].joined_with(traced).pruned()
 
     def wants(self, equation: Equation) -> bool:
