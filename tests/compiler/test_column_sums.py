@@ -9,6 +9,7 @@ import hvp
 from hvp._compiler.config import Target
 from hvp._compiler.ir.graph import trace
 from hvp._compiler.ir.interpreter import Interpreter
+from hvp._compiler.ir.structure import eliminate_common_subexpressions
 from hvp._compiler.passes.context import Context
 from hvp._compiler.passes.product.derived_sums import derive_sums
 from hvp._compiler.passes.stage.column_sums import set_apart
@@ -94,3 +95,19 @@ def test_batch_norm_in_training(precision, most):
     H = hvp.Hessian(loss, params, x, precision=precision)
     assert "column sums derived from others" in H.plan.rewrites
     assert error(H @ v, exact_product(loss, params, v, x)) < most
+
+
+def test_the_sum_of_a_centred_value_shares_no_operand_with_other_kernels():
+    def centre(x):
+        centred = jnp.sin(x) - jnp.sin(x).mean(0, keepdims=True)
+        return [centred.sum(0), jnp.tanh(centred)]
+
+    x = normal(0, *LONG)
+    fenced = set_apart(eliminate_common_subexpressions(trace(centre, [x])), Context(Target.of()))
+    producers = fenced.producers()
+    centring = producers[producers[fenced.outputs[0]].invars[0]]
+    assert {producers[var].primitive.name for var in centring.invars} == {"optimization_barrier"}
+    assert [fenced.readers[var] for var in (*centring.invars, *centring.outvars)] == [1, 1, 1]
+    total, rest = jax.jit(lambda x: Interpreter()(fenced, [x]))(x)
+    assert np.abs(total).max() < 1e-3
+    assert error(rest, centre(x)[1]) < 1e-6

@@ -3,6 +3,9 @@
 If the summed value has other readers, XLA writes it from inside the sum's kernel. That kernel has
 few threads, and was seen to take ten times as long as two separate ones. XLA also gives a column of
 a few thousand entries to a single block of threads, which leaves most of the GPU idle.
+
+The sum of a centred value, which a variance takes to mend its rounding, is needed only much later.
+XLA would join it to whatever else reads that value meanwhile, such as a depthwise convolution.
 """
 
 import collections
@@ -32,18 +35,29 @@ def set_apart(graph: Graph, context: Context) -> Graph:
 
 class _SumsApart(Editor):
     def __init__(self, tuned: Thresholds) -> None:
-        self._tuned, self._stored = tuned, set[Atom]()
+        self._tuned, self._stored, self._centrings = tuned, set[Atom](), dict[Atom, Equation]()
 
     def write(self, draft: Draft) -> None:
-        self._stored |= _terms_to_store(draft.graph, self._tuned)
+        terms = _terms_to_store(draft.graph, self._tuned)
+        self._centrings |= _centrings(draft.graph, terms)
+        self._stored |= terms - self._centrings.keys()
         super().write(draft)
 
     def wants(self, equation: Equation) -> bool:
         is_matmul = _vector_side(equation, self._tuned) is not None
         is_stored = not self._stored.isdisjoint(equation.outvars)
-        return is_matmul or is_stored or _needs_splitting(equation, self._tuned)
+        is_alone = self._centring_under(equation) is not None
+        return is_matmul or is_stored or is_alone or _needs_splitting(equation, self._tuned)
+
+    def _centring_under(self, equation: Equation) -> Equation | None:
+        is_sum = is_column_sum(equation, self._tuned)
+        return self._centrings.get(equation.invars[0]) if is_sum else None
 
     def apply(self, equation: Equation, operands: list[Value]) -> list[Operand]:
+        if centring := self._centring_under(equation):
+            # Behind a barrier of their own, the array and its mean have no other reader.
+            own = lax.optimization_barrier(self.draft.arrays(centring.invars))
+            operands = [Value(bind(centring, own)[0], operands[0].marked)]
         if _needs_splitting(equation, self._tuned):
             arrays = [_in_two_steps(operands[0].array, equation.outvars[0].aval.shape)]
         elif (side := _vector_side(equation, self._tuned)) is not None:
@@ -80,6 +94,17 @@ def _terms_to_store(graph: Graph, tuned: Thresholds) -> set[Atom]:
         if readers[var] > 1:
             found.add(var)
     return found
+
+
+def _centrings(graph: Graph, terms: set[Atom]) -> dict[Atom, Equation]:
+    """The terms that are another less a row. Each kernel rounds that alike, so none is stored."""
+    return {
+        x.outvars[0]: x
+        for x in graph.equations
+        if x.primitive.name == "sub"
+        and size_of(x.invars[1]) < size_of(x.outvars[0])
+        and terms.issuperset(variables([x.invars[0], *x.outvars]))
+    }
 
 
 def _vector_side(equation: Equation, tuned: Thresholds) -> int | None:
