@@ -194,10 +194,11 @@ def test_cheap_products_give_way_to_exact_ones():
     assert error(top.values, np.linalg.eigvalsh(dense)[:-3:-1]) < 1e-5
 
 
+@pytest.mark.usefixtures("gpu_rewrites")
 def test_the_check_of_cheap_products_compiles_one_draw_for_each_shape(monkeypatch):
     traced, piece = [], draws.piece
     monkeypatch.setattr(draws, "piece", lambda *given: traced.append(given[2]) or piece(*given))
-    H = hvp.Hessian(layered.loss, layered.PARAMS, layered.X, precision="fast")
+    H = hvp.Hessian(layered.loss, layered.PARAMS, layered.X, precision="mixed")
     traced.clear()
     assert measured_eps(H) == H.eps
     shapes = interface.space_of(H).piece_shapes
