@@ -131,7 +131,8 @@ class DistinctValues(OneChain[Inputs, State]):
         # While a ghost closes in on a value, it spoils that value's residual for a few steps.
         values, links = jnp.append(state.values, values), jnp.append(state.links, links)
         noise = self._noise(inputs, state, values)
-        is_distinct = _distinct(values, links, noise, self.wanted + state.steps)
+        grain = state.norm * inputs.eps
+        is_distinct = _distinct(values, links, noise, grain, self.wanted + state.steps)
         is_rough = self._are_rough(inputs, state, values, links, is_distinct)
         so_far = self._with_best(state, values, links, is_distinct | is_rough)
         state = self._with_best(state, values, links, is_distinct)
@@ -269,17 +270,37 @@ def _decomposed(
     matrix = jnp.diag(alpha[:size]) + beside + beside.T
     values, rotation = ritz_pairs(matrix, jnp.zeros(size, bool), rows < steps)
     links = jnp.where(rows < steps, jnp.abs(beta[steps - 1] * rotation[steps - 1]), jnp.inf)
-    padding = (0, len(alpha) - size)
-    return jnp.pad(values, padding), jnp.pad(links, padding, constant_values=jnp.inf)
+    # A value has far more of the start in it than its ghosts have, and so comes before them.
+    order, padding = jnp.argsort(-jnp.abs(rotation[0])), (0, len(alpha) - size)
+    return jnp.pad(values[order], padding), jnp.pad(links[order], padding, constant_values=jnp.inf)
 
 
-def _distinct(values: jax.Array, links: jax.Array, noise: jax.Array, count: jax.Array) -> jax.Array:
-    """Which values are surely other eigenvalues than all the more accurate ones that count."""
-    order, reach = jnp.argsort(links), _PAIGE * links + noise
+def _distinct(
+    values: jax.Array, links: jax.Array, noise: jax.Array, grain: jax.Array, count: jax.Array
+) -> jax.Array:
+    """Which values are surely other eigenvalues than all the more accurate ones that count.
 
-    def consider(place: jax.Array, is_kept: jax.Array) -> jax.Array:
-        i = order[place]
+    `grain` is the rounding of one product. Of those that are as accurate as that, the first counts.
+    """
+    order, reach = jnp.argsort(jnp.maximum(links, grain)), _PAIGE * links + noise
+    trails = _trails(values, links <= grain, 2 * grain)
+
+    def consider(place: jax.Array, flags: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, ...]:
+        i, (is_kept, is_taken) = order[place], flags
         is_near = jnp.abs(values - values[i]) <= reach + reach[i]
-        return is_kept.at[i].set(jnp.isfinite(links[i]) & ~(is_kept & is_near).any())
+        keeps = jnp.isfinite(links[i]) & ~(is_taken & is_near).any()
+        return is_kept.at[i].set(keeps), is_taken | (keeps & (trails == trails[i]))
 
-    return jax.lax.fori_loop(0, count, consider, jnp.zeros(len(values), bool))
+    none = jnp.zeros(len(values), bool)
+    return jax.lax.fori_loop(0, count, consider, (none, none))[0]
+
+
+def _trails(values: jax.Array, is_accurate: jax.Array, gap: jax.Array) -> jax.Array:
+    """A number for each value, which accurate ones share if no wider gap lies between them.
+
+    Beside a far larger eigenvalue, each new ghost can lie a rounding further off than the last.
+    """
+    places = jnp.where(is_accurate, values, jnp.inf)
+    order = jnp.argsort(places)
+    goes_on = jnp.append(False, jnp.diff(places[order]) <= gap)
+    return jnp.zeros(len(values), jnp.int32).at[order].set(jnp.cumsum(~goes_on, dtype=jnp.int32))

@@ -1,10 +1,12 @@
 """`eigsh(vectors=False)` reports no ghost and misses nothing, though it keeps no basis."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import hvp
+from hvp._solvers.distinct_values import _distinct
 from tests.solvers.planted import (
     N,
     dense_hessian,
@@ -49,6 +51,7 @@ def drawn_spectrum(seed):
     return 10 ** rng.uniform(-6, 6) * np.r_[outliers, twins, rng.standard_t(6, N - 11) / 4]
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize(
     ("which", "has_cheap"),
     [
@@ -68,15 +71,24 @@ def test_drawn_spectra(which, has_cheap):
         assert_the_distinct_ends(hvp.eigsh(A, 3, vectors=False, **options), values, which, tol)
 
 
+@pytest.mark.optimized
 def test_plain_lanczos_has_ghosts_where_this_has_none():
     values = np.r_[1e4, 1e2, 10, 5, 3, np.linspace(0, 1, 3000)]
     A = diagonal_operator(values)
-    for seed in range(30):  # The ghosts of the first value drift apart, by chance more or less.
+    for seed in [*range(30), 221]:  # The ghosts drift apart, by chance more or less.
         found = hvp.eigsh(A, 5, vectors=False, key=jax.random.key(seed))
         assert_the_distinct_ends(found, values, "largest", 1e-4)
     plain = hvp.lanczos(A, int(found.products), keep_basis=False)
     ritz = np.linalg.eigvalsh(np.diag(plain.alpha) + np.diag(plain.beta, -1))
     assert (ritz > 9e3).sum() > 3
+
+
+def test_a_trail_of_ghosts_counts_once_however_long_it_is():
+    trail = 100 + 0.008 * np.array([0, 11, 3, 7, 1, 9, 5, 2, 10, 4, 8, 6])
+    values = jnp.float32([*trail, 100.12, 100.2, 10])
+    links = jnp.float32([1e-3, *[0] * 11, 0.02, 0, 0])  # One is closing in on the trail's end.
+    kept = _distinct(values, links, jnp.full(15, 0.017), jnp.float32(0.01), 15)
+    np.testing.assert_array_equal(values[kept], np.float32([100, 100.2, 10]))
 
 
 def test_an_eigenvalue_that_the_start_barely_sees_is_found():
