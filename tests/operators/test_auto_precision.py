@@ -318,7 +318,7 @@ def test_fast_gives_way_to_true_products_where_its_trial_found_much_rounding():
     def ranking(w, a, b):
         return jnp.mean((a @ w - b @ w - 1) ** 2) / 2
 
-    a, b = (normal(i, 512, 40) * np.float32([0.02, 0.02, 1, 2.6, *[0.02] * 36]) for i in (0, 1))
+    a, b = (normal(i, 512, 40) * np.float32([0.02, 0.02, 1, 6, *[0.02] * 36]) for i in (0, 1))
     a[:, 2], b[:, 2] = (3072 + 0.3 * normal(i, 512).clip(-3, 3) for i in (2, 3))
     H = hvp.Hessian(ranking, np.ones(40, np.float32), a, b, precision="fast")
     assert H.plan.arithmetic == "scaled float16"
