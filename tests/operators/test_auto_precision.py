@@ -147,17 +147,22 @@ def without_the_mean(params, x, y):
     return jnp.mean((jnp.tanh(hidden - hidden.mean(0)[None]) @ params["second"] - y) ** 2)
 
 
-@pytest.fixture
-def with_tf32(monkeypatch):
-    """A CPU lacks it, so cheap products get residuals with its digits."""
+def emulate_tf32(monkeypatch, rounds):
+    """A CPU lacks it, so cheap products get residuals with its digits wherever `rounds(vector)`."""
 
     def multiply(self, residuals, vector, is_exact):
-        rounded = [jax.lax.reduce_precision(x, 8, 10) for x in residuals]
-        return original(self, residuals if is_exact else rounded, vector, is_exact)
+        if rounds(vector) and not is_exact:
+            residuals = [jax.lax.reduce_precision(x, 8, 10) for x in residuals]
+        return original(self, residuals, vector, is_exact)
 
     original = LinearPart.__call__
     if jax.default_backend() != "gpu":
         monkeypatch.setattr(LinearPart, "__call__", multiply)
+
+
+@pytest.fixture
+def with_tf32(monkeypatch):
+    emulate_tf32(monkeypatch, lambda vector: True)
 
 
 def assert_top_is_certified(H, dense):
@@ -255,16 +260,8 @@ def test_a_diagonal_over_many_batches_measures_the_rounding():
 @pytest.fixture
 def with_tf32_in_blocks_alone(monkeypatch, configure):
     """As on a GPU, which multiplies a matrix by one vector in float32."""
-
-    def multiply(self, residuals, vector, is_exact):
-        is_rounded = type(vector[0]).__name__ == "BatchTracer" and not is_exact
-        rounded = [jax.lax.reduce_precision(x, 8, 10) for x in residuals]
-        return original(self, rounded if is_rounded else residuals, vector, is_exact)
-
-    original = LinearPart.__call__
     configure(queued_work=float("inf"), long_product_bytes=2**60)
-    if jax.default_backend() != "gpu":
-        monkeypatch.setattr(LinearPart, "__call__", multiply)
+    emulate_tf32(monkeypatch, lambda vector: type(vector[0]).__name__ == "BatchTracer")
 
 
 def variance(w, x):

@@ -16,10 +16,9 @@ from jax import lax
 
 from hvp._compiler.ir.blocks import block_size, in_blocks, rows_of
 from hvp._compiler.ir.graph import Operand
-from hvp._compiler.kernels.operands import ZERO, Arrays, Form, Mask, Weights
+from hvp._compiler.kernels.operands import ZERO, Arrays, Form, Mask, Named, Weights
 from hvp._compiler.kernels.spans import lowest_live_bias
 
-Named = dict[str, jax.Array]
 _Terms = Callable[[jax.Array, jax.Array, Named], tuple[Arrays, Arrays]]
 """A tile's terms of the sums by query and by key.
 

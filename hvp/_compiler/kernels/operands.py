@@ -11,7 +11,7 @@ arrays that broadcast against the scores. A causal mask has two, the positions o
 the keys, so it takes no memory in the square of the length.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -69,6 +69,7 @@ class Mask(NamedTuple):
 
 
 Arrays = Sequence[jax.Array]
+Named = Mapping[str, jax.Array]
 
 
 class Form(NamedTuple):

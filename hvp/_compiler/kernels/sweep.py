@@ -18,9 +18,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from hvp._compiler.kernels.operands import Named
 from hvp._compiler.kernels.spans import GRAIN, STRIP
 
-Named = Mapping[str, jax.Array]
 Ref = Any
 
 _HEIGHT = 64  # of a tile, fixed by the tensor cores
