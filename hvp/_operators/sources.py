@@ -81,10 +81,10 @@ class Compiled(Source):
 
     def evidence(self) -> Evidence:
         is_rounded = self.plan.precision is None and self.plan.arithmetic == "TF32"
+        gradient = self.gradient
+        self.spare_the_gradient()  # before the true products' copy of this source can hold it
         both = filter(None, (own := Planned(self), interface.exact(own)))
         products = ((A.eps, functools.partial(interface.apply, A)) for A in both)
-        gradient = self.gradient
-        self.spare_the_gradient()
         return Evidence(self._batch_values(), gradient, is_rounded, products, trust.vouch)
 
     def _batch_values(self) -> Sequence[Any]:

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +12,12 @@ import pytest
 import hvp
 from hvp._compiler.config import configured
 from hvp._compiler.executables import Queue
+from hvp._compiler.options import Curvature
 from hvp._operators import interface
+from hvp._operators.sources import OneBatch
 from hvp._params import layout
+from hvp._problems.frameworks import problem_of
+from hvp._problems.options import read_options
 from hvp._runtime import xla
 from models import gpt
 from tests.compiler.cases import quick_and_system
@@ -269,20 +274,32 @@ def test_gauss_newton_and_the_jacobian():
     assert error(hvp.Jacobian(through, PARAMS, X, precision="highest") @ V, J @ V) < 2e-5
 
 
-def test_a_huge_model_adds_its_product_in_place_and_holds_no_gradient(configure, monkeypatch):
+@pytest.fixture
+def as_if_huge(configure, monkeypatch):
     monkeypatch.setattr(layout, "LARGE_MODEL", 1)
     monkeypatch.setattr(layout, "LARGE_LEAF", 8)
     monkeypatch.setattr(layout, "longest_flat_vector", lambda: 1)
     configure(memory="lean")
     hvp.clear_caches()
-    try:
-        H = checked(PLAIN, PARAMS, X)
-        space = interface.space_of(H)
-        v, total = (space.to_vector(x, "v")[0] for x in (V, 2 * V))
-        found = space.to_flat(interface.add_product(H, v, total))
-        top = hvp.eigsh(H, 1, vectors=False).values
-    finally:
-        hvp.clear_caches()
+    yield
+    hvp.clear_caches()
+
+
+def test_the_products_that_check_a_huge_model_hold_no_gradient(as_if_huge, gpu_rewrites):
+    options = read_options(Curvature.HESSIAN, "mixed", None, False, "autodiff", False)
+    source = problem_of({"loss": PLAIN}, PARAMS, None, options).on_batch([X], OneBatch)
+    pieces = list(map(weakref.ref, source.gradient))
+    products = list(source.evidence().products)
+    assert len(products) == 2
+    assert not any(piece() is not None for piece in pieces)
+
+
+def test_a_huge_model_adds_its_product_in_place_and_holds_no_gradient(as_if_huge):
+    H = checked(PLAIN, PARAMS, X)
+    space = interface.space_of(H)
+    v, total = (space.to_vector(x, "v")[0] for x in (V, 2 * V))
+    found = space.to_flat(interface.add_product(H, v, total))
+    top = hvp.eigsh(H, 1, vectors=False).values
     assert H.plan.adds_in_place
     assert not H._source._gradient
     assert len(set(map(id, leaves := jax.tree.leaves(H)))) == len(leaves)  # so it can be donated

@@ -77,14 +77,26 @@ def test_leaves_with_pieces_of_their_own_are_checked(monkeypatch):
 
 
 def test_noise_is_measured_before_jax_runs_if_memory_is_short(monkeypatch):
-    events, spread, params = [], rounding.Reference._spread, binding.Binder.params
+    events, moves, params = [], rounding.Reference._moves, binding.Binder.params
     monkeypatch.setattr(rounding, "_is_short_of_memory", lambda device: True)
-    monkeypatch.setattr(rounding.Reference, "_spread", lambda *x: events.append(0) or spread(*x))
+    monkeypatch.setattr(rounding.Reference, "_moves", lambda *x: events.append(0) or moves(*x))
     monkeypatch.setattr(binding.Binder, "params", lambda *x: events.append(1) or params(*x))
     torch.manual_seed(0)
     model, x = nn.Linear(24, 24).bfloat16(), torch.randn(9, 24).bfloat16()
     assert hvp.Hessian(lambda m: m(x).sin().float().sum(), model).traceable
-    assert events == [0, 0, 1, 1]
+    assert events == [0, 0, 0, 0, 1, 1]
+
+
+def test_16_bits_are_shaken_only_until_that_explains_the_difference(monkeypatch):
+    signs, moves = [], rounding.Reference._moves
+    monkeypatch.setattr(
+        rounding.Reference, "_moves", lambda *x: signs.append(x[2]._sign) or moves(*x)
+    )
+    hvp.clear_caches()
+    torch.manual_seed(0)
+    model, x = nn.Linear(24, 24).bfloat16(), torch.randn(9, 24).bfloat16()
+    assert hvp.Hessian(lambda m: m(x).sin().float().sum(), model).traceable
+    assert signs == [1, 1]  # once for the product, and once for the gradient
 
 
 @pytest.mark.parametrize("place", [..., (7, 9), 7, (slice(None), 9)])

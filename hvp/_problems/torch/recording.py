@@ -166,7 +166,7 @@ class Recording(Watcher):
         if function is _LIFT:
             function = _ATEN.clone.default  # or a NumPy array could change it later
             self._meet(args[0], 0, is_new_value=True)
-        traits, operands = _traits_of(function), _tensors_in(args, kwargs)
+        traits, operands = _traits_of(function), tensors_in(args, kwargs)
         written, slots = traits.written(args, kwargs), list(map(self._slot_of, operands))
         if traits.is_taken_as_data or None in slots:
             return self._as_data(function, args, kwargs, operands, written)
@@ -185,7 +185,7 @@ class Recording(Watcher):
 
         if function is _BATCH_NORM and args[5]:  # Its schema hides that it updates its statistics.
             self._written.update(self._slot_of(x).storage for x in args[3:5] if x is not None)
-        results = _tensors_in([result], {})
+        results = tensors_in([result], {})
         is_recorded = bool(results or written) and all(map(is_plain, results))
         if not is_recorded or traits.reads_values(operands):
             self._let_out(origin)
@@ -207,7 +207,7 @@ class Recording(Watcher):
         """Runs something, and records in its place one operation that has the same results."""
         if self._unrolls:
             return run()
-        tensors = _tensors_in(operands, {})
+        tensors = tensors_in(operands, {})
         read, origin = self._read(tensors, list(map(self._slot_of, tensors)), is_view=False)
         self._is_paused = True
         try:
@@ -315,7 +315,7 @@ class Recording(Watcher):
             self.read_by_python(tensor)
         self.reads_data = True
         result = function(*args, **kwargs)
-        for tensor in filter(is_plain, [*written, *_tensors_in([result], {})]):
+        for tensor in filter(is_plain, [*written, *tensors_in([result], {})]):
             self._meet(tensor, _DATA, is_new_value=True)
         return result
 
@@ -373,7 +373,7 @@ class _Traits:
 
     def written(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
         found = [args[i] if i < len(args) else kwargs.get(name) for i, name in self._written]
-        return _tensors_in(found, {})
+        return tensors_in(found, {})
 
     def reads_values(self, operands: list[Tensor]) -> bool:
         if self._is_index:
@@ -384,7 +384,7 @@ class _Traits:
 _traits_of = functools.cache(_Traits)
 
 
-def _tensors_in(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+def tensors_in(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
     """ATen's arguments are nested one level at most, so this is quicker than `tensors_of`."""
     lists = (x if isinstance(x, list | tuple) else (x,) for x in (*args, *kwargs.values()))
     return [x for items in lists for x in items if isinstance(x, torch.Tensor)]

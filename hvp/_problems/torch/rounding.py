@@ -15,16 +15,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from hvp._problems.torch.containers import Tensor, is_plain, tensors_of
+from hvp._problems.torch.containers import Tensor, is_plain
 from hvp._problems.torch.loss import Computed, Loss, Passes, Run, Weighted, Weights
 from hvp._problems.torch.peers import ALONE, Peers
-from hvp._problems.torch.recording import Recording
+from hvp._problems.torch.recording import Recording, tensors_in
 from hvp._problems.torch.softmaxes import Mending
 from hvp._problems.torch.vectors import Sums, widened
 from hvp._runtime.noise import TF32_NOISE, rounding_noise
 
 _MARGIN = 3  # A difference may be so many times what shaking did.
 _LEAST_DRAWS = 3  # One draw can be small by chance.
+_SIGNS = (1, -1)  # A batch is shaken with both, so that one flips whatever is near a kink.
 _ROUNDINGS = 8  # in a long sum of float32 or float64 terms
 _SHARE_OF_THE_WHOLE = 1e-2  # A leaf can be all rounding, as is the bias before a norm.
 _SKETCH = 65_537  # entries; a prime, so that a row or column of a matrix is spread over them
@@ -112,6 +113,12 @@ def _is_short_of_memory(device: torch.device) -> bool:
     return torch.cuda.memory_reserved(device) > total / 4
 
 
+@functools.cache
+def _makes_new_values(function: Any) -> bool:
+    is_alias = any(x.alias_info for x in function._schema.returns)
+    return not is_alias and function.overloadpacket.__name__ != "_unsafe_view"
+
+
 class _Shaking(Mending):
     """It mends more softmaxes than other runs do, so the error of those counts as noise."""
 
@@ -122,21 +129,18 @@ class _Shaking(Mending):
         self._sign, self._is_rounded = sign, is_rounded
         self._generator = functools.cache(lambda x: torch.Generator(x).manual_seed(seed))
 
-    def __torch_dispatch__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        result = super().__torch_dispatch__(function, types, args, kwargs)
+    def change(self, function: Any, args: Any, result: Any) -> None:
+        super().change(function, args, result)
+        if not _makes_new_values(function):
+            return
         name = function.overloadpacket.__name__
         # What does not depend on the parameters may well be exact, as masks and positions are.
-        is_rounding = name in _MATMULS or any(x.requires_grad for x in tensors_of(args))
-        is_fresh = not any(x.alias_info for x in function._schema.returns)
-        if not (is_rounding and is_fresh) or name == "_unsafe_view":
-            return result
-        for x in tensors_of(result):
+        if name not in _MATMULS and not any(x.requires_grad for x in tensors_in(args, {})):
+            return
+        for x in tensors_in([result], {}):
             if x.is_floating_point() and is_plain(x) and not x._is_zerotensor():
                 # A logarithm of a probability has the probability's error, however small it is.
                 x.copy_(self.shake(x, name in _SUMS, least=1 if name == "_log_softmax" else 0))
-        return result
 
     def shake(self, x: Tensor, is_sum: bool = True, least: float = 0) -> Tensor:
         """Zeros and huge values stay, and nothing grows past 1, which may be a bound.
@@ -166,7 +170,8 @@ class Reference:
         self._loss, self._passes, self._weights, self._read = loss, passes, weights, read
         self.values, self.sums = list[Tensor](), Sums(is_mean)  # of sketches
         self.noise: np.ndarray | None = None  # of one value, and then of each sum
-        self._draws: Iterator[tuple[int, Weighted]] | None = None
+        self._draws: Iterator[tuple[int, int, Weighted]] | None = None  # with a seed and a sign
+        self._still, self._earlier_squares = list[Tensor](), np.zeros(())  # for the latest batch
         self._of_value, self._squares, self._is_narrow = 0.0, np.zeros(()), False
 
     def add(self, run: Run, weight: float) -> None:
@@ -178,7 +183,8 @@ class Reference:
     def measure_ahead(self) -> None:
         """16 bits always need a draw of noise, for which there may be no room once JAX has run."""
         if self._is_narrow and _is_short_of_memory(self.values[0].device):
-            self._measure(is_rounded=False)
+            for _ in _SIGNS:
+                self._measure(is_rounded=False)
 
     def fault_in(
         self, sums: Comparison, values: Comparison | None, is_rounded: bool, peers: Peers = ALONE
@@ -196,32 +202,31 @@ class Reference:
                 return fault
 
     def _measure(self, is_rounded: bool) -> bool:
-        """Adds the noise of one more batch, if one is left. That of the sums adds up in squares."""
+        """Shakes once more, if a draw is left. The noise of the sums adds up in squares."""
         if self._draws is None:
             passes = [self._passes] * -(-_LEAST_DRAWS // len(self.values))
-            self._draws = enumerate(weighted for start in passes for weighted in start())
+            batches = enumerate(weighted for start in passes for weighted in start())
+            self._draws = ((seed, sign, x) for seed, x in batches for sign in _SIGNS)
         if (draw := next(self._draws, None)) is None:
             return False
-        seed, (batch, weight) = draw
-        found = self._spread(batch, is_rounded, seed)
-        self._of_value = max(self._of_value, found[0])
-        self._squares = self._squares + (found[1:] * weight / self.sums.divisor) ** 2
+        seed, sign, (batch, weight) = draw
+        if sign == _SIGNS[0]:
+            self._still = list(map(sketch, self._read(self._loss.run(batch, self._weights))))
+            self._earlier_squares = self._squares
+        moves = self._moves(batch, _Shaking(seed, sign, is_rounded))
+        self._of_value = max(self._of_value, moves[0])
+        squares = self._earlier_squares + (moves[1:] * weight / self.sums.divisor) ** 2
+        self._squares = np.maximum(self._squares, squares)
         self.noise = np.append(self._of_value, np.sqrt(self._squares))
         return True
 
-    def _spread(self, batch: Sequence[Any], is_rounded: bool, seed: int) -> np.ndarray:
-        """How far shaking moves each result. One of its two signs flips whatever is near a kink."""
+    def _moves(self, batch: Sequence[Any], shaking: _Shaking) -> np.ndarray:
+        """How far shaking moves each result."""
         loss, weights = self._loss, self._weights
-        still = list(map(sketch, self._read(loss.run(batch, weights))))
-
-        def moves(sign: int) -> np.ndarray:
-            shaking = _Shaking(seed, sign, is_rounded)
-            shaken = Computed(
-                loss.parameters.counted, lambda x: shaking.shake(weights.get(x, loss.weight_of(x)))
-            )
-            run = loss.run(batch, shaken, lambda *_: shaking)
-            with shaking:
-                moved = self._read(run)
-            return np.nan_to_num(_distances(moved, still), posinf=0)
-
-        return np.maximum(moves(1), moves(-1))
+        shaken = Computed(
+            loss.parameters.counted, lambda x: shaking.shake(weights.get(x, loss.weight_of(x)))
+        )
+        run = loss.run(batch, shaken, lambda *_: shaking)
+        with shaking:
+            moved = self._read(run)
+        return np.nan_to_num(_distances(moved, self._still), posinf=0)

@@ -29,7 +29,14 @@ class Mending(Watcher):
     def __torch_dispatch__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        result, name = function(*args, **(kwargs or {})), function.overloadpacket.__name__
+        # A backward pass leaves function modes on, and they would slow every call from here.
+        with torch._C.DisableTorchFunction():
+            result = function(*args, **(kwargs or {}))
+            self.change(function, args, result)
+        return result
+
+    def change(self, function: Any, args: Any, result: Any) -> None:
+        name = function.overloadpacket.__name__
         if name in ("_softmax", "_log_softmax") and self.applies(result, axis := args[1]):
             with _disable_current_modes():  # Probabilities add up to 1.
                 if name == "_softmax":
@@ -40,7 +47,6 @@ class Mending(Watcher):
             with _disable_current_modes():  # The slopes of logits add up to 0.
                 probabilities = args[1].exp() if name.startswith("_log") else args[1]
                 result.addcmul_(probabilities, result.sum(axis, keepdim=True), value=-1)
-        return result
 
     @classmethod
     def applies(cls, x: Tensor, axis: int) -> bool:
