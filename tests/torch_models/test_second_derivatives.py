@@ -162,7 +162,7 @@ def test_a_function_that_cannot_run_alone_gets_a_warning():
     matrix = torch.eye(4, dtype=torch.bfloat16)
     own = rule(lambda x: x @ matrix, lambda x, y: [], lambda g: g @ matrix)
     with pytest.warns(RuntimeWarning, match="Own could not be tested"):
-        hvp.Hessian(loss_with(own), network().bfloat16(), X.bfloat16())
+        hvp.Hessian(loss_with(own), network().bfloat16(), X.bfloat16(), precision=None)
 
 
 def test_once_differentiable_is_refused_even_if_it_cannot_run_alone():

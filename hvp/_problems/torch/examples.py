@@ -42,9 +42,10 @@ from hvp._problems.torch.containers import Tensor, tensors_of
 from hvp._problems.torch.double_backward import Inputs, derivative, second
 from hvp._problems.torch.loss import Loss, Run, Weighted
 from hvp._problems.torch.peers import Peers
-from hvp._problems.torch.rounding import Reference
+from hvp._problems.torch.rounding import Read, Reference
 from hvp._problems.torch.transcript import Transcript
 from hvp._problems.torch.translation import Untranslatable
+from hvp._problems.torch.widest import Widest
 from hvp._runtime import processes
 from hvp._runtime.caches import jit
 from hvp._runtime.devices import to_device
@@ -88,7 +89,7 @@ class TorchGradients:
         self._function = _Flattened(*next(iter(loss.functions.items())))
         loss.functions, self.has_tokens = {"losses": self._function}, False
         self._loss, self._binder, parameters = loss, Binder(loss), loss.parameters
-        params = self._binder.params()
+        params, self._widest = self._binder.params(), Widest(loss)
         self.space = read_space(params)
         self._peers = Peers(self.space.layout.sharding())
         self._params = self._peers.placed(params, "the parameters")
@@ -287,28 +288,40 @@ class TorchGradients:
         return [x.long() if x.dtype == torch.int32 else x for x in tensors]
 
     def _run(self, layout: BatchStructure, tensors: Sequence[Tensor]) -> Run:
-        run = self._loss.run([layout.build(tensors)])
-        require_one_row_each(self._function.shape, len(tensors[0]), self._function.name)
+        return self._checked(self._loss.run([layout.build(tensors)]), len(tensors[0]))
+
+    def _checked(self, run: Run, count: int) -> Run:
+        require_one_row_each(self._function.shape, count, self._function.name)
         return run
+
+    def _read_one(
+        self, layout: BatchStructure, example: list[Tensor], read: Read
+    ) -> list[jax.Array]:
+        batch = [layout.build(example)]
+        return self._arrays(self._widest.use(batch, lambda x: read(self._checked(x.run(batch), 1))))
 
     def _gradient(self, run: Run, weights: list[Tensor] | None = None) -> list[Tensor]:
         with run.entered():
             return derivative([run.result], Inputs(run, self._point), weights)
 
     def _of_one(self, layout: BatchStructure, example: list[Tensor]) -> tuple[jax.Array, Vector]:
-        run = self._run(layout, example)
-        value, *gradient = self._arrays([run.result.sum(), *self._gradient(run)])
+        value, *gradient = self._read_one(
+            layout, example, lambda run: [run.result.sum(), *self._gradient(run)]
+        )
         return value, _as_vector(self.space, value, gradient)
 
     def _of_tokens(
         self, layout: BatchStructure, example: list[Tensor], directions: list[list[Tensor]]
     ) -> tuple[jax.Array, jax.Array]:
         """The losses of one example's tokens, and their slopes along each direction."""
-        run = self._run(layout, example)
-        with run.entered():
-            slopes = _slopes_of_tokens(run, Inputs(run, self._point), directions)
-        slopes = slopes.where(run.result.isfinite(), torch.nan).to(directions[0][0].dtype)
-        values, along = self._arrays([run.result, slopes])
+
+        def read(run: Run) -> list[Tensor]:
+            with run.entered():
+                slopes = _slopes_of_tokens(run, Inputs(run, self._point), directions)
+            slopes = slopes.where(run.result.isfinite(), torch.nan)
+            return [run.result, slopes.to(directions[0][0].dtype)]
+
+        values, along = self._read_one(layout, example, read)
         return values, along
 
 

@@ -18,9 +18,10 @@ from hvp._problems.contents import Ledger, leaf_of
 from hvp._problems.torch import vectors
 from hvp._problems.torch.containers import Tensor, is_plain, tensors_of
 from hvp._problems.torch.double_backward import Derivatives, require_differentiable
-from hvp._problems.torch.loss import Loss, Passes, Weighted
+from hvp._problems.torch.loss import Loss, Passes, Weighted, Weights
 from hvp._problems.torch.transcript import Transcript
 from hvp._problems.torch.vectors import Sums
+from hvp._problems.torch.widest import Widest
 from hvp._results.checkpoints import Contents
 from hvp._runtime.devices import default_memory_limit
 from hvp._runtime.noise import BFLOAT16_NOISE, rounding_noise
@@ -36,7 +37,8 @@ class TorchHost:
         is_mean, is_over_batches = data is not None and data.is_mean, data is not None
         self._weighting = data.weighting if data else "sum"
         self._left_out = data.batches.left_out if data else set()
-        self._loss, self._passes, self._is_mean = loss, passes, is_mean
+        self._widest = Widest(loss, may_widen=options.precision is not None)
+        self._passes, self._is_mean = passes, is_mean
         self.space, self._chosen = loss.parameters.space, loss.parameters.chosen
         self._by_differences = options.method == "finite_difference"
         self._keeps_graph = not (is_over_batches or self._by_differences)
@@ -56,11 +58,15 @@ class TorchHost:
             sums.add(weight, [found.value, *found.gradient])
             del found
         self._divisor, self.total_weight = sums.divisor, sums.weight / sums.divisor
-        loss.require_connected()
+        self._loss.require_connected()
         value, *gradient = sums.totals()
         self.value, self.gradient = to_array(value), vectors.to_vector(self.space, gradient)
         self.batch_count = len(self._order) if is_over_batches else None
         self.plan = self._plan(options, note)
+
+    @property
+    def _loss(self) -> Loss:
+        return self._widest.loss
 
     def multiply(self, vector: Vector) -> Vector:
         ((found, _),) = self._pass(self._later_run)  # which notices a changed loss
@@ -131,9 +137,12 @@ class TorchHost:
         return [x._version for x in self._loss.snapshot.tensors if not x.is_inference()]
 
     def _first_run(self, batch: Sequence[Any]) -> Derivatives:
+        return self._widest.use(batch, functools.partial(self._examine, batch))
+
+    def _examine(self, batch: Sequence[Any], loss: Loss) -> Derivatives:
         """It also finds out, before any solver runs, whether PyTorch's products can be trusted."""
-        loss, run = self._loss, self._loss.record(batch)
-        self._is_narrow |= any(recording.is_narrow for recording in run.watchers)
+        run = loss.record(batch)
+        self._is_narrow |= run.is_narrow
         self.has_hooks |= run.has_hooks
         outer = [x.tensor for recording in run.watchers for x in recording.closed_over]
         has_more = not self._tested and loss.remember(outer)
@@ -155,8 +164,9 @@ class TorchHost:
         self._tested |= kinds
         return found
 
-    def _later_run(self, batch: Sequence[Any]) -> Derivatives:
-        return Derivatives(self._loss.run(batch), with_products=not self._by_differences)
+    def _later_run(self, batch: Sequence[Any], weights: Weights | None = None) -> Derivatives:
+        with_products = not self._by_differences
+        return self._widest.use(batch, lambda x: Derivatives(x.run(batch, weights), with_products))
 
     def _difference(self, v: Vector) -> Vector:
         start = list(map(self._loss.weight_of, self._chosen))
@@ -166,8 +176,7 @@ class TorchHost:
         def gradient(point: list[jax.Array]) -> list[jax.Array]:
             leaves = vectors.to_leaves(self.space, tuple(point), self._chosen)
             moved = [(a + b).to(a) for a, b in zip(fixed, leaves, strict=True)]
-            weights = dict(zip(self._chosen, moved, strict=True))
-            found = Derivatives(self._loss.run(batch, weights), with_products=False)
+            found = self._later_run(batch, dict(zip(self._chosen, moved, strict=True)))
             return list(vectors.to_vector(self.space, found.gradient))
 
         point = list(vectors.to_vector(self.space, start))
@@ -179,7 +188,7 @@ class TorchHost:
         if self._by_differences and self._is_narrow:
             raise ValueError(
                 "Finite differences of PyTorch's gradient need float32, but this loss runs in 16 "
-                "bits. Call model.float(), and turn autocast off."
+                "bits. Call model.float(), and take its casts to 16 bits out."
             )
         limit = options.memory_limit or default_memory_limit(self.value.device)[0]
         return Plan(

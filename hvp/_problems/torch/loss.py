@@ -16,7 +16,7 @@ from hvp._problems.torch.operations.attention import Recomputed
 from hvp._problems.torch.parameters import Parameters
 from hvp._problems.torch.peers import ALONE
 from hvp._problems.torch.recording import Recording
-from hvp._problems.torch.settings import WithoutCudnn, exactly, lock, with_cudnn
+from hvp._problems.torch.settings import WithoutCudnn, exactly, lock, with_cudnn, without_autocast
 from hvp._problems.torch.softmaxes import mending
 from hvp._problems.torch.spellings import Respelling
 from hvp._problems.torch.state import Loan, State, modules_behind
@@ -70,6 +70,17 @@ class Run:
     has_hooks: bool
 
     @property
+    def is_narrow(self) -> bool:
+        """Whether it was recorded, and some step gave 16 bits."""
+        return any(isinstance(x, Recording) and x.is_narrow for x in self.watchers)
+
+    @property
+    def tensor_hooks(self) -> list[dict[int, Any]]:
+        """The tables of hooks that its backward pass reads."""
+        tables = (x._backward_hooks for x in self.loss.parameters.counted)
+        return list({id(x): x for x in (*tables, *self.spelling.hooks) if x}.values())
+
+    @property
     def value(self) -> Tensor:
         """The scalar whose gradient is the operator's."""
         if self.loss.curvature is not Curvature.JACOBIAN:
@@ -107,7 +118,7 @@ class Loss:
     ) -> None:
         self.functions, self.parameters, self.curvature = functions, parameters, curvature
         self._has_aux, self.is_elementary = has_aux, False
-        self._is_connected = self._has_put_back = False
+        self._is_connected = self._has_put_back = self._is_widened = False
         self.shared_args: Sequence[Any] = ()  # which follow each batch
         self._offered: tuple[Sequence[Any], Run | None] | None = None
         self.snapshot, self.peers = State(), ALONE
@@ -122,9 +133,27 @@ class Loss:
     def weight_of(self, tensor: Tensor) -> Tensor:
         return self.snapshot.tensors[tensor].data
 
+    def widened(self) -> "Loss":
+        """The loss as after `model.float()`, and without autocast. It needs `in_place`."""
+        found = copy.copy(self)
+        found.snapshot, found._is_widened, found._offered = self.snapshot.widened(), True, None
+        return found
+
+    @contextlib.contextmanager
+    def in_place(self) -> Iterator[None]:
+        """This must last from a run until its last graph is made, if the loss is widened.
+
+        A tensor whose dtype changes in between drops out of autograd's graph.
+        """
+        with lock, contextlib.ExitStack() as stack:
+            if self._is_widened:
+                stack.callback(self.snapshot.install().install)
+            yield
+
     @contextlib.contextmanager
     def borrowing(self, loan: Loan) -> Iterator[None]:
-        with exactly(self._devices), loan.entered():
+        casting = without_autocast() if self._is_widened else contextlib.nullcontext()
+        with exactly(self._devices), casting, loan.entered():
             yield
 
     @contextlib.contextmanager
@@ -237,7 +266,7 @@ class Loss:
             result = _one_tensor(returned, name)
             outputs = [result]
         hooked = (*self.parameters.counted, *loan.state.modules)
-        has_hooks = spelling.has_hooks or any(x._backward_hooks for x in hooked)
+        has_hooks = bool(spelling.hooks) or any(x._backward_hooks for x in hooked)
         return Run(self, loan, outputs, cut, result, watchers, spelling, has_hooks)
 
 

@@ -11,6 +11,7 @@ A batch keeps its length under a loss that averages without a mask, reads the la
 on the length, has an entry for each position, or itself casts to 16 bits.
 """
 
+import contextlib
 import copy
 import math
 from collections import Counter, defaultdict
@@ -30,8 +31,6 @@ from hvp._problems.torch.double_backward import Derivatives
 from hvp._problems.torch.loss import Loss, Run, Weighted
 from hvp._problems.torch.recording import Recording
 from hvp._problems.torch.rounding import Comparison, Reference
-from hvp._problems.torch.settings import without_autocast
-from hvp._problems.torch.state import State
 from hvp._problems.torch.weighing import MOST_FINGERPRINTS, fingerprint, ignored_labels
 from hvp._runtime.tensors import to_array
 from hvp._runtime.types import PyTree
@@ -135,22 +134,21 @@ class Padding:
         self, batch: Sequence[Any], target: Shapes, seen: Sequence[Recording]
     ) -> dict[int, int] | None:
         """The values to pad with."""
-        try:
+        # A loss may refuse made-up weights, or made-up data, in any way.
+        with contextlib.suppress(Exception), self._judge.moved.in_place():
             # A recording takes several times as long as a run.
             is_known = bool(self._guesses and seen) and not any(x.is_narrow for x in seen)
-            run = self._judge.run(batch) if is_known else self._judge.record(batch)
+            run = self._judge.moved.run(batch) if is_known else self._judge.moved.record(batch)
+            if run.is_narrow:
+                return None  # Rounding to 16 bits could hide a difference.
             self._guesses = self._guesses or self._guess(run, batch)
             reference = self._judge.reference(run, batch, seen if is_known else run.watchers)
             del run
-        except Exception:  # noqa: BLE001 (a loss may refuse made-up weights in any way)
-            return None
-        for values in self._guesses:
-            try:
-                if self._judge.agrees(_padded(batch, target, values).batch, reference):
-                    self._guesses.sort(key=lambda other: other is not values)
-                    return values
-            except Exception:  # noqa: BLE001 (and so it may refuse made-up data)
-                continue
+            for values in self._guesses:
+                with contextlib.suppress(Exception):
+                    if self._judge.agrees(_padded(batch, target, values).batch, reference):
+                        self._guesses.sort(key=lambda other: other is not values)
+                        return values
         return None
 
     def _guess(self, run: Run, batch: Sequence[Any]) -> list[dict[int, int]]:
@@ -166,25 +164,19 @@ class _Judge:
     """It compares PyTorch's runs of two batches, at moved weights and in at least float32."""
 
     def __init__(self, loss: Loss) -> None:
-        self._loss, self._moved = loss, copy.copy(loss)
+        self._loss = loss
+        self._moved: Loss | None = None
         self._rtol = rounding.tolerance(loss.parameters.space.dtype, is_rounded=False)
         self._noise: np.ndarray | None = None  # relative to the size of all results
         self._needs_product = True  # for the batch at hand
-        self.release()
 
     def release(self) -> None:
-        self._moved.snapshot = State()
+        self._moved = None
 
-    def record(self, batch: Sequence[Any]) -> Run:
-        with without_autocast():
-            run = self._at_moved_weights().record(batch)
-        if any(x.is_narrow for x in run.watchers):
-            raise FloatingPointError("Rounding to 16 bits could hide a difference.")
-        return run
-
-    def run(self, batch: Sequence[Any]) -> Run:
-        with without_autocast():
-            return self._at_moved_weights().run(batch)
+    @property
+    def moved(self) -> Loss:
+        self._moved = self._moved or self._at_moved_weights()
+        return self._moved
 
     def reference(self, run: Run, batch: Sequence[Any], seen: Sequence[Recording]) -> Reference:
         # The gradient all around a point settles the Hessian there, unless it is stopped somewhere:
@@ -192,49 +184,39 @@ class _Judge:
         is_stopped = any(x.stops_gradient for x in seen)
         self._needs_product = is_stopped or run.loss.curvature is not Curvature.HESSIAN
         passes = [Weighted(batch, 1.0)]
-        found = Reference(self._moved, lambda: passes, {}, self._results, is_mean=False)
-        with without_autocast():
-            found.add(run, 1.0)
+        found = Reference(self.moved, lambda: passes, {}, self._results, is_mean=False)
+        found.add(run, 1.0)
         return found
 
     def agrees(self, batch: Sequence[Any], reference: Reference) -> bool:
-        with without_autocast():
-            losses, *found = self._results(self._moved.run(batch))
-            own, expected = (x.flatten().numpy(force=True) for x in (losses, *reference.values))
-            if own.shape != expected.shape or not np.isfinite(expected).all():
-                return False
-            if Comparison.of_losses(own, expected, self._rtol).first_fault() is not None:
-                return False
-            if not math.isfinite(size := math.hypot(*rounding.norms(reference.sums.totals()))):
-                return False
-            # Another length rounds differently, which may flip a ReLU and so move the gradient.
-            if reference.noise is None and self._noise is not None:
-                reference.noise = self._noise * size
-            leaves = Comparison(found, reference.sums.totals(), self._rtol)
-            if reference.fault_in(leaves, None, is_rounded=False) is not None:
-                return False
+        losses, *found = self._results(self.moved.run(batch))
+        own, expected = (x.flatten().numpy(force=True) for x in (losses, *reference.values))
+        if own.shape != expected.shape or not np.isfinite(expected).all():
+            return False
+        if Comparison.of_losses(own, expected, self._rtol).first_fault() is not None:
+            return False
+        if not math.isfinite(size := math.hypot(*rounding.norms(reference.sums.totals()))):
+            return False
+        # Another length rounds differently, which may flip a ReLU and so move the gradient.
+        if reference.noise is None and self._noise is not None:
+            reference.noise = self._noise * size
+        leaves = Comparison(found, reference.sums.totals(), self._rtol)
+        if reference.fault_in(leaves, None, is_rounded=False) is not None:
+            return False
         if reference.noise is not None and size:
             self._noise = reference.noise / size
         return True
 
     def _at_moved_weights(self) -> Loss:
-        if self._moved.snapshot.tensors:
-            return self._moved
-        state = State()
-        state.include(self._loss.snapshot)
-        # A tensor whose dtype changes loses the hooks by which processes exchange its gradient.
-        may_widen = not (torch.distributed.is_available() and torch.distributed.is_initialized())
-        for x, held in state.tensors.items():
-            if may_widen and held.data.dtype in (torch.float16, torch.bfloat16):
-                state.tensors[x] = held._replace(data=held.data.float(), grad=None)
-        for seed, x in enumerate(x for x in self._loss.parameters.chosen if x.numel()):
-            value = state.tensors[x].data
+        loss = self._loss.widened()
+        held = loss.snapshot.tensors
+        for seed, x in enumerate(x for x in loss.parameters.chosen if x.numel()):
+            value = held[x].data
             usual = 0.3 * math.prod(x.shape[1:]) ** -0.5
             size = _MOVE * value.square().mean().sqrt().clamp(min=usual)
             moved = value + size * vectors.noise_like([x], seed + 1)[0]
-            state.tensors[x] = state.tensors[x]._replace(data=moved.to(value))
-        self._moved.snapshot = state  # only now, since memory may have run out on the way
-        return self._moved
+            held[x] = held[x]._replace(data=moved.to(value))
+        return loss
 
     def _results(self, run: Run) -> list[Tensor]:
         found, chosen = Derivatives(run, self._needs_product), run.loss.parameters.chosen

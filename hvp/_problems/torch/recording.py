@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from hvp._problems.protocol import RandomLoss
 from hvp._problems.torch.containers import Tensor, is_plain, tensors_of
 from hvp._problems.torch.operations import loops
+from hvp._problems.torch.state import NARROW
 from hvp._runtime.frames import nearest_caller
 
 _ATEN = torch.ops.aten
@@ -337,7 +338,7 @@ class Recording(Watcher):
                 is_inexact = dtype.is_floating_point or dtype.is_complex
                 self._origins[storage] = origin if is_inexact else origin & ~_GRADIENT
                 self._written.discard(storage)  # which may be a freed one's address
-                self.is_narrow |= dtype in (torch.float16, torch.bfloat16)
+                self.is_narrow |= dtype in NARROW
             made.append(Slot(next(self._numbers), storage, bool(viewed and viewed.is_detached)))
             made[-1].shape = tensor.shape
             self._slots[id(tensor)] = weakref.ref(tensor), made[-1]

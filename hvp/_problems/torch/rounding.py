@@ -8,6 +8,7 @@ softmax or near a minimum, and 16-bit arithmetic.
 Only sketches of large tensors are kept and compared, so that no result holds a model's memory.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -15,10 +16,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from hvp._problems.torch import hooks
 from hvp._problems.torch.containers import Tensor, is_plain
 from hvp._problems.torch.loss import Computed, Loss, Passes, Run, Weighted, Weights
 from hvp._problems.torch.peers import ALONE, Peers
-from hvp._problems.torch.recording import Recording, tensors_in
+from hvp._problems.torch.recording import tensors_in
 from hvp._problems.torch.softmaxes import Mending
 from hvp._problems.torch.vectors import Sums, widened
 from hvp._runtime.noise import TF32_NOISE, rounding_noise
@@ -172,17 +174,18 @@ class Reference:
         self.noise: np.ndarray | None = None  # of one value, and then of each sum
         self._draws: Iterator[tuple[int, int, Weighted]] | None = None  # with a seed and a sign
         self._still, self._earlier_squares = list[Tensor](), np.zeros(())  # for the latest batch
-        self._of_value, self._squares, self._is_narrow = 0.0, np.zeros(()), False
+        self._of_value, self._squares, self.is_narrow = 0.0, np.zeros(()), False
 
     def add(self, run: Run, weight: float) -> None:
-        value, *terms = self._read(run)
+        with hooks.without_effect(run) if run.is_narrow else contextlib.nullcontext():
+            value, *terms = self._read(run)
         self.values.append(value)
         self.sums.add(weight, map(sketch, terms))
-        self._is_narrow |= any(isinstance(x, Recording) and x.is_narrow for x in run.watchers)
+        self.is_narrow |= run.is_narrow
 
     def measure_ahead(self) -> None:
         """16 bits always need a draw of noise, for which there may be no room once JAX has run."""
-        if self._is_narrow and _is_short_of_memory(self.values[0].device):
+        if self.is_narrow and _is_short_of_memory(self.values[0].device):
             for _ in _SIGNS:
                 self._measure(is_rounded=False)
 

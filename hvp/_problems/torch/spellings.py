@@ -128,16 +128,13 @@ class Respelling(TorchFunctionMode):
         self._is_elementary, self._squares = is_elementary, Squares()
         self._called: set[Any] = set()
         self.has_long_softmax = False
+        self.hooks: list[dict[int, Any]] = []  # the table of each tensor that has been given one
 
     @property
     def must_be_elementary(self) -> bool:
         """Whether the run has shown that it needs those spellings, and lacked them."""
         needs = self._called & _DIFFERENTIATING and self._called & _OTHERWISE_INSIDE
         return bool(needs) and not self._is_elementary
-
-    @property
-    def has_hooks(self) -> bool:
-        return torch.Tensor.register_hook in self._called
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -159,6 +156,8 @@ class Respelling(TorchFunctionMode):
                 result = function(*args, **kwargs)
         elif result is NotImplemented:
             result = function(*args, **kwargs)
+        if function is Tensor.register_hook:
+            self.hooks.append(args[0]._backward_hooks)
         return self._squares.follow(function, args, kwargs, result)
 
 

@@ -20,6 +20,7 @@ from hvp._runtime.reach import instances_behind
 from hvp._runtime.types import PyTree
 
 _MUTABLE = (dict, list, deque)
+NARROW = (torch.float16, torch.bfloat16)
 
 
 class _Held(NamedTuple):
@@ -36,6 +37,7 @@ class State:
         self.modules: set[Any] = set()
         self._containers: dict[int, Any] = {}  # dicts and lists, by their `id`
         self._contents: dict[int, Any] = {}  # shallow copies of those that are not empty
+        self._widens = False  # whether its copies of 16-bit tensors are float32
 
     @torch.inference_mode(False)
     def add(self, tree: PyTree) -> "State":
@@ -62,9 +64,24 @@ class State:
             is_new = isinstance(x, torch.Tensor) and x not in self.tensors and x not in new.tensors
             if is_new and is_plain(x) and not (nn.parameter.is_lazy(x) or x.is_inference()):
                 grad = x.grad.detach() if x.is_leaf and x.grad is not None else None
-                new.tensors[x] = _Held(x.detach().clone(), x.requires_grad, grad)
+                new.tensors[x] = self._copy_of(_Held(x.detach(), x.requires_grad, grad))
         self.include(new)
         return new
+
+    def _copy_of(self, held: _Held) -> _Held:
+        if self._widens and held.data.dtype in NARROW:
+            return held._replace(data=held.data.float(), grad=None)
+        return held._replace(data=held.data.clone())
+
+    @torch.inference_mode(False)
+    def widened(self) -> "State":
+        """A state with float32 for 16 bits, also in whatever is added to it later."""
+        found = State()
+        found.include(self)
+        found._widens = may_change_dtypes()
+        narrow = (x for x, held in self.tensors.items() if held.data.dtype in NARROW)
+        found.tensors |= {x: found._copy_of(self.tensors[x]) for x in narrow if found._widens}
+        return found
 
     def include(self, other: "State") -> None:
         self.tensors |= other.tensors
@@ -76,6 +93,7 @@ class State:
         """A copy that a run may change, with other values for some tensors."""
         found = State()
         found.include(self)
+        found._widens = self._widens
         for x, held in self.tensors.items():
             found.tensors[x] = held._replace(data=values.get(x, held.data).clone())
         return found
@@ -104,6 +122,11 @@ class State:
             for key, x in self._containers.items()
             if x
         }
+
+
+def may_change_dtypes() -> bool:
+    """A tensor whose dtype changes loses the hooks by which processes exchange its gradient."""
+    return not (torch.distributed.is_available() and torch.distributed.is_initialized())
 
 
 def _refill(container: Any, contents: Any) -> None:

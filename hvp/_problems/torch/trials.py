@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from hvp._compiler.kernels import trust
+from hvp._params.space import Vector
 from hvp._problems.protocol import Evidence, NoSecondDerivative
 from hvp._problems.torch import rounding, vectors
 from hvp._problems.torch.binding import Binder, Bound, Recorded
@@ -27,6 +28,7 @@ _GROWTH = 30
 _FAINT = 1e-2  # A parameter is as good as zero at this share of its usual size.
 _LAST_SHARE = 1 / 8  # of the parameters, in which products are compared if memory is short
 _PRODUCT_ERRORS = 5  # A leaf may be off by so many times the error of the whole product.
+_OWN_ERRORS = 30  # It may be further from a true product, where no shaking measures its rounding.
 
 _tried: Recent[np.ndarray] = Recent(256)  # for each program, the largest its inputs have been
 
@@ -118,6 +120,8 @@ class Trials:
             return self._smaller_trials(untried)
         try:
             filled = self._trial(untried, weights) if (weights := self._filled()) else None
+        except Untranslatable:
+            raise
         except Exception:  # noqa: BLE001 (a loss may refuse made-up weights in any way)
             filled = None
         return [trial for trial in (at_hand, filled) if trial]
@@ -159,24 +163,37 @@ class Trials:
         return _Trial(weights, found, reference) if found else None
 
     def _compare(self, evidence: Evidence, trial: _Trial) -> bool:
-        """Whether the first of the products agrees. It raises if none does."""
-        space, expected = self._space, trial.reference.sums.totals()
-        chosen, first, peers = self._chosen, self._first, self._loss.peers
+        """Whether the first of the products is shown to be right. It raises if none agrees."""
+        space, reference, peers = self._space, trial.reference, self._loss.peers
         least, fault = rounding.tolerance(space.dtype, evidence.is_rounded), None
-        for number, (eps, multiply) in enumerate(evidence.products):
-            zeros = map(torch.zeros_like, chosen[:first])
-            v = itertools.chain(zeros, vectors.direction(space, chosen, first))
-            product = multiply(peers.placed(vectors.to_vector(space, v), "PyTorch's random draws"))
-            found = vectors.to_leaves(space, product, chosen, copy=False)[first:]
-            leaves = Comparison(found, expected, max(least, _PRODUCT_ERRORS * eps))
-            del found, product
-            fault = trial.reference.fault_in(leaves, None, evidence.is_rounded, peers)
-            if fault is None:
+        products = list(evidence.products)
+        for number, (eps, multiply) in enumerate(products):
+            found = self._sketches(multiply)
+            leaves = Comparison(found, reference.sums.totals(), max(least, _PRODUCT_ERRORS * eps))
+            fault = reference.fault_in(leaves, None, evidence.is_rounded, peers)
+            if fault is not None:
+                continue
+            if number or not reference.is_narrow:
                 return number == 0
+            # PyTorch's 16 bits can be off by more than a faulty kernel is, and true products not.
+            if len(products) == 1:
+                return False
+            own = Comparison(found, self._sketches(products[-1][1]), _OWN_ERRORS * eps)
+            return all(peers.gather("a comparison", own.first_fault() is None))
         if fault is not None:
-            place = repr(space.segments[first + fault].path or "params")
+            place = repr(space.segments[self._first + fault].path or "params")
             raise Untranslatable(f"its translation has another second derivative in {place}")
         return False
+
+    def _sketches(self, multiply: Callable[[Vector], Vector]) -> list[Tensor]:
+        """Of the product with the trials' direction, for each leaf that is compared."""
+        space, chosen, first = self._space, self._chosen, self._first
+        zeros = map(torch.zeros_like, chosen[:first])
+        v = itertools.chain(zeros, vectors.direction(space, chosen, first))
+        placed = self._loss.peers.placed
+        product = multiply(placed(vectors.to_vector(space, v), "PyTorch's random draws"))
+        leaves = vectors.to_leaves(space, product, chosen, copy=False)[first:]
+        return [rounding.sketch(x).clone() for x in leaves]  # A view would hold the product.
 
     def _filled(self) -> Weights:
         def is_filled(x: Tensor) -> Tensor:

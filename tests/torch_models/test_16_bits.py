@@ -1,0 +1,210 @@
+"""Rounding to 16 bits spoils neither PyTorch's own products nor the checks that rest on them."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import hvp
+from hvp._compiler.kernels import trust
+from hvp._operators.sources import OneBatch
+from hvp._problems.torch import rounding
+from tests.oracles import error, normal
+from tests.torch_models.reference import (
+    SIZE,
+    Cube,
+    Loader,
+    Through,
+    V,
+    X,
+    Y,
+    exact_product,
+    jacobian,
+    loss,
+    losses,
+    network,
+)
+
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+
+NARROW_X = X.bfloat16()
+EXACT_X = NARROW_X.double()
+
+
+def untranslatable(dtype=torch.bfloat16):
+    return network(Through(Cube.apply)).to(dtype)
+
+
+def falling_back():
+    return pytest.warns(RuntimeWarning, match="That is slower")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_loss_without_a_translation_is_widened_too(dtype):
+    model, x = untranslatable(dtype), X.to(dtype)
+    loss(model, x).backward()
+    before = [(p.data_ptr(), p.grad) for p in model.parameters()]
+    with falling_back():
+        H, product = hvp.Hessian(loss, model, x), hvp.hvp(loss, model, V, x, precision="mixed")
+    expected = exact_product(loss, model, V, x)
+    assert max(error(found, expected) for found in (product, H @ V, H @ V)) < 1e-5
+    assert (H.plan.arithmetic, H.eps) == ("float32", pytest.approx(1e-6))
+    assert {y.dtype for p in model.parameters() for y in (p, p.grad, x)} == {dtype}
+    assert all(
+        p.data_ptr() == pointer and p.grad is grad
+        for p, (pointer, grad) in zip(model.parameters(), before, strict=True)
+    )
+
+
+def under_autocast(model, x):
+    with torch.autocast("cpu", torch.bfloat16):
+        return loss(model, x)
+
+
+def with_a_checkpoint(model, x):
+    return F.cross_entropy(torch.utils.checkpoint.checkpoint(model, x, use_reentrant=True), Y)
+
+
+BATCHES = [NARROW_X, NARROW_X.clone()]
+BUILDERS = {
+    "closure": lambda model, **how: hvp.Hessian(lambda m: loss(m, NARROW_X), model, **how),
+    "autocast": lambda model, **how: hvp.Hessian(under_autocast, model, NARROW_X, **how),
+    "autocast alone": lambda m, **how: hvp.Hessian(
+        under_autocast, m.float(), NARROW_X.float(), **how
+    ),
+    "checkpoint": lambda model, **how: hvp.Hessian(with_a_checkpoint, model, NARROW_X, **how),
+    "list": lambda model, **how: hvp.Hessian.from_batches(loss, model, BATCHES, **how),
+    "loader": lambda model, **how: hvp.Hessian.from_batches(loss, model, Loader(BATCHES), **how),
+    "args": lambda model, **how: hvp.Hessian.from_batches(
+        lambda m, y, x: loss(m, x, y), model, [Y, Y], args=[NARROW_X], **how
+    ),
+}
+
+
+@pytest.mark.parametrize("name", BUILDERS)
+def test_wherever_the_16_bits_come_from(name):
+    model = network().bfloat16()
+    H = BUILDERS[name](model, method="pytorch")
+    assert error(H @ V, exact_product(loss, model, V, NARROW_X)) < 1e-5
+
+
+def test_the_other_matrices():
+    model = network().bfloat16()
+    wide = copy.deepcopy(model).double()
+    J = jacobian(losses(wide, (EXACT_X, Y)), wide)
+    fisher = hvp.EmpiricalFisher(losses, model, (NARROW_X, Y), method="pytorch")
+    assert error(fisher @ V, J.T @ J @ V / len(J)) < 1e-5
+    J = jacobian(wide(EXACT_X), wide)
+    forward, criterion = lambda m, x: m(x), lambda z, x: z.square().sum() / 2
+    G = hvp.GaussNewton(forward, criterion, model, NARROW_X, method="pytorch")
+    assert error(G @ V, J.T @ J @ V) < 1e-5
+    found = hvp.Jacobian(forward, model, NARROW_X, method="pytorch")
+    assert error(found.T @ (found @ V), J.T @ J @ V) < 1e-5
+
+
+def test_influence_without_a_translation():
+    model, data = untranslatable(), (NARROW_X, Y)
+    with falling_back():
+        found = hvp.influence(np.eye(SIZE, dtype="f"), losses, model, data, data, damping=0.0)
+    wide = copy.deepcopy(model).double()
+    J = jacobian(losses(wide, (EXACT_X, Y)), wide)
+    assert error(found.scores, -J @ J.T) < 1e-4
+
+
+def test_no_precision_runs_as_written():
+    H = hvp.Hessian(loss, network().bfloat16(), NARROW_X, method="pytorch", precision=None)
+    assert (H.plan.arithmetic, H.eps) == ("16 bits", 1.5e-2)
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (lambda m, x: loss(m, x.bfloat16()), "raised RuntimeError"),
+        (lambda m, x: F.cross_entropy(m(x).bfloat16(), Y), "casts to them itself"),
+    ],
+)
+def test_a_warning_says_why_a_loss_keeps_16_bits(function, cause):
+    model = network().bfloat16()
+    with pytest.warns(RuntimeWarning, match=cause):
+        H = hvp.Hessian(function, model, NARROW_X, method="pytorch")
+    assert H.eps == 1.5e-2
+    assert error(H @ V, exact_product(loss, model, V, NARROW_X)) < 3 * H.eps
+
+
+def test_a_model_whose_gradients_processes_exchange_keeps_its_dtype(monkeypatch):
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    model, seen = network().bfloat16(), set()
+    model.register_forward_pre_hook(lambda module, _: seen.add(module[0].weight.dtype))
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda *_: 1)
+    with pytest.warns(RuntimeWarning, match="torch.distributed"):
+        hvp.Hessian(loss, model, NARROW_X, method="pytorch")
+    assert seen == {torch.bfloat16}
+
+
+def hooked(hook):
+    def middle(x):
+        x.register_hook(hook)
+        return x.tanh()
+
+    return network(Through(middle)).bfloat16()
+
+
+def with_a_hook_on_a_weight(hook):
+    model = network().bfloat16()
+    model[0].weight.register_hook(hook)
+    return model
+
+
+@pytest.mark.parametrize("build", [hooked, with_a_hook_on_a_weight])
+@pytest.mark.parametrize(
+    "hook", [lambda g: 1.01 * g, lambda g: g.clamp(-0.01, 0.01), torch.Tensor.detach]
+)
+def test_rounding_hides_no_hook(build, hook, monkeypatch):
+    # That is how far shaking moves the derivatives of a pretrained language model.
+    monkeypatch.setattr(rounding, "_MARGIN", 1000)
+    with pytest.warns(RuntimeWarning, match="hook"):
+        assert not hvp.Hessian(loss, build(hook), NARROW_X).traceable
+
+
+@pytest.mark.parametrize("build", [hooked, with_a_hook_on_a_weight])
+@pytest.mark.parametrize("hook", [lambda g: None, lambda g: g, torch.clone])
+def test_a_hook_that_only_looks_is_no_obstacle(build, hook):
+    model = build(hook)
+    H = hvp.Hessian(loss, model, NARROW_X)
+    assert H.traceable
+    assert error(H @ V, exact_product(loss, network().bfloat16(), V, NARROW_X)) < 1e-5
+    assert list((model[0].weight._backward_hooks or {0: hook}).values()) == [hook]
+
+
+@pytest.mark.parametrize("miss", [0.0, 0.1])
+def test_rounding_hides_no_fault_of_the_kernels(miss, gpu_rewrites, monkeypatch):
+    vouched, multiply = [], OneBatch.multiply
+
+    def faulty(self, *given):
+        return tuple(x * (1 + miss * (not self.is_exact)) for x in multiply(self, *given))
+
+    monkeypatch.setattr(rounding, "_MARGIN", 1000)
+    monkeypatch.setattr(trust, "vouch", lambda: vouched.append(True))
+    monkeypatch.setattr(OneBatch, "multiply", faulty)
+    hvp.clear_caches()
+    assert hvp.Hessian(loss, network().bfloat16(), NARROW_X, precision="mixed").traceable
+    assert bool(vouched) == (not miss)
+
+
+def test_padding_that_changes_only_the_derivatives_is_seen(monkeypatch):
+    def total(model, batch):
+        (ids,) = batch
+        last = model(ids)[:, -1].sum(-1)
+        return (last - last.detach()).exp().mean()
+
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 2), nn.Tanh()).bfloat16()
+    batches = [(torch.randint(1, 5, (4, length)),) for length in (10, 11)]
+    monkeypatch.setattr(rounding, "_MARGIN", 1000)
+    H = hvp.Hessian.from_batches(total, model, batches, weight=lambda batch: 1)
+    v = normal(0, H.shape[0])
+    expected = sum(exact_product(total, model, v, batch) for batch in batches) / 2
+    assert error(H @ v, expected) < 1e-5
