@@ -204,8 +204,8 @@ def eigsh(
             missed. Without it, a repeated eigenvalue may come only once, and a warm start may stay
             at the wrong one, as may a start on a sample of the batches.
         vectors: False finds only values and residuals, in the memory of two or three vectors. A
-            repeated eigenvalue then comes once, and two that are closer than twice the tolerance
-            may too.
+            repeated eigenvalue then comes once. So may two that are closer than twice the tolerance
+            and three residuals.
         key: The source of the random starts. The default is fixed.
         progress: Whether to show a bar. By default, at a terminal or in a notebook.
         checkpoint: A folder to save the run's state in, and to resume from if it holds one.

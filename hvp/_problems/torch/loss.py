@@ -12,12 +12,12 @@ from torch.autograd.function import BackwardCFunction
 from hvp._compiler.options import Curvature
 from hvp._problems.protocol import output_weights
 from hvp._problems.torch.containers import Tensor, leaves_and_containers, tensors_of
+from hvp._problems.torch.mending import has_slow_matmuls, mending
 from hvp._problems.torch.operations.attention import Recomputed
 from hvp._problems.torch.parameters import Parameters
 from hvp._problems.torch.peers import ALONE
 from hvp._problems.torch.recording import Recording
 from hvp._problems.torch.settings import WithoutCudnn, exactly, lock, with_cudnn, without_autocast
-from hvp._problems.torch.softmaxes import mending
 from hvp._problems.torch.spellings import Respelling
 from hvp._problems.torch.state import Loan, State, modules_behind
 from hvp._runtime.types import Function, PyTree
@@ -103,8 +103,10 @@ class Run:
 
     @contextlib.contextmanager
     def backward(self) -> Iterator[None]:
+        is_slow = any(map(has_slow_matmuls, self.loan.state.tensors))
+        mended = mending(is_slow or self.spelling.has_long_softmax)
         # A checkpoint runs its part of the forward pass again, which must be spelled as before.
-        with with_cudnn(), WithoutCudnn(), self.spelling, mending(self.spelling.has_long_softmax):
+        with with_cudnn(), WithoutCudnn(), self.spelling, mended:
             yield
 
 

@@ -16,9 +16,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
+from hvp._problems.torch.mending import mending, needs_mending
 from hvp._problems.torch.operations import attention, inner, loops, plain
 from hvp._problems.torch.operations.plain import Spelling
-from hvp._problems.torch.softmaxes import mending, needs_mending
 from hvp._problems.torch.squares import Squares
 
 

@@ -1,7 +1,9 @@
-"""Mending the rounding of PyTorch's softmax over many classes.
+"""Mending two faults of PyTorch's kernels for a CPU.
 
-On a CPU its kernels add up a row term by term, and lose the small terms. Over 50,000 classes that
-can put a gradient 4e-4 off, and a product 1e-2. `sum` itself is accurate, so it can find the error.
+A softmax adds up a row term by term, and loses the small terms. Over 50,000 classes that can put a
+gradient 4e-4 off, and a product 1e-2. `sum` itself is accurate, so it can find the error.
+
+The 16-bit matmuls of a backward pass can take 70 times as long as those in float32.
 """
 
 import contextlib
@@ -14,11 +16,13 @@ from torch.utils._python_dispatch import _disable_current_modes, _get_current_di
 
 from hvp._problems.torch.containers import Tensor, is_plain
 from hvp._problems.torch.recording import Watcher
+from hvp._problems.torch.state import NARROW
 
 _SOFTMAXES = {
     functional.cross_entropy, functional.log_softmax, torch.log_softmax, torch.Tensor.log_softmax,
     functional.softmax, torch.softmax, torch.Tensor.softmax,
 }  # fmt: skip
+_MATMULS = {getattr(torch.ops.aten, name).default for name in ("mm", "bmm", "addmm", "baddbmm")}
 
 
 class Mending(Watcher):
@@ -31,7 +35,11 @@ class Mending(Watcher):
     ) -> Any:
         # A backward pass leaves function modes on, and they would slow every call from here.
         with torch._C.DisableTorchFunction():
-            result = function(*args, **(kwargs or {}))
+            if function in _MATMULS and all(is_plain(x) and has_slow_matmuls(x) for x in args):
+                with _disable_current_modes():
+                    result = function(*(x.float() for x in args), **(kwargs or {})).to(args[0])
+            else:
+                result = function(*args, **(kwargs or {}))
             self.change(function, args, result)
         return result
 
@@ -52,6 +60,10 @@ class Mending(Watcher):
     def applies(cls, x: Tensor, axis: int) -> bool:
         is_usual = x.dtype == torch.float32 and is_plain(x) and x.ndim > 0
         return is_usual and x.shape[axis] >= cls.fewest_classes
+
+
+def has_slow_matmuls(x: Tensor) -> bool:
+    return x.dtype in NARROW and bool(x.is_cpu)
 
 
 def needs_mending(function: Any, args: Sequence[Any]) -> bool:
