@@ -110,12 +110,14 @@ class Products:
             gaps = probes.gaps(as_written.product, self._first.product)
         if self.size and norm(gaps) > _ROUNDING_WORTH_A_NOTE * self.size:
             cause = "cancellation" if as_written is None else f"types narrower than {dtype}"
-            wider = "float64" if as_written is None else dtype
+            remedy = "For accurate curvature, compute the loss in float64."
+            if as_written is not None:
+                remedy = "The library widens those by default, so do not pass precision=None."
             yield Finding(
                 ROUNDING,
                 False,
                 f"Rounding changes a product by {norm(gaps) / self.size:.0%}, through {cause}.",
-                f"For accurate curvature, compute the loss in {wider}.",
+                remedy,
                 probes.paths(gaps > _ROUNDING_WORTH_A_NOTE * self.size),
             )
 

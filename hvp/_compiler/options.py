@@ -25,3 +25,4 @@ class Options:
     method: Method = "autodiff"
     # Over batches, the first argument is one, and the device holds as much as so many of them.
     batches_held: float | None = None
+    widens: bool = True  # whether bfloat16 is computed in float32

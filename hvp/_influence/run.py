@@ -27,12 +27,14 @@ from hvp._problems.protocol import Gradients
 from hvp._results.checkpoints import Checkpoint, Contents, Identity
 from hvp._runtime import processes
 from hvp._runtime.caches import jit
+from hvp._runtime.noise import BFLOAT16_NOISE
 from hvp._runtime.xla import is_top_level
 from hvp._solvers.core import arguments, identity, stored_format
 from hvp._solvers.core.watch import Watch
 
 Rows = tuple[Solved, Scores | None]  # there are no scores to gather for self-influence
 
+_WIDE = "w"  # It ends the name of a part whose gradients are widened.
 _MOST_STORED_LOSSES = 1024  # More are added up in so many sums.
 
 
@@ -98,7 +100,7 @@ class Run:
         with self._test.batches.explaining():
             programs = [scorer.test_gradients.gradients(x.examples, x.size) for x in group]
         name = "+".join(map(str, [self._now.solved, *(x.size for x in group)]))
-        part = checkpoint and checkpoint.part(name)
+        part = checkpoint and checkpoint.part(name + _WIDE if scorer.gradients.widens else name)
 
         def solve(first: list[jax.Array]) -> Solved:
             chunks: list[list[Any]] = [first, *(x.examples.arrays for x in group[1:])]
@@ -177,7 +179,14 @@ class Run:
         checkpoint.save(self._work, state)
 
     def _resume(self, checkpoint: Checkpoint) -> None:
-        saved, checkpoint.identity = checkpoint.read_identity(), self._identity()
+        saved, scorer = checkpoint.read_identity(), self._scorer
+        # A run that began with 16-bit gradients goes on with them, even if it has only a part.
+        is_wide = all(name.endswith(_WIDE) for name in checkpoint.names_of_parts())
+        widens = is_wide if saved is None else saved.get("widens", False)
+        scorer.gradients.widens = scorer.test_gradients.widens = widens
+        checkpoint.identity = self._identity() | {"widens": widens}
+        if scorer.test_gradients.is_narrow and not widens:
+            checkpoint.noise = BFLOAT16_NOISE  # XLA leaves out some roundings, not always the same.
         if saved is None:
             return
         saved = migrated(saved, self._scorer.train, None if self._is_self else self._test)

@@ -23,7 +23,7 @@ def hvp(
     v: PyTree,
     *args: Any,
     wrt: Wrt = None,
-    precision: Precision = None,
+    precision: Precision = "auto",
     has_aux: bool = False,
     method: Method = "autodiff",
 ) -> Any:
@@ -49,7 +49,8 @@ def hvp(
         *args: Passed on to `loss`. Arrays and Python floats are traced, and the rest is static.
         wrt: What counts: a glob or list of globs over '/'-joined leaf paths, or a tree like
             `params` of bools and boolean arrays.
-        precision: None follows JAX's setting. For the other choices, see `Hessian`.
+        precision: "auto" follows JAX's setting for matmuls, and widens a 16-bit model to float32.
+            None leaves bfloat16 as it is. For the other choices, see `Hessian`.
         has_aux: Whether `loss` returns `(scalar, aux)`. The aux is discarded.
         method: "finite_difference" differences the gradient, for a loss that JAX cannot
             differentiate twice. It is far less accurate; `Hessian` measures by how much.
@@ -64,8 +65,8 @@ def hvp(
         Array([ 6., 12.], dtype=float32)
     """
     options = read_options(Curvature.HESSIAN, precision, None, has_aux, method)
-    if options.precision == "auto":  # One product never repays a trial.
-        options = replace(options, precision="mixed")
+    if options.precision == "auto":  # One product repays neither a trial nor true float32.
+        options = replace(options, precision=None)
     if options.precision == "fast":
         # The scales of float16 come from a linearization.
         H = Hessian(

@@ -19,6 +19,7 @@ from hvp._compiler.ir.graph import Graph, Name, trace
 from hvp._compiler.ir.interpreter import Interpreter
 from hvp._compiler.ir.primitives import MATMULS
 from hvp._compiler.passes.context import Context
+from hvp._compiler.passes.loss.widening import has_narrower, widen
 from hvp._params import vectors
 from hvp._params.layout import gathered
 from hvp._params.space import Space, Vector
@@ -52,6 +53,12 @@ class ExampleGradients:
         self._traced: dict[Hashable, Compiled] = {}
         self._costs: dict[Hashable, float] = {}
         self._readings: dict[Hashable, Reading] = {}
+        self.is_narrow, self.widens = False, True
+
+    @property
+    def _origin(self) -> Arrays:
+        """The point at which to differentiate. Under a trace, the program itself widens it."""
+        return list(map(widen, self._point)) if self.widens else self._point
 
     def losses(self, batch: PyTree) -> jax.Array:
         return self._losses_at(self._point, batch)
@@ -64,7 +71,7 @@ class ExampleGradients:
 
     def _require_independent(self, examples: Examples) -> None:
         def both_ways(*arrays: jax.Array) -> list[jax.Array]:
-            at = functools.partial(self._at, self._point, examples.layout)
+            at = functools.partial(self._at, self._origin, examples.layout)
             arrays = tuple(map(gathered, arrays))
             alone = jax.lax.map(lambda example: at([x[None] for x in example])[0], arrays)
             return [gathered(at(arrays)), alone]
@@ -76,7 +83,7 @@ class ExampleGradients:
     def reading(self, examples: Examples, ledger: Ledger) -> Reading:
         key = examples.layout, examples.chunk_types(len(examples))
         if key not in self._readings:
-            graph = Interpreter().traced(self._graph(self._point, *key))
+            graph = Interpreter().traced(self._graph(*key))
             data = graph.closure
             batch = range(len(data) + len(self._point), len(graph.inputs))
             counted = range(len(data), batch.start)
@@ -107,10 +114,11 @@ class ExampleGradients:
 
     def _trace_overlaps(self, layout: BatchStructure, types: Types, pieces: int) -> Compiled:
         def forward(*given: jax.Array) -> list[jax.Array]:
-            values, push = jax.linearize(lambda p: self._at(p, layout, given[pieces:]), self._point)
+            origin = self._origin
+            values, push = jax.linearize(lambda p: self._at(p, layout, given[pieces:]), origin)
 
             def along(vector: Vector) -> jax.Array:
-                pairs = zip(self.space.to_leaves(vector), self._point, strict=True)
+                pairs = zip(self.space.to_leaves(vector), origin, strict=True)
                 return push([tangent.astype(leaf.dtype) for tangent, leaf in pairs])
 
             slopes = jax.lax.map(along, given[:pieces]).swapaxes(0, 1).astype(self.space.dtype)
@@ -119,7 +127,7 @@ class ExampleGradients:
 
         def reverse(*given: jax.Array) -> list[jax.Array]:
             """For one example. Each token takes a backward pass."""
-            values, pull_back = jax.vjp(lambda p: self._at(p, layout, given[pieces:]), self._point)
+            values, pull_back = jax.vjp(lambda p: self._at(p, layout, given[pieces:]), self._origin)
 
             def of_token(weights: jax.Array) -> jax.Array:
                 slopes = pull_back(weights.reshape(values.shape))[0]
@@ -164,13 +172,13 @@ class ExampleGradients:
         """The multiplications in one example's loss."""
         key = (layout, tuple(types))
         if key not in self._costs:
-            graph = trace(lambda *arrays: [self._at(self._point, layout, arrays)], types)
+            graph = trace(lambda *arrays: [self._at(self._origin, layout, arrays)], types)
             self._costs[key] = graph.multiplications(MATMULS) / types[0].shape[0]
         return self._costs[key]
 
     def _gradient(self, layout: BatchStructure, example: Arrays) -> Vector:
         batch = [array[None] for array in example]
-        value, slopes = jax.value_and_grad(lambda p: self._at(p, layout, batch).sum())(self._point)
+        value, slopes = jax.value_and_grad(lambda p: self._at(p, layout, batch).sum())(self._origin)
         return as_gradient(self.space, value, slopes)
 
     def _at(self, point: Arrays, layout: BatchStructure, arrays: Arrays) -> jax.Array:
@@ -178,16 +186,20 @@ class ExampleGradients:
 
         Otherwise rounding would destroy the gradient of an example that the model is sure of.
         """
-        graph = self._graph(point, layout, list(map(jax.typeof, arrays)))
-        graph = pipeline.run(pipeline.ACCURATE, graph, Context(Target.of(self._point[0])))
+        graph = self._graph(layout, list(map(jax.typeof, arrays)))
+        passes: Sequence[pipeline.Pass] = pipeline.ACCURATE
+        self.is_narrow = has_narrower(graph)
+        if self.is_narrow and self.widens:
+            passes, arrays = (*pipeline.PREPARE, *passes), list(map(widen, arrays))
+        graph = pipeline.run(passes, graph, Context(Target.of(self._point[0])))
         values = jnp.asarray(Interpreter()(graph, [*point, *arrays])[0])
         require_one_row_each(values.shape, len(arrays[0]), self._name)
         self.has_tokens = values.ndim == 2
         return values
 
-    def _graph(self, point: Arrays, layout: BatchStructure, types: Sequence[Any]) -> Graph:
+    def _graph(self, layout: BatchStructure, types: Sequence[Any]) -> Graph:
         """Of the losses as they are written. It takes the point, and then the batch's arrays."""
-        count, inputs = len(point), [*map(jax.typeof, point), *types]
+        count, inputs = len(self._point), [*map(jax.typeof, self._point), *types]
 
         def losses(*traced: jax.Array) -> list[jax.Array]:
             return [self._losses_at(traced[:count], layout.build(traced[count:]))]

@@ -24,7 +24,8 @@ def read_options(
         raise TypeError(f"has_aux must be True or False, but is {has_aux!r}.")
     if method == "finite_difference":
         precision = "highest"  # a difference magnifies rounding a hundredfold
-    return Options(curvature, precision, read_bytes(memory_limit), bool(has_aux), method)
+    limit, widens = read_bytes(memory_limit), precision is not None
+    return Options(curvature, precision, limit, bool(has_aux), method, widens=widens)
 
 
 def require_choice(value: Any, name: str, choices: tuple[str, ...], also: str = "") -> None:

@@ -108,6 +108,8 @@ class Gradients(Protocol):
 
     space: Space
     has_tokens: bool  # which is known after `check`
+    is_narrow: bool  # whether the losses are written in 16 bits, which is known then too
+    widens: bool  # whether 16 bits are computed in float32; it may change until the first gradient
 
     @property
     def losses(self) -> Callable[[PyTree], jax.Array] | None:

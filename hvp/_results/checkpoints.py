@@ -48,6 +48,7 @@ class Checkpoint:
         self.saved_version = VERSION
         self.saved_apart: list[int] = []  # the leaves that were pieces of their own
         self.is_of_a_part = False  # whose outcome the whole run saves
+        self.noise = 0.0  # by which the vectors that a run is given may differ when it resumes
         self._folder = _absolute(os.fspath(folder))
         self._next_write = time.monotonic() + _SECONDS_BETWEEN_WRITES
         _require_plain_path(os.fspath(self._folder))
@@ -62,8 +63,12 @@ class Checkpoint:
     def part(self, name: str) -> "Checkpoint":
         """For one of many solves in a run."""
         part = Checkpoint(self._folder / _NEXT_PHASE / name, self.every, self._is_global)
-        part.is_of_a_part = True
+        part.is_of_a_part, part.noise = True, self.noise
         return part
+
+    def names_of_parts(self) -> list[str]:
+        parts = self._folder / _NEXT_PHASE
+        return [x.name for x in parts.iterdir() if x.is_dir()] if parts.exists() else []
 
     def drop_parts(self) -> None:
         if processes.is_first() and (self._folder / _NEXT_PHASE).exists():

@@ -1,5 +1,6 @@
 """Rounding to 16 bits spoils neither PyTorch's own products nor the checks that rest on them."""
 
+import contextlib
 import copy
 
 import numpy as np
@@ -48,7 +49,7 @@ def test_a_loss_without_a_translation_is_widened_too(dtype):
     loss(model, x).backward()
     before = [(p.data_ptr(), p.grad) for p in model.parameters()]
     with falling_back():
-        H, product = hvp.Hessian(loss, model, x), hvp.hvp(loss, model, V, x, precision="mixed")
+        H, product = hvp.Hessian(loss, model, x), hvp.hvp(loss, model, V, x)
     expected = exact_product(loss, model, V, x)
     assert max(error(found, expected) for found in (product, H @ V, H @ V)) < 1e-5
     assert (H.plan.arithmetic, H.eps) == ("float32", pytest.approx(1e-6))
@@ -105,13 +106,21 @@ def test_the_other_matrices():
     assert error(found.T @ (found @ V), J.T @ J @ V) < 1e-5
 
 
-def test_influence_without_a_translation():
-    model, data = untranslatable(), (NARROW_X, Y)
-    with falling_back():
+@pytest.mark.parametrize("is_translated", [True, False])
+def test_influence(is_translated):
+    model, data = network().bfloat16() if is_translated else untranslatable(), (NARROW_X, Y)
+    with contextlib.nullcontext() if is_translated else falling_back():
         found = hvp.influence(np.eye(SIZE, dtype="f"), losses, model, data, data, damping=0.0)
     wide = copy.deepcopy(model).double()
     J = jacobian(losses(wide, (EXACT_X, Y)), wide)
     assert error(found.scores, -J @ J.T) < 1e-4
+
+
+def test_one_product_is_widened_unless_there_is_no_precision():
+    model = network().bfloat16()
+    expected = exact_product(loss, model, V, NARROW_X)
+    assert error(hvp.hvp(loss, model, V, NARROW_X), expected) < 1e-5
+    assert 1e-3 < error(hvp.hvp(loss, model, V, NARROW_X, precision=None), expected) < 5e-2
 
 
 def test_no_precision_runs_as_written():

@@ -70,7 +70,11 @@ class Objective:
         is_queued = is_called and options.method == "autodiff"
         is_patient = options.precision == "fast" and options.batches_held is None
         self._context = Context(
-            target, options.precision, is_queued=is_queued, is_patient=is_patient
+            target,
+            options.precision,
+            is_queued=is_queued,
+            is_patient=is_patient,
+            widens=options.widens,
         )
         self._token: object | None = None
         self._as_written: list[Graph] = []

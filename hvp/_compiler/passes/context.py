@@ -41,6 +41,7 @@ class Context:
     is_queued: bool = False  # whether the host calls the programs, outside any trace
     is_patient: bool = False  # so that a faster product beats a shorter wait
     is_short_of_memory: bool = False  # for one batch, so that a smaller plan beats a faster one
+    widens: bool = True  # whether bfloat16 is computed in float32
     recomputed_share: float = 0.0  # of the blocks that the host queues
     findings: Findings = field(default_factory=Findings)
 

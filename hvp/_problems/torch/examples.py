@@ -89,7 +89,7 @@ class TorchGradients:
         self._function = _Flattened(*next(iter(loss.functions.items())))
         loss.functions, self.has_tokens = {"losses": self._function}, False
         self._loss, self._binder, parameters = loss, Binder(loss), loss.parameters
-        params, self._widest = self._binder.params(), Widest(loss)
+        params, self.is_narrow, self.widens = self._binder.params(), False, True
         self.space = read_space(params)
         self._peers = Peers(self.space.layout.sharding())
         self._params = self._peers.placed(params, "the parameters")
@@ -100,6 +100,10 @@ class TorchGradients:
         self._has_warned = self._has_differed = False
 
     @functools.cached_property
+    def _widest(self) -> Widest:
+        return Widest(self._loss, self.widens)
+
+    @functools.cached_property
     def _fixed(self) -> list[jax.Array]:
         return list(self._peers.placed(list(self._binder.fixed.values()), "the buffers"))
 
@@ -108,7 +112,8 @@ class TorchGradients:
 
     def check(self, examples: Examples, most: int) -> None:
         layout, tensors = examples.layout, self._tensors(examples.first(SAMPLE_SIZE).arrays)
-        self._loss.record([layout.build(tensors)])  # which refuses random numbers
+        # Recording also refuses random numbers.
+        self.is_narrow = self._loss.record([layout.build(tensors)]).is_narrow
         self._loss.require_connected()
         self.has_tokens = len(self._function.shape) == 2
 
@@ -201,7 +206,7 @@ class TorchGradients:
             key = recorded.program, read, tuple(repr(x.tolist()) for x in recorded.others)
             if key not in self._mapped:
                 own = ExampleGradients(losses, self._params, self.space, self._function.name)
-                self._mapped[key], own.has_tokens = own, has_tokens
+                self._mapped[key], own.has_tokens, own.widens = own, has_tokens, self.widens
             return program(self._mapped[key], Examples.of(Batch.of(list(examples.arrays))))
         except Untranslatable as reason:
             self._warn(str(reason))

@@ -37,7 +37,7 @@ class TorchHost:
         is_mean, is_over_batches = data is not None and data.is_mean, data is not None
         self._weighting = data.weighting if data else "sum"
         self._left_out = data.batches.left_out if data else set()
-        self._widest = Widest(loss, may_widen=options.precision is not None)
+        self._widest = Widest(loss, may_widen=options.widens)
         self._passes, self._is_mean = passes, is_mean
         self.space, self._chosen = loss.parameters.space, loss.parameters.chosen
         self._by_differences = options.method == "finite_difference"

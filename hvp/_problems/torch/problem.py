@@ -91,7 +91,7 @@ class TorchProblem:
 
     def in_jax(self, args: Sequence[Any]) -> InJax:
         call = self.on_batch(
-            args, lambda x, own: OneCall(x, replace(own, precision="highest"))
+            args, lambda x, own: OneCall(x, replace(own, precision="highest", widens=True))
         ).call
         params, bound, fixed = call.rebuild(call.arrays)
         (function,) = call.functions.values()

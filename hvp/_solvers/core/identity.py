@@ -126,14 +126,14 @@ def _checksum(vector: Vector) -> jax.Array:
 def resume(checkpoint: Checkpoint, saved: Identity, A: Operator) -> None:
     """Refuse the checkpoint of another run than `checkpoint.identity` describes."""
     now = checkpoint.identity
-    if difference := _difference(saved, now, A):
+    if difference := _difference(saved, now, A, checkpoint.noise):
         raise checkpoint.refusal(difference)
     # The first sketches and profiles stay, or small changes could add up over many resumptions.
     profiles = now["profiles"] | saved.get("profiles", {})
     checkpoint.identity = now | {"sketches": saved["sketches"], "profiles": profiles}
 
 
-def _difference(saved: Identity, now: Identity, A: Operator) -> str | None:
+def _difference(saved: Identity, now: Identity, A: Operator, of_vectors: float) -> str | None:
     """The first thing that differs, in words."""
     for name in {**now["options"], **saved["options"]}:
         # A loader that shuffles gives another sample, which a solve copes with.
@@ -144,8 +144,8 @@ def _difference(saved: Identity, now: Identity, A: Operator) -> str | None:
             values = f"was {_show(was)} and is now {_show(present)}"
             return f"{shown(name)} {'differs' if name == 'seed' else values}"
     changes = dict(_changes(saved, now))
-    noise = max(4 * A.eps, 30 * rounding_noise(A.dtype))
     for name in {**saved["sketches"], **now["sketches"], **changes}:
+        noise = max(4 * A.eps, 30 * rounding_noise(A.dtype), 0 if name == "A" else 4 * of_vectors)
         sketches = saved["sketches"].get(name), now["sketches"].get(name)
         profiles = saved.get("profiles", {}).get(name), now["profiles"].get(name)
         if name in changes:

@@ -41,7 +41,7 @@ _LIBRARY_FUNCTIONS: dict[str | None, Callable[..., jax.Array]] = {
 
 def widen_loss(graph: Graph, context: Context) -> Graph:
     # Tangents would leave the range of float16, so it is widened at any precision.
-    if not (has_narrower(graph) if context.precision else has_float16(graph)):
+    if not (has_narrower(graph) if context.widens else has_float16(graph)):
         return graph
     context.note(WIDENED)
     types = types_of(graph.arguments)
