@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.autograd.graph import get_gradient_edge
 from torch.nn import functional as F
 
 import hvp
@@ -143,14 +144,78 @@ def test_a_warning_says_why_a_loss_keeps_16_bits(function, cause):
     assert error(H @ V, exact_product(loss, model, V, NARROW_X)) < 3 * H.eps
 
 
-def test_a_model_whose_gradients_processes_exchange_keeps_its_dtype(monkeypatch):
-    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
-    model, seen = network().bfloat16(), set()
-    model.register_forward_pre_hook(lambda module, _: seen.add(module[0].weight.dtype))
-    monkeypatch.setattr(torch.distributed, "get_world_size", lambda *_: 1)
-    with pytest.warns(RuntimeWarning, match="torch.distributed"):
-        hvp.Hessian(loss, model, NARROW_X, method="pytorch")
-    assert seen == {torch.bfloat16}
+@pytest.mark.parametrize("build", [BUILDERS["closure"], BUILDERS["list"]])
+def test_a_pending_graph_and_the_hooks_of_its_accumulators_survive(build):
+    model, calls = network().bfloat16(), []
+    params = list(model.parameters())
+    expected = torch.autograd.grad(loss(model, NARROW_X), params)
+    pending, accumulator = loss(model, NARROW_X), get_gradient_edge(params[0]).node
+    accumulator.register_hook(lambda *_: calls.append(True))
+    build(model, method="pytorch") @ V
+    assert all(map(torch.equal, torch.autograd.grad(pending, params), expected))
+    loss(model, NARROW_X).backward()
+    assert calls == [True]
+
+
+def test_parameters_that_a_loss_closes_over_or_is_given_as_tensors():
+    model = network().bfloat16()
+    params = list(model.parameters())
+
+    def decayed(params, model):
+        return loss(model, NARROW_X.to(params[0])) + torch.cat([x.flatten() for x in params]).norm()
+
+    expected = exact_product(lambda m: decayed(list(m.parameters()), m), model, V)
+    for function, given in [
+        (lambda m: decayed(params, m), model),
+        (lambda own: decayed(own, model), params),
+    ]:
+        assert error(hvp.Hessian(function, given, method="pytorch") @ V, expected) < 1e-5
+
+
+def test_a_view_of_a_parameter_from_before_the_call_loses_no_terms():
+    model = network().bfloat16()
+    view = model[0].weight.T
+
+    def function(model, weights=view):
+        return loss(model, NARROW_X.to(model[0].weight)) + weights.float().pow(3).sum()
+
+    with pytest.warns(RuntimeWarning, match="in 16 bits"):
+        H = hvp.Hessian(function, model, method="pytorch")
+    assert error(H @ V, exact_product(lambda m: function(m, m[0].weight.T), model, V)) < H.eps
+
+
+def test_a_tensor_that_only_a_later_batch_closes_over():
+    model, heads = network().bfloat16(), [torch.randn(2, 2).bfloat16() for _ in range(2)]
+
+    def function(model, batch):
+        x, task = batch
+        return F.cross_entropy(model(x) @ heads[task], Y)
+
+    batches = [(NARROW_X, 0), (NARROW_X, 1)]
+    H = hvp.Hessian.from_batches(function, model, batches, method="pytorch")
+    found, heads[:] = H @ V, [x.double() for x in heads]
+    assert error(found, sum(exact_product(function, model, V, x) for x in batches) / 2) < 1e-5
+
+
+def writing_to_a_cast(h):
+    y = h.float()
+    y *= 0.5
+    return h + y.to(h)
+
+
+@pytest.mark.parametrize(
+    ("middle", "meaning"),
+    [
+        (writing_to_a_cast, lambda h: 1.5 * h),
+        (lambda h: h * (1 + 64 * torch.finfo(h.dtype).eps), lambda h: 1.5 * h),
+        (lambda h: {torch.bfloat16: h}[h.dtype], lambda h: h),
+    ],
+)
+def test_a_loss_that_means_something_else_in_float32_keeps_16_bits(middle, meaning):
+    with pytest.warns(RuntimeWarning, match="in 16 bits"):
+        H = hvp.Hessian(loss, network(Through(middle)).bfloat16(), NARROW_X, method="pytorch")
+    expected = exact_product(loss, network(Through(meaning)).bfloat16(), V, NARROW_X)
+    assert error(H @ V, expected) < 2 * H.eps
 
 
 def hooked(hook):
@@ -186,6 +251,15 @@ def test_a_hook_that_only_looks_is_no_obstacle(build, hook):
     assert H.traceable
     assert error(H @ V, exact_product(loss, network().bfloat16(), V, NARROW_X)) < 1e-5
     assert list((model[0].weight._backward_hooks or {0: hook}).values()) == [hook]
+
+
+def test_hooks_that_remove_themselves_or_never_run():
+    model, calls = network(Through(torch.tanh)).bfloat16(), []
+    handle = model[0].weight.register_hook(lambda g: calls.append(handle.remove()))
+    model[1].unused = nn.Identity()
+    model[1].unused.register_full_backward_hook(lambda *_: None)
+    assert hvp.Hessian(loss, model, NARROW_X).traceable
+    assert len(calls) == 1
 
 
 @pytest.mark.parametrize("miss", [0.0, 0.1])

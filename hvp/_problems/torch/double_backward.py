@@ -13,6 +13,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from hvp._compiler.options import Curvature
 from hvp._problems.protocol import NoSecondDerivative
+from hvp._problems.torch import vectors
 from hvp._problems.torch.containers import Tensor, tensors_of
 from hvp._problems.torch.loss import Loss, Run, backward_steps
 from hvp._runtime.frames import caller_level
@@ -85,6 +86,11 @@ class Derivatives:
     def pull_back(self, cotangents: Sequence[Tensor]) -> list[Tensor]:
         with self._run.entered():
             return derivative(self._outputs, self._params, cotangents, keeps_graph=True)
+
+
+def value_and_gradient(run: Run) -> list[Tensor]:
+    found = Derivatives(run, with_products=False)
+    return [found.value, *vectors.masked(run.loss.parameters.space, found.gradient)]
 
 
 class Inputs:

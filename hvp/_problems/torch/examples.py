@@ -93,8 +93,8 @@ class TorchGradients:
         self.space = read_space(params)
         self._peers = Peers(self.space.layout.sharding())
         self._params = self._peers.placed(params, "the parameters")
-        places = locate(self.space, jax.tree.leaves(self._params), parameters.paths)
-        self._point = [parameters.counted[place] for place in places]
+        self._places = locate(self.space, jax.tree.leaves(self._params), parameters.paths)
+        self._point = self._point_of(loss)
         self._mapped: dict[Hashable, ExampleGradients] = {}
         self._guessed: Counter[Hashable] = Counter()  # the examples whose values the loss reads
         self._has_warned = self._has_differed = False
@@ -106,6 +106,9 @@ class TorchGradients:
     @functools.cached_property
     def _fixed(self) -> list[jax.Array]:
         return list(self._peers.placed(list(self._binder.fixed.values()), "the buffers"))
+
+    def _point_of(self, loss: Loss) -> list[Tensor]:
+        return [loss.parameters.counted[place] for place in self._places]
 
     def _arrays(self, tensors: Sequence[Tensor]) -> list[jax.Array]:
         return list(self._peers.placed(list(map(to_array, tensors))))
@@ -307,7 +310,7 @@ class TorchGradients:
 
     def _gradient(self, run: Run, weights: list[Tensor] | None = None) -> list[Tensor]:
         with run.entered():
-            return derivative([run.result], Inputs(run, self._point), weights)
+            return derivative([run.result], Inputs(run, self._point_of(run.loss)), weights)
 
     def _of_one(self, layout: BatchStructure, example: list[Tensor]) -> tuple[jax.Array, Vector]:
         value, *gradient = self._read_one(
@@ -322,7 +325,7 @@ class TorchGradients:
 
         def read(run: Run) -> list[Tensor]:
             with run.entered():
-                slopes = _slopes_of_tokens(run, Inputs(run, self._point), directions)
+                slopes = _slopes_of_tokens(run, Inputs(run, self._point_of(run.loss)), directions)
             slopes = slopes.where(run.result.isfinite(), torch.nan)
             return [run.result, slopes.to(directions[0][0].dtype)]
 

@@ -16,11 +16,11 @@ from hvp._compiler.options import Curvature, Options
 from hvp._problems.batches.problem import Data, no_batches_error
 from hvp._problems.direct import OneCall
 from hvp._problems.protocol import Evidence, Result
-from hvp._problems.torch import rounding, vectors
+from hvp._problems.torch import hooks, rounding, vectors
 from hvp._problems.torch.binding import Binder, Bound, Recorded, signature_of
-from hvp._problems.torch.containers import Tensor, tensors_of
-from hvp._problems.torch.double_backward import Derivatives
-from hvp._problems.torch.loss import Loss, Passes, Run, Weighted
+from hvp._problems.torch.containers import tensors_of
+from hvp._problems.torch.double_backward import value_and_gradient
+from hvp._problems.torch.loss import Loss, Passes, Weighted
 from hvp._problems.torch.padding import Padded, Padding
 from hvp._problems.torch.recording import Recording
 from hvp._problems.torch.rounding import Comparison, Reference
@@ -58,7 +58,7 @@ class Guard(Generic[Result]):
         is_jacobian = options.curvature is Curvature.JACOBIAN
         self._tries_products = options.method == "autodiff" and not is_jacobian
         self._trials = Trials(loss, self._binder, is_mean)
-        self._reference = Reference(loss, passes, {}, _value_and_gradient, is_mean)
+        self._reference = Reference(loss, passes, {}, value_and_gradient, is_mean)
         self._programs: set[Hashable] = set()
         self._general: dict[Hashable, tuple[Bound, Recorded] | None] = {}  # by signature
         self._is_first_pass = True
@@ -138,7 +138,8 @@ class Guard(Generic[Result]):
             # The first run must be recorded, to put back what the loss overwrites.
             run = self._loss.run if self._programs else self._loss.record
             own = run(weighted.batch)
-            self._reference.add(own, weighted.weight)
+            with hooks.without_effect(own):
+                self._reference.add(own, weighted.weight)
             seen = [x for x in own.watchers if isinstance(x, Recording)]
             del own
         padded = self._padding.pad(weighted.batch, seen)
@@ -157,7 +158,8 @@ class Guard(Generic[Result]):
                     "few lengths that the loss masks, and keep counts as tensors"
                 )
             if batch is given.batch:  # or else `_padded` has added it
-                self._reference.add(run, given.weight)
+                with hooks.without_effect(run):
+                    self._reference.add(run, given.weight)
         peers = self._loss.peers
         peers.require_same("what the loss computes", recorded.program)
         is_due = self._tries_products and self._trials.is_due(recorded, run.has_hooks)
@@ -226,11 +228,6 @@ def _is_same(a: Recorded, b: Recorded) -> bool:
     return a.program == b.program and all(
         x.equal(y) for x, y in zip(a.others, b.others, strict=True)
     )
-
-
-def _value_and_gradient(run: Run) -> list[Tensor]:
-    found = Derivatives(run, with_products=False)
-    return [found.value, *vectors.masked(run.loss.parameters.space, found.gradient)]
 
 
 class _Loader:

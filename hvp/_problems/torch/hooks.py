@@ -4,7 +4,6 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 from hvp._problems.torch.containers import Tensor
 from hvp._problems.torch.loss import Run
@@ -13,9 +12,12 @@ from hvp._problems.torch.translation import Untranslatable
 
 @contextlib.contextmanager
 def without_effect(run: Run) -> Iterator[None]:
-    """It raises `Untranslatable` at the end, if one of the run's hooks has done more than look."""
-    # A module's hook is already bound to autograd's graph, and cannot be watched.
-    changes = [True for x in run.loan.state.modules if x._backward_hooks]
+    """It raises `Untranslatable` at the end, if a 16-bit run's hook has done more than look."""
+    if not run.is_narrow:
+        yield
+        return
+    # A module's older kind of hook is already bound to autograd's graph, and cannot be watched.
+    changes = [not x._is_full_backward_hook for x in run.loan.state.modules if x._backward_hooks]
 
     def watched(hook: Callable[[Tensor], Any], given: Tensor) -> Any:
         if given is None:
@@ -27,10 +29,14 @@ def without_effect(run: Run) -> Iterator[None]:
         changes.append(not is_same)
         return result
 
-    with contextlib.ExitStack() as stack:
-        for table in run.tensor_hooks:
-            spies = {key: functools.partial(watched, hook) for key, hook in table.items()}
-            stack.enter_context(mock.patch.dict(table, spies))
+    hooks = [(table, key, hook) for table in run.tensor_hooks for key, hook in table.items()]
+    for table, key, hook in hooks:
+        table[key] = functools.partial(watched, hook)
+    try:
         yield
+    finally:
+        for table, key, hook in hooks:
+            if key in table:  # or else it has removed itself
+                table[key] = hook
     if any(changes):
-        raise Untranslatable("a backward hook changes its gradient")
+        raise Untranslatable("a backward hook may change its gradient")

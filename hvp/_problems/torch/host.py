@@ -39,7 +39,7 @@ class TorchHost:
         self._left_out = data.batches.left_out if data else set()
         self._widest = Widest(loss, may_widen=options.widens)
         self._passes, self._is_mean = passes, is_mean
-        self.space, self._chosen = loss.parameters.space, loss.parameters.chosen
+        self.space = loss.parameters.space
         self._by_differences = options.method == "finite_difference"
         self._keeps_graph = not (is_over_batches or self._by_differences)
         self._is_over_batches = is_over_batches
@@ -67,6 +67,10 @@ class TorchHost:
     @property
     def _loss(self) -> Loss:
         return self._widest.loss
+
+    @property
+    def _chosen(self) -> list[Tensor]:
+        return self._loss.parameters.chosen
 
     def multiply(self, vector: Vector) -> Vector:
         ((found, _),) = self._pass(self._later_run)  # which notices a changed loss

@@ -121,6 +121,7 @@ class Loss:
         self.functions, self.parameters, self.curvature = functions, parameters, curvature
         self._has_aux, self.is_elementary = has_aux, False
         self._is_connected = self._has_put_back = self._is_widened = False
+        self._stand_ins: dict[int, Tensor] = {}  # for 16-bit parameters, by their `id`
         self.shared_args: Sequence[Any] = ()  # which follow each batch
         self._offered: tuple[Sequence[Any], Run | None] | None = None
         self.snapshot, self.peers = State(), ALONE
@@ -136,21 +137,12 @@ class Loss:
         return self.snapshot.tensors[tensor].data
 
     def widened(self) -> "Loss":
-        """The loss as after `model.float()`, and without autocast. It needs `in_place`."""
+        """The loss as after `model.float()`, and without autocast."""
         found = copy.copy(self)
-        found.snapshot, found._is_widened, found._offered = self.snapshot.widened(), True, None
+        found.snapshot, found._stand_ins = self.snapshot.widened()
+        found.parameters = self.parameters.replaced(found._stand_ins)
+        found._is_widened, found._offered = True, None
         return found
-
-    @contextlib.contextmanager
-    def in_place(self) -> Iterator[None]:
-        """This must last from a run until its last graph is made, if the loss is widened.
-
-        A tensor whose dtype changes in between drops out of autograd's graph.
-        """
-        with lock, contextlib.ExitStack() as stack:
-            if self._is_widened:
-                stack.callback(self.snapshot.install().install)
-            yield
 
     @contextlib.contextmanager
     def borrowing(self, loan: Loan) -> Iterator[None]:
@@ -192,8 +184,7 @@ class Loss:
             self.remember(list(overwritten))
             return self.record(batch, weights)
         if not self._is_connected:
-            leaves = (getattr(node, "variable", None) for node in backward_steps(run.outputs))
-            reached = {id(x) for x in (*leaves, *run.outputs)}
+            reached = _leaves_among(backward_steps(run.outputs)) | set(map(id, run.outputs))
             self._is_connected = any(id(x) in reached for x in self.parameters.counted)
         for recording in run.watchers:
             run.loan.require_apart(recording.written_inputs)
@@ -228,12 +219,14 @@ class Loss:
             return offered
         with lock, torch.inference_mode(False):
             loan = Loan(self.snapshot, weights or {}, batch)
-        spelling = Respelling(self.is_elementary)
+        spelling = Respelling(self.is_elementary, self._stand_ins)
         with self.borrowing(loan):
             run = self._run([*batch, *self.shared_args], loan, watch, spelling)
         if spelling.must_be_elementary:
             self.is_elementary = True
             return self.run(batch, weights, watch)
+        if self._stand_ins and not _leaves_among(run.steps).isdisjoint(self._stand_ins):
+            raise RuntimeError("The loss reaches a 16-bit parameter past its stand-in in float32.")
         return run
 
     def _run(self, args: list[Any], loan: Loan, watch: Watch | None, spelling: Respelling) -> Run:
@@ -280,6 +273,11 @@ def backward_steps(outputs: Sequence[Tensor]) -> set[Any]:
             seen.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
     return seen
+
+
+def _leaves_among(steps: set[Any]) -> set[int]:
+    """The `id` of each tensor whose gradient they gather."""
+    return {id(getattr(node, "variable", None)) for node in steps}
 
 
 def _differentiable_outputs(returned: PyTree) -> list[Tensor]:

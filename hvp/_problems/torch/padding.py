@@ -135,7 +135,7 @@ class Padding:
     ) -> dict[int, int] | None:
         """The values to pad with."""
         # A loss may refuse made-up weights, or made-up data, in any way.
-        with contextlib.suppress(Exception), self._judge.moved.in_place():
+        with contextlib.suppress(Exception):
             # A recording takes several times as long as a run.
             is_known = bool(self._guesses and seen) and not any(x.is_narrow for x in seen)
             run = self._judge.moved.run(batch) if is_known else self._judge.moved.record(batch)

@@ -1,6 +1,7 @@
 """PyTorch's `params`: a module, a tensor, or lists, tuples and dicts of those."""
 
 import collections
+import copy
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -56,6 +57,14 @@ class Parameters:
         kinds = [jax.ShapeDtypeStruct(x.shape, dtype_in_jax(x)) for x in self.counted]
         self.space = space_of(kinds, structure, self.wrt)
         self.chosen = [self.counted[position] for position in self.space.positions]
+
+    def replaced(self, stand_ins: dict[int, Tensor]) -> "Parameters":
+        """With other tensors for some, which are given by their `id`."""
+        found = copy.copy(self)
+        found.given = _with_tensors(self.given, stand_ins)
+        found.counted = [stand_ins.get(id(x), x) for x in self.counted]
+        found.chosen = [found.counted[position] for position in self.space.positions]
+        return found
 
     def tree_of(self, leaves: list[Any]) -> PyTree:
         """The form that vectors have: that of `params`, with a dict by name for each module."""

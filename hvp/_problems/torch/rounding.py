@@ -8,7 +8,6 @@ softmax or near a minimum, and 16-bit arithmetic.
 Only sketches of large tensors are kept and compared, so that no result holds a model's memory.
 """
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -16,7 +15,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from hvp._problems.torch import hooks
 from hvp._problems.torch.containers import Tensor, is_plain
 from hvp._problems.torch.loss import Computed, Loss, Passes, Run, Weighted, Weights
 from hvp._problems.torch.mending import Mending
@@ -177,8 +175,7 @@ class Reference:
         self._of_value, self._squares, self.is_narrow = 0.0, np.zeros(()), False
 
     def add(self, run: Run, weight: float) -> None:
-        with hooks.without_effect(run) if run.is_narrow else contextlib.nullcontext():
-            value, *terms = self._read(run)
+        value, *terms = self._read(run)
         self.values.append(value)
         self.sums.add(weight, map(sketch, terms))
         self.is_narrow |= run.is_narrow
@@ -188,6 +185,11 @@ class Reference:
         if self.is_narrow and _is_short_of_memory(self.values[0].device):
             for _ in _SIGNS:
                 self._measure(is_rounded=False)
+
+    def measure_meanwhile(self, is_rounded: bool) -> None:
+        """The draw that 16 bits need takes seconds, which can pass while XLA compiles."""
+        if self.is_narrow and self.noise is None:
+            self._measure(is_rounded)
 
     def fault_in(
         self, sums: Comparison, values: Comparison | None, is_rounded: bool, peers: Peers = ALONE

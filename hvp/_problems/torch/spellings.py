@@ -121,9 +121,13 @@ _OTHERWISE_INSIDE = {*FOR_INNER_DERIVATIVES, *loops.KINDS, functional.ctc_loss, 
 
 
 class Respelling(TorchFunctionMode):
-    def __init__(self, is_elementary: bool) -> None:
-        """`is_elementary` adds the spellings that a loss needs if it differentiates inside."""
+    def __init__(self, is_elementary: bool, stand_ins: dict[int, Tensor] | None = None) -> None:
+        """`is_elementary` adds the spellings that a loss needs if it differentiates inside.
+
+        `stand_ins` replace the tensors with those `id`s, which a loss may also close over.
+        """
         super().__init__()
+        self._stand_ins = stand_ins or {}
         self._spellings = _OWN | SPELLINGS | (FOR_INNER_DERIVATIVES if is_elementary else {})
         self._is_elementary, self._squares = is_elementary, Squares()
         self._called: set[Any] = set()
@@ -140,6 +144,8 @@ class Respelling(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if self._stand_ins:
+            args, kwargs = self._replaced(args), {x: self._replaced(kwargs[x]) for x in kwargs}
         self._called.add(function)
         if function is torch.autograd.grad:
             self._squares.require_whole_graph(args[1])
@@ -159,6 +165,11 @@ class Respelling(TorchFunctionMode):
         if function is Tensor.register_hook:
             self.hooks.append(args[0]._backward_hooks)
         return self._squares.follow(function, args, kwargs, result)
+
+    def _replaced(self, given: Any) -> Any:
+        if type(given) in (list, tuple):
+            return type(given)(map(self._replaced, given))
+        return self._stand_ins.get(id(given), given)
 
 
 def _unfused(function: Callable[..., Any]) -> Callable[..., Any]:

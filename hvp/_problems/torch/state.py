@@ -64,24 +64,43 @@ class State:
             is_new = isinstance(x, torch.Tensor) and x not in self.tensors and x not in new.tensors
             if is_new and is_plain(x) and not (nn.parameter.is_lazy(x) or x.is_inference()):
                 grad = x.grad.detach() if x.is_leaf and x.grad is not None else None
-                new.tensors[x] = self._copy_of(_Held(x.detach(), x.requires_grad, grad))
+                new.tensors[x] = self._copy_of(x, _Held(x.detach(), x.requires_grad, grad))
         self.include(new)
         return new
 
-    def _copy_of(self, held: _Held) -> _Held:
-        if self._widens and held.data.dtype in NARROW:
+    def _copy_of(self, x: Tensor, held: _Held) -> _Held:
+        if self._widens and held.data.dtype in NARROW and not _may_have_gradients(x):
             return held._replace(data=held.data.float(), grad=None)
         return held._replace(data=held.data.clone())
 
     @torch.inference_mode(False)
-    def widened(self) -> "State":
-        """A state with float32 for 16 bits, also in whatever is added to it later."""
-        found = State()
+    def widened(self) -> tuple["State", dict[int, Tensor]]:
+        """A state with float32 for 16 bits, also in what is added later, and its stand-ins by `id`.
+
+        A parameter keeps its dtype, or it would drop out of the caller's pending graphs and lose
+        the hooks by which processes exchange its gradient. So a stand-in takes its place.
+        """
+        found, stand_ins = State(), dict[int, Tensor]()
         found.include(self)
-        found._widens = may_change_dtypes()
-        narrow = (x for x, held in self.tensors.items() if held.data.dtype in NARROW)
-        found.tensors |= {x: found._copy_of(self.tensors[x]) for x in narrow if found._widens}
-        return found
+        found._widens = True
+        for x, held in self.tensors.items():
+            if held.data.dtype in NARROW and not _may_have_gradients(x):
+                found.tensors[x] = found._copy_of(x, held)
+            elif held.data.dtype in NARROW and x.is_leaf:
+                wide = held._replace(data=held.data.float(), grad=None)
+                own = stand_ins[id(x)] = nn.Parameter(wide.data, wide.requires_grad)
+                vars(own).update(vars(x))
+                own._backward_hooks = x._backward_hooks
+                del found.tensors[x]
+                found.tensors[own] = wide
+        for key, contents in self._contents.items():
+            if isinstance(contents, list):
+                found._contents[key] = [stand_ins.get(id(x), x) for x in contents]
+            else:
+                found._contents[key] = {
+                    name: stand_ins.get(id(x), x) for name, x in contents.items()
+                }
+        return found, stand_ins
 
     def include(self, other: "State") -> None:
         self.tensors |= other.tensors
@@ -124,9 +143,8 @@ class State:
         }
 
 
-def may_change_dtypes() -> bool:
-    """A tensor whose dtype changes loses the hooks by which processes exchange its gradient."""
-    return not (torch.distributed.is_available() and torch.distributed.is_initialized())
+def _may_have_gradients(x: Tensor) -> bool:
+    return x.requires_grad or isinstance(x, nn.Parameter)
 
 
 def _refill(container: Any, contents: Any) -> None:

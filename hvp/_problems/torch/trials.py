@@ -13,7 +13,7 @@ import torch
 from hvp._compiler.kernels import trust
 from hvp._params.space import Vector
 from hvp._problems.protocol import Evidence, NoSecondDerivative
-from hvp._problems.torch import rounding, vectors
+from hvp._problems.torch import hooks, rounding, vectors
 from hvp._problems.torch.binding import Binder, Bound, Recorded
 from hvp._problems.torch.containers import Tensor
 from hvp._problems.torch.double_backward import Derivatives
@@ -155,7 +155,8 @@ class Trials:
         for place, batch, program in untried:
             run = self._loss.record(batch, weights)
             if (recorded := self._binder.read(run, batch)).program == program:
-                reference.add(run, 1.0)
+                with hooks.without_effect(run):
+                    reference.add(run, 1.0)
                 batches.append(Weighted(batch, 1.0))
                 found[place] = recorded
             del run
@@ -167,6 +168,7 @@ class Trials:
         space, reference, peers = self._space, trial.reference, self._loss.peers
         least, fault = rounding.tolerance(space.dtype, evidence.is_rounded), None
         products = list(evidence.products)
+        reference.measure_meanwhile(evidence.is_rounded)
         for number, (eps, multiply) in enumerate(products):
             found = self._sketches(multiply)
             leaves = Comparison(found, reference.sums.totals(), max(least, _PRODUCT_ERRORS * eps))
