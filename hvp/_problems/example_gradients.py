@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -188,11 +189,14 @@ class ExampleGradients:
         """
         graph = self._graph(layout, list(map(jax.typeof, arrays)))
         passes: Sequence[pipeline.Pass] = pipeline.ACCURATE
+        given, context = [*point, *arrays], Context(Target.of(self._point[0]))
         self.is_narrow = has_narrower(graph)
         if self.is_narrow and self.widens:
-            passes, arrays = (*pipeline.PREPARE, *passes), list(map(widen, arrays))
-        graph = pipeline.run(passes, graph, Context(Target.of(self._point[0])))
-        values = jnp.asarray(Interpreter()(graph, [*point, *arrays])[0])
+            # The parameters that do not count are among what the losses close over.
+            context = replace(context, weights=frozenset(range(len(graph.closure))))
+            passes, given = (*pipeline.PREPARE, *passes), list(map(widen, [*graph.closure, *given]))
+            graph = graph.detached()
+        values = jnp.asarray(Interpreter()(pipeline.run(passes, graph, context), given)[0])
         require_one_row_each(values.shape, len(arrays[0]), self._name)
         self.has_tokens = values.ndim == 2
         return values

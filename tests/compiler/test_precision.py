@@ -302,3 +302,17 @@ def test_fast_keeps_the_factors_of_a_normalization_in_float32(configure):
     kinds = [var.aval for var in H._source._linear_part.program.graph.inputs]
     assert 0 < sum(x.size for x in kinds if x.dtype == np.float16) < 7 * 50
     assert error(H @ v, exact_product(loss, w, v, x)) < 1.5e-3
+
+
+def test_a_block_of_a_16_bit_model_is_that_of_its_whole_hessian():
+    def loss(params, x):
+        return jnp.sum(jnp.tanh(jnp.tanh(x @ params["first"]) @ params["second"]) ** 2)
+
+    first, second, x = (
+        normal(seed, *shape).astype(jnp.bfloat16)
+        for seed, shape in enumerate([(3, 4), (4, 2), (9, 3)])
+    )
+    params, v = {"first": first, "second": second}, normal(3, 8)
+    expected = (hvp.Hessian(loss, params, x) @ np.r_[np.zeros(12), v])[12:]
+    assert error(hvp.Hessian(loss, params, x, wrt="second") @ v, expected) < 1e-5
+    assert error(hvp.hvp(loss, params, v, x, wrt="second"), expected) < 1e-5

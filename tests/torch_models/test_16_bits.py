@@ -124,6 +124,23 @@ def test_one_product_is_widened_unless_there_is_no_precision():
     assert 1e-3 < error(hvp.hvp(loss, model, V, NARROW_X, precision=None), expected) < 5e-2
 
 
+@pytest.mark.parametrize("is_frozen", [True, False])
+def test_layers_that_do_not_count_are_widened(is_frozen):
+    model, last, v, data = network().bfloat16(), network().bfloat16(), V[16:], (NARROW_X, Y)
+    last[0].requires_grad_(False)
+    model, wrt = (last, None) if is_frozen else (model, model[2])
+    products = [
+        hvp.Hessian(loss, model, NARROW_X, wrt=wrt) @ v,
+        hvp.Hessian.from_batches(loss, model, BATCHES, wrt=wrt) @ v,
+        hvp.hvp(loss, model, v, NARROW_X, wrt=wrt),
+    ]
+    assert max(error(x, exact_product(loss, last, v, NARROW_X)) for x in products) < 1e-5
+    A, wide = hvp.EmpiricalFisher(losses, model, data, wrt=wrt), copy.deepcopy(last).double()
+    J = jacobian(losses(wide, (EXACT_X, Y)), wide)
+    found = hvp.influence(A, losses, model, data, data, damping=1.0, tol=1e-6).scores
+    assert error(found, -J @ np.linalg.solve(J.T @ J / len(J) + np.eye(len(v)), J.T)) < 1e-4
+
+
 def test_no_precision_runs_as_written():
     H = hvp.Hessian(loss, network().bfloat16(), NARROW_X, method="pytorch", precision=None)
     assert (H.plan.arithmetic, H.eps) == ("16 bits", 1.5e-2)

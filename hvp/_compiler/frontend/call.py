@@ -5,7 +5,7 @@ import random
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -26,6 +26,12 @@ from hvp._runtime.types import Array, Function, PyTree, Wrt
 from hvp._runtime.xla import is_top_level
 
 Built = TypeVar("Built")
+
+
+class Frozen(NamedTuple):
+    """Among a call's arguments, it marks an array that is a parameter and does not count."""
+
+    frozen_parameter: jax.Array
 
 
 class Call:
@@ -72,6 +78,16 @@ class Call:
         """Of the arrays, as the inputs of a graph."""
         counted = set(self.counted)
         return ["parameters" if i in counted else "data" for i in range(len(self.arrays))]
+
+    @property
+    def weights(self) -> frozenset[int]:
+        """The positions of all parameters among the arrays, whether they count or not."""
+        roles = zip(self._leaves[0], self._structures[0].roles, strict=True)
+        found = [leaf for leaf, role in roles if role.is_trainable]
+        for leaves, structure in zip(self._leaves[1:], self._structures[1:], strict=True):
+            pairs = zip(leaves, structure.paths, strict=True)
+            found += [leaf for leaf, path in pairs if path.endswith(Frozen._fields)]
+        return frozenset(x.index for x in found if type(x) is _Slot)
 
     @staticmethod
     def is_traced_argument(leaf: object) -> bool:

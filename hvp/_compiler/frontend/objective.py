@@ -75,6 +75,7 @@ class Objective:
             is_queued=is_queued,
             is_patient=is_patient,
             widens=options.widens,
+            weights=call.weights,
         )
         self._token: object | None = None
         self._as_written: list[Graph] = []

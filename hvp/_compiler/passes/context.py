@@ -42,6 +42,7 @@ class Context:
     is_patient: bool = False  # so that a faster product beats a shorter wait
     is_short_of_memory: bool = False  # for one batch, so that a smaller plan beats a faster one
     widens: bool = True  # whether bfloat16 is computed in float32
+    weights: frozenset[int] = frozenset()  # the arguments that are widened even if they are fixed
     recomputed_share: float = 0.0  # of the blocks that the host queues
     findings: Findings = field(default_factory=Findings)
 

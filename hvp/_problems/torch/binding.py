@@ -11,6 +11,7 @@ import jax
 import numpy as np
 import torch
 
+from hvp._compiler.frontend.call import Frozen
 from hvp._problems.torch.containers import Tensor, leaves_and_containers, tensors_of
 from hvp._problems.torch.loss import Loss, Run, Weights
 from hvp._problems.torch.recording import Recording
@@ -41,7 +42,7 @@ class Bound:
         return replace(self, data=list(map(_array, tensors)), weight=weight)
 
     def call(self, number: int, moving: PyTree, fixed: Sequence[jax.Array]) -> list[jax.Array]:
-        pools = {"moving": jax.tree.leaves(moving), "fixed": fixed, **vars(self)}
+        pools = {"moving": jax.tree.leaves(moving), "fixed": jax.tree.leaves(fixed), **vars(self)}
         return self.translations[number](*(pools[kind][i] for kind, i in self.sources[number]))
 
 
@@ -104,6 +105,12 @@ class Binder:
         shared = [x for x in known if x not in counted and x.is_leaf and not _misfit(known[x].data)]
         arrays = handed_over((known[x].data for x in shared), is_own=True)
         return dict(zip(shared, arrays, strict=True))
+
+    def shared(self) -> list[Any]:
+        """The arrays of `fixed`, as an argument of a call."""
+        return [
+            Frozen(y) if isinstance(x, torch.nn.Parameter) else y for x, y in self.fixed.items()
+        ]
 
     def read(self, run: Run, batch: Sequence[Any]) -> Recorded:
         """For a run of `Loss.record`. It raises if that plainly has no translation."""

@@ -60,7 +60,7 @@ class TorchProblem:
 
     def on_batch(self, args: Sequence[Any], build: Callable[[Call, Options], Result]) -> Result:
         def on_bound(binder: Binder, params: PyTree, bounds: Iterable[Bound]) -> Result:
-            arguments = *bounds, list(binder.fixed.values())
+            arguments = *bounds, binder.shared()
             call = Call(binder.functions, params, arguments, self._parameters.wrt)
             return build(call, self._options_for(params))
 
@@ -77,7 +77,7 @@ class TorchProblem:
             options = self._options_for(params)
             limits = peers.gather("memory_limit", options.memory_limit)
             options = replace(options, memory_limit=min(filter(None, limits), default=None))
-            shared = params, list(binder.fixed.values())
+            shared = params, binder.shared()
             params, fixed = peers.placed(shared, "the parameters, buffers or args")
             own = Data(bounds, (fixed,), data.reduction)
             own.batches.left_out, own.weighting = data.batches.left_out, data.weighting

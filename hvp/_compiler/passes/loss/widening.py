@@ -19,6 +19,7 @@ from hvp._compiler.ir.graph import (
     Graph,
     Operand,
     bodies,
+    is_real,
     trace,
     types_of,
     variables,
@@ -45,7 +46,7 @@ def widen_loss(graph: Graph, context: Context) -> Graph:
         return graph
     context.note(WIDENED)
     types = types_of(graph.arguments)
-    return Widener().traced(
+    return Widener(weights=context.weights).traced(
         graph, [x.update(dtype=FLOAT32) if is_narrower(x.dtype) else x for x in types]
     )
 
@@ -85,9 +86,18 @@ def _rounds(equation: Equation) -> bool:
 class Widener(Interpreter):
     """Marked values, those that depend on the parameters, are computed in the wide type."""
 
-    def __init__(self, wide: np.dtype = FLOAT32) -> None:
-        self._wide = wide
+    def __init__(self, wide: np.dtype = FLOAT32, weights: frozenset[int] = frozenset()) -> None:
+        """The arguments at the positions `weights` are marked too, unless they are integers."""
+        self._wide, self._weights = wide, weights
         self.left_narrow: set[str] = set()  # the operations whose types are fixed
+
+    def __call__(self, graph: Graph, arguments: Sequence[Operand]) -> list[Operand]:
+        moving = set(graph.moving)
+        flags = [
+            var in moving or (place in self._weights and is_real(var))
+            for place, var in enumerate(graph.arguments)
+        ]
+        return arrays_of(self.run(graph, mark(arguments, flags)))
 
     def run(self, graph: Graph, arguments: Sequence[Value]) -> list[Value]:
         inputs = self._widen([*map(Value, graph.closure), *arguments])
