@@ -112,7 +112,7 @@ class Products:
             cause = "cancellation" if as_written is None else f"types narrower than {dtype}"
             remedy = "For accurate curvature, compute the loss in float64."
             if as_written is not None:
-                remedy = "The library widens those by default, so do not pass precision=None."
+                remedy = "Products widen those types by default, so do not pass precision=None."
             yield Finding(
                 ROUNDING,
                 False,
