@@ -35,11 +35,12 @@ def compile_ahead(
     later: Sequence[Job] = (),
     on_a_gpu: bool = False,
     unhurried: Callable[[], Sequence[Job]] = list,
+    unawaited: Sequence[Job] = (),
 ) -> None:
     """Compile side by side for calls that are to come. `later` may still be going on at the end.
 
     The `unhurried` ones are untimed. They are traced while the others compile, and only their own
-    calls wait for them.
+    calls wait for them. So it is for the `unawaited` ones, but those start first.
     """
     beside, in_turn = (ThreadPoolExecutor(n, "hvp compiling") for n in (_MOST_THREADS, 1))
 
@@ -51,6 +52,8 @@ def compile_ahead(
 
     with notice.compiling():
         try:
+            for job in unawaited:
+                started(job)
             running = list(map(started, (*later, *jobs)))
             for job in unhurried():
                 started(job)

@@ -74,7 +74,13 @@ class Steps:
             return jax.tree.map(lambda x: x.update(sharding=place), program.eval_shape(*arguments))
 
         state = types(init, solver, inputs, start)
-        calls: list[Any] = [(init, solver, inputs, start), (_flags_compiled, solver, state)]
+        has_reviews = jax.eval_shape(solver.review_is_due, state) is not None
+        calls: list[Any] = [
+            *[(review, solver, inputs, state)] * has_reviews,
+            (init, solver, inputs, start),
+            (_flags_compiled, solver, state),
+            (finish, solver, inputs, state),
+        ]
         # On a small problem, exact products are nearly always needed in the end.
         foresees_exact = solver.has_exact and self.is_one_of_several
         for kind in (how, how._replace(is_exact=True))[: 1 + foresees_exact]:
@@ -82,12 +88,8 @@ class Steps:
             calls += [(_request, kind, inputs, state)] * (not kind.is_held)
             calls.append((self._step, kind, inputs, state, products))
         # A review takes longest to compile, and the first products need not wait for it.
-        has_reviews = jax.eval_shape(solver.review_is_due, state) is not None
-        later: list[Any] = [*[review] * has_reviews, finish]
-        scheduler.compile_ahead(
-            [scheduler.Job(program, given) for program, *given in calls],
-            unhurried=lambda: [scheduler.Job(x, (solver, inputs, state)) for x in later],
-        )
+        jobs = [scheduler.Job(program, given) for program, *given in calls]
+        scheduler.compile_ahead(jobs[has_reviews:], unawaited=jobs[:has_reviews])
         _compiled_for.put(key, True)
 
     def take(self, A: Operator, is_exact: bool, state: PyTree, limit: int) -> PyTree:
