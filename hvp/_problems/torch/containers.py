@@ -3,7 +3,7 @@
 import dataclasses
 import types
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ import torch
 from hvp._runtime.types import PyTree
 
 Tensor = Any
+NARROW = (torch.float16, torch.bfloat16)
 
 _WHOLE = (torch.Tensor, torch.nn.Module, type, types.ModuleType, types.FunctionType)
 
@@ -65,6 +66,12 @@ def _holds_a_tensor(node: Any, depth: int) -> bool:
 
 def tensors_of(tree: PyTree) -> list[Tensor]:
     return [leaf for leaf in leaves_of(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def tensors_in(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    """ATen's arguments are nested one level at most, so this is quicker than `tensors_of`."""
+    lists = (x if isinstance(x, list | tuple) else (x,) for x in (*args, *kwargs.values()))
+    return [x for items in lists for x in items if isinstance(x, torch.Tensor)]
 
 
 def is_plain(tensor: Tensor) -> bool:

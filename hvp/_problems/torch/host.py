@@ -148,8 +148,7 @@ class TorchHost:
         run = loss.record(batch)
         self._is_narrow |= run.is_narrow
         self.has_hooks |= run.has_hooks
-        outer = [x.tensor for recording in run.watchers for x in recording.closed_over]
-        has_more = not self._tested and loss.remember(outer)
+        has_more = not self._tested and loss.remember(run.closed_over)
         if not self._is_over_batches:  # Its graph is kept, whatever the loss may read later.
             self._transcript = Transcript(run)
         if has_more and self._keeps_graph:

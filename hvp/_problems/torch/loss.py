@@ -75,6 +75,11 @@ class Run:
         return any(isinstance(x, Recording) and x.is_narrow for x in self.watchers)
 
     @property
+    def closed_over(self) -> list[Tensor]:
+        """The tensors that a recorded run read from outside its arguments and the snapshot."""
+        return [x.tensor for recording in self.watchers for x in recording.closed_over]
+
+    @property
     def tensor_hooks(self) -> list[dict[int, Any]]:
         """The tables of hooks that its backward pass reads."""
         tables = (x._backward_hooks for x in self.loss.parameters.counted)

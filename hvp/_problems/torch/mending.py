@@ -14,9 +14,8 @@ import torch
 from torch.nn import functional
 from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 
-from hvp._problems.torch.containers import Tensor, is_plain
+from hvp._problems.torch.containers import NARROW, Tensor, is_plain
 from hvp._problems.torch.recording import Watcher
-from hvp._problems.torch.state import NARROW
 
 _SOFTMAXES = {
     functional.cross_entropy, functional.log_softmax, torch.log_softmax, torch.Tensor.log_softmax,

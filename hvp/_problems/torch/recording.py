@@ -17,9 +17,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hvp._problems.protocol import RandomLoss
-from hvp._problems.torch.containers import Tensor, is_plain, tensors_of
+from hvp._problems.torch.containers import NARROW, Tensor, is_plain, tensors_in, tensors_of
 from hvp._problems.torch.operations import loops
-from hvp._problems.torch.state import NARROW
 from hvp._runtime.frames import nearest_caller
 
 _ATEN = torch.ops.aten
@@ -383,12 +382,6 @@ class _Traits:
 
 
 _traits_of = functools.cache(_Traits)
-
-
-def tensors_in(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
-    """ATen's arguments are nested one level at most, so this is quicker than `tensors_of`."""
-    lists = (x if isinstance(x, list | tuple) else (x,) for x in (*args, *kwargs.values()))
-    return [x for items in lists for x in items if isinstance(x, torch.Tensor)]
 
 
 def _generator_state(kwargs: dict[str, Any], operands: list[Tensor]) -> Tensor:

@@ -15,11 +15,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from hvp._problems.torch.containers import Tensor, is_plain
+from hvp._problems.torch.containers import Tensor, is_plain, tensors_in
 from hvp._problems.torch.loss import Computed, Loss, Passes, Run, Weighted, Weights
 from hvp._problems.torch.mending import Mending
 from hvp._problems.torch.peers import ALONE, Peers
-from hvp._problems.torch.recording import tensors_in
 from hvp._problems.torch.vectors import Sums, widened
 from hvp._runtime.noise import TF32_NOISE, rounding_noise
 

@@ -15,12 +15,17 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
-from hvp._problems.torch.containers import Tensor, is_plain, leaves_and_containers, leaves_of
+from hvp._problems.torch.containers import (
+    NARROW,
+    Tensor,
+    is_plain,
+    leaves_and_containers,
+    leaves_of,
+)
 from hvp._runtime.reach import instances_behind
 from hvp._runtime.types import PyTree
 
 _MUTABLE = (dict, list, deque)
-NARROW = (torch.float16, torch.bfloat16)
 
 
 class _Held(NamedTuple):

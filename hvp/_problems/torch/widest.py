@@ -41,7 +41,7 @@ class Widest:
         passes = [Weighted(batch, 1.0)]
         reference = Reference(written, lambda: passes, {}, value_and_gradient, is_mean=False)
         reference.add(run, 1.0)
-        written.remember([x.tensor for recording in run.watchers for x in recording.closed_over])
+        written.remember(run.closed_over)
         del run
         try:
             self.loss = written.widened()
