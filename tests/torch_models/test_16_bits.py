@@ -308,3 +308,19 @@ def test_padding_that_changes_only_the_derivatives_is_seen(monkeypatch):
     v = normal(0, H.shape[0])
     expected = sum(exact_product(total, model, v, batch) for batch in batches) / 2
     assert error(H @ v, expected) < 1e-5
+
+
+def test_a_hook_that_acts_only_on_a_later_padded_batch_is_seen(monkeypatch):
+    def total(model, batch):
+        ids, mask = batch
+        y = model(ids)
+        y.register_hook(lambda g: 1.5 * g if (ids == 5).any() else None)
+        return (y.square().sum(-1) * mask).sum() / mask.sum()
+
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(6, 3), nn.Linear(3, 2), nn.Tanh()).bfloat16()
+    tokens = [torch.randint(1, 5, (4, 11)), torch.full((4, 10), 5)]
+    batches = [(ids, torch.ones_like(ids)) for ids in tokens]
+    monkeypatch.setattr(rounding, "_MARGIN", 1000)
+    with pytest.warns(RuntimeWarning, match="hook"):
+        assert not hvp.Hessian.from_batches(total, model, batches, weight=lambda _: 1).traceable

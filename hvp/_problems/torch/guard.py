@@ -138,8 +138,7 @@ class Guard(Generic[Result]):
             # The first run must be recorded, to put back what the loss overwrites.
             run = self._loss.run if self._programs else self._loss.record
             own = run(weighted.batch)
-            with hooks.without_effect(own):
-                self._reference.add(own, weighted.weight)
+            hooks.add_watched(self._reference, own, weighted.weight)
             seen = [x for x in own.watchers if isinstance(x, Recording)]
             del own
         padded = self._padding.pad(weighted.batch, seen)
@@ -158,8 +157,7 @@ class Guard(Generic[Result]):
                     "few lengths that the loss masks, and keep counts as tensors"
                 )
             if batch is given.batch:  # or else `_padded` has added it
-                with hooks.without_effect(run):
-                    self._reference.add(run, given.weight)
+                hooks.add_watched(self._reference, run, given.weight)
         peers = self._loss.peers
         peers.require_same("what the loss computes", recorded.program)
         is_due = self._tries_products and self._trials.is_due(recorded, run.has_hooks)

@@ -7,15 +7,20 @@ from typing import Any
 
 from hvp._problems.torch.containers import Tensor
 from hvp._problems.torch.loss import Run
+from hvp._problems.torch.rounding import Reference
 from hvp._problems.torch.translation import Untranslatable
 
 
+def add_watched(reference: Reference, run: Run, weight: float) -> None:
+    """Adds a run to a reference, and raises if in 16 bits a hook does more than look."""
+    # Only a recorded run knows its arithmetic, and the first one is always recorded.
+    is_narrow = run.is_narrow or reference.is_narrow
+    with _without_effect(run) if is_narrow else contextlib.nullcontext():
+        reference.add(run, weight)
+
+
 @contextlib.contextmanager
-def without_effect(run: Run) -> Iterator[None]:
-    """It raises `Untranslatable` at the end, if a 16-bit run's hook has done more than look."""
-    if not run.is_narrow:
-        yield
-        return
+def _without_effect(run: Run) -> Iterator[None]:
     # A module's older kind of hook is already bound to autograd's graph, and cannot be watched.
     changes = [not x._is_full_backward_hook for x in run.loan.state.modules if x._backward_hooks]
 

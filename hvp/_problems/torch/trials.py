@@ -155,8 +155,7 @@ class Trials:
         for place, batch, program in untried:
             run = self._loss.record(batch, weights)
             if (recorded := self._binder.read(run, batch)).program == program:
-                with hooks.without_effect(run):
-                    reference.add(run, 1.0)
+                hooks.add_watched(reference, run, 1.0)
                 batches.append(Weighted(batch, 1.0))
                 found[place] = recorded
             del run
