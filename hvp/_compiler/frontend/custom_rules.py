@@ -17,16 +17,15 @@ from jax.interpreters import ad, batching, mlir
 from hvp._compiler.ir.graph import (
     Body,
     Equation,
-    Graph,
     Name,
     Operand,
-    Results,
     from_jaxpr,
     is_inexact,
     trace,
     types_of,
 )
 from hvp._compiler.ir.interpreter import Interpreter, Value, arrays_of, bind, bind_some
+from hvp._compiler.ir.own_rules import run_custom_vjp
 from hvp._compiler.ir.primitives import CUSTOM_CALLS, RULED_CALL
 
 
@@ -52,8 +51,8 @@ class KeepingRules(Interpreter):
                 return _ruled.bind(
                     *arrays, jaxpr=jax.make_jaxpr(lambda *x: bind(equation, x))(*arrays)
                 )
-            if results := _with_rules_inside_kept(equation, arrays):
-                return results
+            if _has_rule_in_its_rules(equation):
+                return run_custom_vjp(KeepingRules(is_in_scan=True), equation, operands)
         return super().apply(equation, operands)
 
 
@@ -65,35 +64,21 @@ def _scan_drops_rules() -> bool:
     return not trace(lambda x: [jax.grad(loss)(x)], [jnp.float32(1)]).contains("custom_jvp_call")
 
 
-def _with_rules_inside_kept(call: Equation, operands: list[Operand]) -> list[Operand]:
-    """The results of a custom_vjp whose rules call a custom_jvp. For any other, there are none."""
-    first, count = call.params["num_consts"], len(operands)
+def _has_rule_in_its_rules(call: Equation) -> bool:
+    """Whether the rules of a custom_vjp call a custom_jvp."""
+    first, count = call.params["num_consts"], len(call.invars)
     moving = [i for i in range(first, count) if is_inexact(call.invars[i])]
 
-    def both_ways(*given: Operand) -> Results:
+    def both_ways(*given: Operand) -> list[Operand]:
         function = bind_some(call, given[:count])
         results, pull_back = jax.vjp(function, {i: given[i] for i in moving})
-        return {"value": results, "gradient": list(pull_back(list(given[count:]))[0].values())}
+        return [*results, *pull_back(list(given[count:]))[0].values()]
 
-    graph = Graph((), (), ())
     # JAX meets the same error again, if it has to differentiate this call.
     with contextlib.suppress(Exception):
         graph = trace(both_ways, types_of([*call.invars, *call.outvars]))
-    if not moving or not graph.contains("custom_jvp_call"):
-        return []
-
-    def part(name: Name, arrays: Sequence[Operand]) -> list[Operand]:
-        given = [*graph.closure, *arrays]
-        body = graph.between(graph.inputs[: len(given)], graph.outputs_named(name))
-        return KeepingRules(is_in_scan=True)(body, given)
-
-    def backward(arrays: Sequence[Operand], cotangents: Sequence[Operand]) -> tuple[Operand, ...]:
-        slopes = dict(zip(moving, part("gradient", [*arrays, *cotangents]), strict=True))
-        return tuple(map(slopes.get, range(count)))
-
-    function = jax.custom_vjp(lambda *arrays: bind(call, arrays))
-    function.defvjp(lambda *arrays: (part("value", arrays), arrays), backward)
-    return function(*operands)
+        return bool(moving) and graph.contains("custom_jvp_call")
+    return False
 
 
 def _call(*arrays: Operand, jaxpr: Body) -> list[Operand]:

@@ -10,21 +10,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.custom_derivatives import SymbolicZero
 from jax.typing import DTypeLike
 
 from hvp._compiler.ir.calls import has_needless_rule, library_function, opened
 from hvp._compiler.ir.graph import (
+    ArrayType,
+    Body,
     Equation,
     Graph,
     Operand,
     bodies,
+    from_jaxpr,
     is_real,
-    trace,
     types_of,
     variables,
 )
-from hvp._compiler.ir.interpreter import Interpreter, Value, arrays_of, bind, bind_some, mark
+from hvp._compiler.ir.interpreter import Interpreter, Value, arrays_of, bind, mark
+from hvp._compiler.ir.own_rules import run_custom_jvp, run_custom_vjp
 from hvp._compiler.ir.primitives import TRANSCENDENTALS, is_callback
 from hvp._compiler.passes.context import Context
 
@@ -33,7 +35,9 @@ WIDENED = "16-bit values widened to float32"  # as a plan says it
 
 _BFLOAT16_MANTISSA = 7
 _INEXACT = TRANSCENDENTALS | {"convert_element_type", "add", "sub", "mul", "div", "square"}
-_FIXED_TYPES = ("bitcast_convert_type", "ffi_call", "dot_product_attention")
+_FIXED_TYPES = ("bitcast_convert_type", "ffi_call", "call_hi_primitive", "dot_product_attention")
+# An interpreter does not enter these equations. Each has its bodies in this parameter.
+_BODIES_OF_ANY_TYPE = {"cond": "branches", "custom_linear_solve": "jaxprs", "reduce": "jaxpr"}
 _LIBRARY_FUNCTIONS: dict[str | None, Callable[..., jax.Array]] = {
     "jax.logaddexp": jnp.logaddexp,
     "jax.logaddexp2": jnp.logaddexp2,
@@ -45,10 +49,8 @@ def widen_loss(graph: Graph, context: Context) -> Graph:
     if not (has_narrower(graph) if context.widens else has_float16(graph)):
         return graph
     context.note(WIDENED)
-    types = types_of(graph.arguments)
-    return Widener(weights=context.weights).traced(
-        graph, [x.update(dtype=FLOAT32) if is_narrower(x.dtype) else x for x in types]
-    )
+    widener = Widener(weights=context.weights)
+    return widener.traced(graph, widener.wide_types(graph))
 
 
 def is_narrower(dtype: DTypeLike, wide: np.dtype = FLOAT32) -> bool:
@@ -99,6 +101,10 @@ class Widener(Interpreter):
         ]
         return arrays_of(self.run(graph, mark(arguments, flags)))
 
+    def wide_types(self, graph: Graph) -> list[ArrayType]:
+        types, wide = types_of(graph.arguments), self._wide
+        return [x.update(dtype=wide) if is_narrower(x.dtype, wide) else x for x in types]
+
     def run(self, graph: Graph, arguments: Sequence[Value]) -> list[Value]:
         inputs = self._widen([*map(Value, graph.closure), *arguments])
         return self._widen(super().run(graph.detached(), inputs))
@@ -134,43 +140,29 @@ class Widener(Interpreter):
         name, params, arrays = equation.primitive.name, equation.params, arrays_of(operands)
         if name == "reduce_precision" and params["mantissa_bits"] >= _BFLOAT16_MANTISSA:
             return arrays
-        if name == "scatter-add":
+        if name.startswith("scatter-"):
             names = ("dimension_numbers", "indices_are_sorted", "unique_indices", "mode")
-            return [lax.scatter_add(*arrays, **{key: params[key] for key in names})]
+            scatter = getattr(lax, name.replace("-", "_"))
+            return [scatter(*arrays, **{key: params[key] for key in names})]
         # The rewrites know these library functions by name, which a wrapper would hide.
         if has_needless_rule(equation, [operand.marked for operand in operands]):
             return arrays_of(self.run(opened(equation), operands))
         if function := _LIBRARY_FUNCTIONS.get(library_function(equation)):
             return [function(*arrays)]
-        is_floating = (jnp.issubdtype(var.aval.dtype, jnp.floating) for var in equation.outvars)
-        if name == "custom_jvp_call" and all(is_floating):
-            return self._custom_jvp(equation, operands)
+        if name == "custom_jvp_call":
+            return run_custom_jvp(self, equation, operands)
+        if name == "custom_vjp_call":
+            return run_custom_vjp(self, equation, operands)
+        if name == "remat_opt":  # It only stands for a custom_vjp's forward rule.
+            return arrays_of(self._run_body(params["fwd_jaxpr"], operands))
+        if key := _BODIES_OF_ANY_TYPE.get(name):
+            return bind(equation, arrays, **{key: jax.tree.map(self._wide_body, params[key])})
         if name.startswith(_FIXED_TYPES) or is_callback(equation) or any(bodies(equation)):
             return None
         types = {key: value for key, value in params.items() if isinstance(value, np.dtype)}
         wider = {key: self._wide for key, dtype in types.items() if is_narrower(dtype, self._wide)}
         return bind(equation, arrays, **wider)
 
-    def _custom_jvp(self, equation: Equation, operands: list[Value]) -> list[Operand]:
-        """The function and its own rule, both widened. Inlining it would lose the rule."""
-        flags, types = [operand.marked for operand in operands], types_of(equation.invars)
-        function = jax.custom_jvp(self._body_function(equation.params["call_jaxpr"], flags))
-
-        def rule(
-            primals: Sequence[Operand], tangents: Sequence[Operand]
-        ) -> tuple[Operand, Operand]:
-            moving = [i for i, tangent in enumerate(tangents) if type(tangent) is not SymbolicZero]
-
-            def original(*arrays: Operand) -> list[Operand]:
-                of_moving = bind_some(equation, arrays[: len(types)])
-                along = dict(zip(moving, arrays[len(types) :], strict=True))
-                values, slopes = jax.jvp(of_moving, ({i: arrays[i] for i in moving},), (along,))
-                return [*values, *slopes]
-
-            graph = trace(original, [*types, *(types[i] for i in moving)])
-            along = [Value(tangents[i], marked=True) for i in moving]
-            results = arrays_of(self.run(graph, [*mark(primals, flags), *along]))
-            return results[: len(equation.outvars)], results[len(equation.outvars) :]
-
-        function.defjvp(rule, symbolic_zeros=True)
-        return function(*arrays_of(operands))
+    def _wide_body(self, body: Body) -> Body:
+        types = self.wide_types(from_jaxpr(body))
+        return jax.make_jaxpr(self._body_function(body, [True] * len(types)))(*types)
