@@ -13,6 +13,7 @@ from hvp._compiler import pipeline
 from hvp._compiler.backend import Program
 from hvp._compiler.config import Target
 from hvp._compiler.frontend import returns
+from hvp._compiler.frontend.call import Frozen
 from hvp._compiler.frontend.fresh import trace_afresh
 from hvp._compiler.frontend.obstacles import has_unlowerable_tangent
 from hvp._compiler.frontend.written import Reading, Written
@@ -24,7 +25,7 @@ from hvp._compiler.passes.loss.widening import has_narrower, widen
 from hvp._params import vectors
 from hvp._params.layout import gathered
 from hvp._params.space import Space, Vector
-from hvp._params.trees import is_array, show_path, take_apart
+from hvp._params.trees import TreeDef, is_array, show_path, take_apart
 from hvp._problems.batches.batch import with_leaves
 from hvp._problems.batches.examples import SAMPLE_SIZE, BatchStructure, Examples
 from hvp._problems.contents import Ledger
@@ -43,18 +44,31 @@ FOR_EACH_TOKEN = "For a score for each token, return the shape (examples, tokens
 
 
 class ExampleGradients:
-    """Programs for `losses(params, batch)`, differentiated in the entries of a space."""
+    """Programs for `losses(params, batch, *args)`, differentiated in the entries of a space."""
 
-    def __init__(self, losses: Function, params: PyTree, space: Space, name: str) -> None:
+    def __init__(
+        self, losses: Function, params: PyTree, space: Space, name: str, args: Sequence[PyTree] = ()
+    ) -> None:
         self._losses, self.space, self._name, self.has_tokens = losses, space, name, False
         self._leaves, self._structure = take_apart(params)
         self._positions = locate(space, self._leaves, self._structure.paths)
+        self._frozen = self._add_arguments(args)
         self._point = [to_device(self._leaves[position]) for position in self._positions]
         self._at_once = max(1, min(_GRADIENTS_AT_ONCE, _MOST_GRADIENT_BYTES // space.vector_bytes))
         self._traced: dict[Hashable, Compiled] = {}
         self._costs: dict[Hashable, float] = {}
         self._readings: dict[Hashable, Reading] = {}
         self.is_narrow, self.widens = False, True
+
+    def _add_arguments(self, args: Sequence[PyTree]) -> list[int]:
+        """Adds their leaves, and gives the positions of all parameters that do not count."""
+        marked, tree = jax.tree.flatten(args, lambda x: isinstance(x, Frozen))
+        self._args: TreeDef = tree
+        flags = [role.is_trainable for role in self._structure.roles]
+        flags += [isinstance(x, Frozen) for x in marked]
+        self._leaves, counted = [*self._leaves, *jax.tree.leaves(args)], set(self._positions)
+        arrays = [(i, x) for i, x in enumerate(self._leaves) if flags[i] and is_array(x)]
+        return [i for i, x in arrays if i not in counted and jnp.issubdtype(x.dtype, jnp.floating)]
 
     @property
     def _origin(self) -> Arrays:
@@ -187,33 +201,41 @@ class ExampleGradients:
 
         Otherwise rounding would destroy the gradient of an example that the model is sure of.
         """
-        graph = self._graph(layout, list(map(jax.typeof, arrays)))
+        types, context = list(map(jax.typeof, arrays)), Context(Target.of(self._point[0]))
         passes: Sequence[pipeline.Pass] = pipeline.ACCURATE
-        given, context = [*point, *arrays], Context(Target.of(self._point[0]))
-        self.is_narrow = has_narrower(graph)
+        if not (self.is_narrow and self.widens):
+            graph, given = self._graph(layout, types), [*point, *arrays]
+            self.is_narrow = has_narrower(graph)
         if self.is_narrow and self.widens:
-            # The parameters that do not count are among what the losses close over.
-            context = replace(context, weights=frozenset(range(len(graph.closure))))
-            passes, given = (*pipeline.PREPARE, *passes), list(map(widen, [*graph.closure, *given]))
-            graph = graph.detached()
+            # Only as inputs can the parameters that do not count be told from other arrays.
+            weights = [*point, *(to_device(self._leaves[i]) for i in self._frozen)]
+            graph, given = self._graph(layout, types, self._frozen), [*weights, *arrays]
+            context = replace(context, weights=frozenset(range(len(weights))))
+            passes, given = (*pipeline.PREPARE, *passes), list(map(widen, given))
         values = jnp.asarray(Interpreter()(pipeline.run(passes, graph, context), given)[0])
         require_one_row_each(values.shape, len(arrays[0]), self._name)
         self.has_tokens = values.ndim == 2
         return values
 
-    def _graph(self, layout: BatchStructure, types: Sequence[Any]) -> Graph:
-        """Of the losses as they are written. It takes the point, and then the batch's arrays."""
-        count, inputs = len(self._point), [*map(jax.typeof, self._point), *types]
+    def _graph(
+        self, layout: BatchStructure, types: Sequence[Any], frozen: Sequence[int] = ()
+    ) -> Graph:
+        """Of the losses as written. It takes the point, the leaves at `frozen`, and the batch."""
+        weights = list(map(jax.typeof, [*self._point, *(self._leaves[i] for i in frozen)]))
 
         def losses(*traced: jax.Array) -> list[jax.Array]:
-            return [self._losses_at(traced[:count], layout.build(traced[count:]))]
+            batch = layout.build(traced[len(weights) :])
+            return [self._losses_at(traced[: len(weights)], batch, frozen)]
 
-        names: list[Name] = ["parameters" if i < count else "data" for i in range(len(inputs))]
-        return trace_afresh(losses, inputs, self._losses, names).graph
+        names: list[Name] = ["parameters" for _ in self._point]
+        names += ["data" for _ in (*frozen, *types)]
+        return trace_afresh(losses, [*weights, *types], self._losses, names).graph
 
-    def _losses_at(self, point: Arrays, batch: PyTree) -> jax.Array:
-        params = self._structure.build(with_leaves(self._leaves, self._positions, point))
-        found = self._losses(params, batch)
+    def _losses_at(self, weights: Arrays, batch: PyTree, frozen: Sequence[int] = ()) -> jax.Array:
+        leaves = with_leaves(self._leaves, [*self._positions, *frozen], weights)
+        count = len(self._structure.paths)
+        params, args = self._structure.build(leaves[:count]), self._args.unflatten(leaves[count:])
+        found = self._losses(params, batch, *args)
         if is_array(found) and found.ndim == 2 and found.size and found.dtype.kind not in "biuc":
             return found
         try:

@@ -43,6 +43,20 @@ def test_so_are_those_of_tokens_and_under_jit():
     assert error(jax.jit(lambda: influence().scores)(), exact_scores()) < 1e-5
 
 
+def test_frozen_parameters_are_widened_and_other_arrays_are_not():
+    params = {"frozen": X[:3], "w": W[:, 0]}
+    frequencies = jnp.array([7.3, 41.7, 133.1], jnp.bfloat16)
+
+    def of_features(params, x):
+        features = jnp.sin(x * frequencies[None])
+        return jax.jit(lambda h: jnp.tanh(h @ params["frozen"]))(features) @ params["w"]
+
+    A = hvp.EmpiricalFisher(of_features, params, X, wrt="w")
+    found = hvp.influence(A, of_features, params, X, X, damping=1.0, tol=1e-6).scores
+    J = np.tanh(np.asarray(jnp.sin(X * frequencies[None]), float) @ X[:3].astype(float))
+    assert error(found, -J @ np.linalg.solve(J.T @ J / len(J) + np.eye(3), J.T)) < 1e-4
+
+
 @pytest.mark.parametrize("ends_in_a_solve", [True, False])
 def test_a_checkpoint_that_began_in_16_bits_goes_on_in_them(ends_in_a_solve, tmp_path, monkeypatch):
     save = Checkpoint.save

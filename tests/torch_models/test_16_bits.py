@@ -1,5 +1,6 @@
 """Rounding to 16 bits spoils neither PyTorch's own products nor the checks that rest on them."""
 
+import collections
 import contextlib
 import copy
 
@@ -34,6 +35,7 @@ pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 NARROW_X = X.bfloat16()
 EXACT_X = NARROW_X.double()
+IS_FIRST = np.arange(SIZE) < 16  # whether an entry is of the first layer
 
 
 def untranslatable(dtype=torch.bfloat16):
@@ -141,6 +143,25 @@ def test_layers_that_do_not_count_are_widened(is_frozen):
     assert error(found, -J @ np.linalg.solve(J.T @ J / len(J) + np.eye(len(v)), J.T)) < 1e-4
 
 
+@pytest.mark.parametrize("way", ["a module in args", "in args", "in a closure", "plain in params"])
+def test_frozen_parameters_are_widened_however_they_reach_the_loss(way):
+    model, v = network().bfloat16(), V[16:]
+    first, last = model[0].requires_grad_(False), model[2]
+    frozen = first.weight, first.bias
+
+    def of(last, x, *weights):
+        return F.cross_entropy(last(F.linear(x, *weights).tanh()), Y)
+
+    function, params, *args = {
+        "a module in args": (lambda m, x, own: of(m, x, own.weight, own.bias), last, first),
+        "in args": (of, last, *frozen),
+        "in a closure": (lambda m, x: of(m, x, *frozen), last),
+        "plain in params": (lambda p, x: of(p[0], x, *p[1:]), [last, *(x.data for x in frozen)]),
+    }[way]
+    found = hvp.Hessian(function, params, NARROW_X, *args) @ v
+    assert error(found, exact_product(loss, model, v, NARROW_X)) < 1e-5
+
+
 def test_no_precision_runs_as_written():
     H = hvp.Hessian(loss, network().bfloat16(), NARROW_X, method="pytorch", precision=None)
     assert (H.plan.arithmetic, H.eps) == ("16 bits", 1.5e-2)
@@ -212,6 +233,78 @@ def test_a_tensor_that_only_a_later_batch_closes_over():
     H = hvp.Hessian.from_batches(function, model, batches, method="pytorch")
     found, heads[:] = H @ V, [x.double() for x in heads]
     assert error(found, sum(exact_product(function, model, V, x) for x in batches) / 2) < 1e-5
+
+
+class Scaling(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, scale):
+        ctx.save_for_backward(x, scale)
+        return x * scale
+
+    @staticmethod
+    def backward(ctx, slope):
+        x, scale = ctx.saved_tensors
+        return slope * scale, (slope * x).sum(0)
+
+
+def scaled(model, x):
+    """It hands a parameter to an autograd.Function, which only a stand-in in the module reaches."""
+    return F.cross_entropy(Scaling.apply(model(x), model[2].bias), Y)
+
+
+def anchored(model, function):
+    """The added term is zero here, and so is its gradient."""
+    anchors = collections.defaultdict(
+        list, {x: [x.detach().clone()] for x in model[0].parameters()}
+    )
+
+    def with_term(model, x):
+        terms = ((x - y).square().sum() for x in model.parameters() for y in anchors[x])
+        return function(model, x) + sum(terms)
+
+    return with_term, anchors
+
+
+def test_a_loss_that_looks_its_parameters_up_loses_no_terms():
+    model = network().bfloat16()
+    function, anchors = anchored(model, loss)
+    found = hvp.Hessian(function, model, NARROW_X, method="pytorch") @ V
+    assert error(found, exact_product(loss, model, V, NARROW_X) + 2 * V * IS_FIRST) < 1e-5
+    assert set(anchors) == set(model.parameters())
+
+
+def test_a_parameter_that_an_autograd_function_takes():
+    model = network().bfloat16()
+    expected = exact_product(scaled, model, V, NARROW_X)
+    assert error(hvp.Hessian(scaled, model, NARROW_X, method="pytorch") @ V, expected) < 1e-5
+    with pytest.warns(RuntimeWarning, match="in 16 bits"):
+        H = hvp.Hessian(anchored(model, scaled)[0], model, NARROW_X, method="pytorch")
+    assert error(H @ V, expected + 2 * V * IS_FIRST) < H.eps
+
+
+def test_a_cache_is_filled_in_the_callers_dtype():
+    model, tables = network().bfloat16(), {}
+
+    def function(model, batch):
+        h = model(batch[0])
+        if len(h) not in tables:
+            tables[len(h)] = torch.eye(2).to(h)
+        return F.cross_entropy(h @ tables[len(h)], batch[1])
+
+    batches = [(NARROW_X[:2], Y[:2]), (NARROW_X[2:], Y[2:])]
+    H = hvp.Hessian.from_batches(function, model, batches, method="pytorch")
+    assert error(H @ V, exact_product(loss, model, V, NARROW_X)) < 1e-5
+    assert [x.dtype for x in tables.values()] == [torch.bfloat16] * 2
+
+
+def test_a_cast_in_a_later_batch_draws_the_warning():
+    def function(model, batch):
+        h = model(batch[0])
+        return F.cross_entropy(h.bfloat16() if batch[1] else h, Y)
+
+    batches = [(NARROW_X, False), (NARROW_X, True)]
+    with pytest.warns(RuntimeWarning, match="casts to them itself"):
+        hvp.Hessian.from_batches(function, network().bfloat16(), batches, method="pytorch")
 
 
 def writing_to_a_cast(h):

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 import torch
+from torch.nn import Parameter
 
 from hvp._compiler.frontend.call import Frozen
 from hvp._problems.torch.containers import Tensor, leaves_and_containers, tensors_of
@@ -33,7 +34,7 @@ class Bound:
     """A batch's arrays, with each function's translation for the path that it takes on them."""
 
     data: list[jax.Array]
-    others: list[jax.Array]  # the tensors that the functions came upon
+    others: list[jax.Array | Frozen]  # the tensors that the functions came upon
     weight: float
     translations: tuple[Translation, ...] = field(metadata={"static": True})
     sources: tuple[tuple[Source, ...], ...] = field(metadata={"static": True})
@@ -42,7 +43,8 @@ class Bound:
         return replace(self, data=list(map(_array, tensors)), weight=weight)
 
     def call(self, number: int, moving: PyTree, fixed: Sequence[jax.Array]) -> list[jax.Array]:
-        pools = {"moving": jax.tree.leaves(moving), "fixed": jax.tree.leaves(fixed), **vars(self)}
+        trees = {"moving": moving, "fixed": fixed, "others": self.others}
+        pools = {kind: jax.tree.leaves(tree) for kind, tree in trees.items()} | {"data": self.data}
         return self.translations[number](*(pools[kind][i] for kind, i in self.sources[number]))
 
 
@@ -74,7 +76,7 @@ class Recorded:
     sources: tuple[tuple[Source, ...], ...]
     data: list[Tensor]
     data_places: list[int]  # of those among all the batch's tensors
-    others: list[Tensor]
+    others: list[Tensor]  # Each is a `Parameter` if it is the value of one.
     serves_any_values: bool  # of a batch with the same signature
 
     @property
@@ -108,9 +110,8 @@ class Binder:
 
     def shared(self) -> list[Any]:
         """The arrays of `fixed`, as an argument of a call."""
-        return [
-            Frozen(y) if isinstance(x, torch.nn.Parameter) else y for x, y in self.fixed.items()
-        ]
+        given = set(tensors_of(self._loss.parameters.given))
+        return [Frozen(y) if _is_weight(x) or x in given else y for x, y in self.fixed.items()]
 
     def read(self, run: Run, batch: Sequence[Any]) -> Recorded:
         """For a run of `Loss.record`. It raises if that plainly has no translation."""
@@ -131,13 +132,14 @@ class Binder:
             for _, x, copy in recording.inputs:
                 if copy is None and x in moving:
                     own.append(("moving", moving[x]))
-                elif copy is None and x in places:
+                elif copy is None and x in places and not _is_weight(x):
                     own.append(("data", data.setdefault(x, len(data))))
                 elif copy is None and x in fixed:
                     own.append(("fixed", fixed[x]))
                 else:
                     own.append(("others", len(others)))
-                    others.append(run.loan.value_of(x) if copy is None else copy)
+                    value = run.loan.value_of(x) if copy is None else copy
+                    others.append(Parameter(value, requires_grad=False) if _is_weight(x) else value)
             sources.append(tuple(own))
             inputs.append([input_value(run, x, copy) for _, x, copy in recording.inputs])
         types = [[(tuple(x.shape), x.dtype) for x in values] for values in inputs]
@@ -150,6 +152,7 @@ class Binder:
         is_general = not any(x.reads_data for x in run.watchers) and not any(
             kind == "others" for own in sources[1:] for kind, _ in own
         )
+        is_general &= not any(map(_is_weight, places))
         values = list(map(run.loan.value_of, data))
         return Recorded(key, tuple(sources), values, [places[x] for x in data], others, is_general)
 
@@ -166,8 +169,10 @@ class Binder:
 
     def bind(self, recorded: Recorded, weight: float = 1.0) -> Bound:
         translations = self.translations(recorded)
-        data, others = list(map(_array, recorded.data)), list(map(_array, recorded.others))
-        return Bound(data, others, weight, translations, recorded.sources)
+        others = [Frozen(_array(x)) if _is_weight(x) else _array(x) for x in recorded.others]
+        return Bound(
+            list(map(_array, recorded.data)), others, weight, translations, recorded.sources
+        )
 
 
 def signature_of(batch: Sequence[Any]) -> Hashable | None:
@@ -193,6 +198,11 @@ def _translated(functions: list[tuple[Recording, list[Tensor]]]) -> tuple[Transl
             return tuple(translate(recording.replay, inputs) for recording, inputs in functions)
     except Untranslatable as reason:
         return str(reason)
+
+
+def _is_weight(tensor: Tensor) -> bool:
+    """Whether it is part of a model, so that what is computed from it is widened."""
+    return isinstance(tensor, Parameter)
 
 
 def _misfit(tensor: Tensor) -> str | None:

@@ -104,8 +104,8 @@ class TorchGradients:
         return Widest(self._loss, self.widens)
 
     @functools.cached_property
-    def _fixed(self) -> list[jax.Array]:
-        return list(self._peers.placed(list(self._binder.fixed.values()), "the buffers"))
+    def _fixed(self) -> PyTree:
+        return self._peers.placed(self._binder.shared(), "the buffers")
 
     def _point_of(self, loss: Loss) -> list[Tensor]:
         return [loss.parameters.counted[place] for place in self._places]
@@ -195,20 +195,22 @@ class TorchGradients:
                 path = max([path, *others], key=lambda x: x.operations)
             recorded, read, _ = path
             bound = self._peers.placed(self._binder.bind(recorded))
-            fixed, has_tokens = self._fixed, self.has_tokens
+            shared, has_tokens = (bound.others, self._fixed), self.has_tokens
             has_experts = any(step.name == "_grouped_mm" for step in bound.translations[0].steps)
 
-            def losses(params: PyTree, arrays: list[jax.Array]) -> jax.Array:
+            def losses(params: PyTree, arrays: PyTree, others: PyTree, fixed: PyTree) -> jax.Array:
                 def of_one(example: list[jax.Array]) -> jax.Array:
-                    own = replace(bound, data=[example[position][None] for position in read])
-                    values = own.call(0, params, fixed)[0]
+                    data = [example[position][None] for position in read]
+                    values = replace(bound, data=data, others=others).call(0, params, fixed)[0]
                     return values if has_tokens else values[0]
 
                 return jax.vmap(with_tiles(of_one) if has_experts else of_one)(arrays)
 
             key = recorded.program, read, tuple(repr(x.tolist()) for x in recorded.others)
             if key not in self._mapped:
-                own = ExampleGradients(losses, self._params, self.space, self._function.name)
+                own = ExampleGradients(
+                    losses, self._params, self.space, self._function.name, shared
+                )
                 self._mapped[key], own.has_tokens, own.widens = own, has_tokens, self.widens
             return program(self._mapped[key], Examples.of(Batch.of(list(examples.arrays))))
         except Untranslatable as reason:

@@ -141,12 +141,21 @@ class Loss:
     def weight_of(self, tensor: Tensor) -> Tensor:
         return self.snapshot.tensors[tensor].data
 
-    def widened(self) -> "Loss":
-        """The loss as after `model.float()`, and without autocast."""
+    def with_stand_ins(self, widens: bool = True, are_hidden: bool = False) -> "Loss":
+        """If it `widens`, this is the loss as after `model.float()`, and without autocast.
+
+        Hidden stand-ins take the parameters' places only in PyTorch's own functions. So Python
+        code still meets the caller's objects, but so does an `autograd.Function`.
+        """
         found = copy.copy(self)
-        found.snapshot, found._stand_ins = self.snapshot.widened()
+        found.snapshot, found._stand_ins = self.snapshot.with_stand_ins(widens)
         found.parameters = self.parameters.replaced(found._stand_ins)
-        found._is_widened, found._offered = True, None
+        if are_hidden:
+            found.parameters.given = self.parameters.given
+            found.snapshot.tensors = self.snapshot.tensors | found.snapshot.tensors
+        else:
+            found.snapshot.put_in_containers(found._stand_ins)
+        found._is_widened, found._offered = widens, None
         return found
 
     @contextlib.contextmanager

@@ -208,7 +208,7 @@ class _Judge:
         return True
 
     def _at_moved_weights(self) -> Loss:
-        loss = self._loss.widened()
+        loss = self._loss.with_stand_ins()
         held = loss.snapshot.tensors
         for seed, x in enumerate(x for x in loss.parameters.chosen if x.numel()):
             value = held[x].data

@@ -79,33 +79,36 @@ class State:
         return held._replace(data=held.data.clone())
 
     @torch.inference_mode(False)
-    def widened(self) -> tuple["State", dict[int, Tensor]]:
-        """A state with float32 for 16 bits, also in what is added later, and its stand-ins by `id`.
+    def with_stand_ins(self, widens: bool) -> tuple["State", dict[int, Tensor]]:
+        """A state with stand-ins for its 16-bit parameters, and those by the parameters' `id`.
 
-        A parameter keeps its dtype, or it would drop out of the caller's pending graphs and lose
-        the hooks by which processes exchange its gradient. So a stand-in takes its place.
+        If it `widens`, it has float32 for 16 bits, also in what is added later. A parameter itself
+        must keep its dtype, or it would drop out of the caller's pending graphs and lose the hooks
+        by which processes exchange its gradient.
         """
         found, stand_ins = State(), dict[int, Tensor]()
         found.include(self)
-        found._widens = True
+        found._widens = widens
         for x, held in self.tensors.items():
             if held.data.dtype in NARROW and not _may_have_gradients(x):
                 found.tensors[x] = found._copy_of(x, held)
             elif held.data.dtype in NARROW and x.is_leaf:
-                wide = held._replace(data=held.data.float(), grad=None)
+                wide = held._replace(data=held.data.float() if widens else held.data, grad=None)
                 own = stand_ins[id(x)] = nn.Parameter(wide.data, wide.requires_grad)
                 vars(own).update(vars(x))
                 own._backward_hooks = x._backward_hooks
                 del found.tensors[x]
                 found.tensors[own] = wide
+        return found, stand_ins
+
+    def put_in_containers(self, stand_ins: dict[int, Tensor]) -> None:
         for key, contents in self._contents.items():
             if isinstance(contents, list):
-                found._contents[key] = [stand_ins.get(id(x), x) for x in contents]
+                self._contents[key] = [stand_ins.get(id(x), x) for x in contents]
             else:
-                found._contents[key] = {
+                self._contents[key] = {
                     name: stand_ins.get(id(x), x) for name, x in contents.items()
                 }
-        return found, stand_ins
 
     def include(self, other: "State") -> None:
         self.tensors |= other.tensors
