@@ -11,6 +11,7 @@ import jax
 
 from hvp._compiler.passes.loss.widening import WIDENED
 from hvp._compiler.plan.memory import show_bytes
+from hvp._compiler.plan.report import Plan
 from hvp._operators.blocks import for_each
 from hvp._operators.products import Products, refuse_host_work
 from hvp._operators.traits import Allowance, Diagonal, Traits
@@ -67,7 +68,12 @@ def _rounds_less(A: Products, other: Products) -> bool:
 
 def stored_noise(A: Products) -> float:
     """Of the products in a checkpoint. Those of a 16-bit model were cheap ones in version 0.1."""
-    return max([A.eps, *(plan.eps for plan in A._traits().plans if WIDENED in plan.rewrites)])
+    return max([A.eps, *(plan.eps for plan in widened_plans(A))])
+
+
+def widened_plans(A: Products) -> list[Plan]:
+    """Those of the 16-bit models in it."""
+    return [plan for plan in A._traits().plans if WIDENED in plan.rewrites]
 
 
 def in_full_range(A: Matrix) -> Matrix:

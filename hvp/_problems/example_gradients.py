@@ -13,7 +13,7 @@ from hvp._compiler import pipeline
 from hvp._compiler.backend import Program
 from hvp._compiler.config import Target
 from hvp._compiler.frontend import returns
-from hvp._compiler.frontend.call import Frozen
+from hvp._compiler.frontend.call import Frozen, Translated
 from hvp._compiler.frontend.fresh import trace_afresh
 from hvp._compiler.frontend.obstacles import has_unlowerable_tangent
 from hvp._compiler.frontend.written import Reading, Written
@@ -53,6 +53,7 @@ class ExampleGradients:
         self._leaves, self._structure = take_apart(params)
         self._positions = locate(space, self._leaves, self._structure.paths)
         self._frozen = self._add_arguments(args)
+        self._is_translated = any(type(x) is Translated for x in args)
         self._point = [to_device(self._leaves[position]) for position in self._positions]
         self._at_once = max(1, min(_GRADIENTS_AT_ONCE, _MOST_GRADIENT_BYTES // space.vector_bytes))
         self._traced: dict[Hashable, Compiled] = {}
@@ -210,7 +211,8 @@ class ExampleGradients:
             # Only as inputs can the parameters that do not count be told from other arrays.
             weights = [*point, *(to_device(self._leaves[i]) for i in self._frozen)]
             graph, given = self._graph(layout, types, self._frozen), [*weights, *arrays]
-            context = replace(context, weights=frozenset(range(len(weights))))
+            places = frozenset(range(len(weights)))
+            context = replace(context, weights=places, widens_data=self._is_translated)
             passes, given = (*pipeline.PREPARE, *passes), list(map(widen, given))
         values = jnp.asarray(Interpreter()(pipeline.run(passes, graph, context), given)[0])
         require_one_row_each(values.shape, len(arrays[0]), self._name)

@@ -4,6 +4,7 @@ import functools
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import hvp
@@ -111,3 +112,16 @@ STORED_RUNS = {
     "trace": lambda **options: hvp.trace(over_rows(), rtol=0.02, **options),
     "influence": row_influence,
 }
+
+
+def with_a_frozen_layer(scale=1.0):
+    """In bfloat16. The release that saved `format-2-rounded.zip` left that layer in 16 bits."""
+
+    def loss(params, x):
+        return scale * jnp.sin(jnp.tanh(x @ params["frozen"]) @ params["w"]).sum()
+
+    frozen, w, x = (
+        np.cos(np.arange(a * b, dtype=float) ** 2).reshape(a, b).astype(jnp.bfloat16)
+        for a, b in ((4, 8), (8, 15), (9, 4))
+    )
+    return hvp.Hessian(loss, {"frozen": frozen, "w": w}, x, wrt="w", precision="highest")

@@ -33,6 +33,7 @@ from tests.scaling.runs import (
     run_to_file,
     sum_of_parts,
     tallied,
+    with_a_frozen_layer,
 )
 
 pytestmark = pytest.mark.filterwarnings("error::hvp.ConvergenceWarning")
@@ -228,6 +229,18 @@ def test_unfinished_checkpoints_of_format_2_resume(name, tmp_path, saves):
     else:
         assert min(saves) > saved_at or name == "influence"  # whose solves count from zero
         assert error(essence(resumed), essence(STORED_RUNS[name]())) < 1e-4
+
+
+def test_a_run_resumes_whose_16_bit_model_is_now_widened_further(tmp_path, saves):
+    shutil.unpack_archive(SAVED / "format-2-rounded.zip", tmp_path)
+    (saved_at,), A, run = steps_in(tmp_path), with_a_frozen_layer(), RUNS["lanczos"]
+    with pytest.raises(ValueError, match="the operator differs"):
+        run(with_a_frozen_layer(scale=1.3), checkpoint=tmp_path)
+    with pytest.warns(RuntimeWarning, match="keep that error"):
+        resumed = run(A, checkpoint=tmp_path)
+    assert min(saves) > saved_at
+    assert 1e-5 < error(resumed.alpha[:saved_at], run(A).alpha[:saved_at]) < 2e-2
+    assert_same(run(A, checkpoint=tmp_path), resumed)
 
 
 def test_stored_checksums_still_tell_their_problem_from_another(tmp_path):

@@ -162,6 +162,47 @@ def test_frozen_parameters_are_widened_however_they_reach_the_loss(way):
     assert error(found, exact_product(loss, model, v, NARROW_X)) < 1e-5
 
 
+def test_a_frozen_16_bit_layer_before_a_float32_one():
+    model, v = network().bfloat16(), V[16:]
+    weights, last = tuple(model[0].requires_grad_(False).parameters()), model[2].float()
+
+    def of_each(last, batch):
+        h = F.linear(batch[0], *weights).tanh().float()
+        return F.cross_entropy(last(h), batch[1], reduction="none")
+
+    H = hvp.Hessian.from_batches(lambda *x: of_each(*x).mean(), last, [(NARROW_X, Y)] * 2)
+    assert error(H @ v, exact_product(loss, model, v, NARROW_X)) < 1e-5
+    wide, data = copy.deepcopy(model).double(), (NARROW_X, Y)
+    J = jacobian(losses(wide, (EXACT_X, Y)), wide)
+    found = hvp.influence(np.eye(len(v), dtype="f"), of_each, last, data, data, damping=0.0)
+    assert error(found.scores, -J @ J.T) < 1e-5
+
+
+def rotated(h):
+    angles = torch.arange(h.shape[1], dtype=torch.float32, device=h.device) * 0.7
+    return h * angles.cos().to(h) + h.roll(1, 1) * angles.sin().to(h)
+
+
+def test_tables_are_those_of_the_float32_model():
+    model, data = network(Through(rotated)).bfloat16(), (NARROW_X, Y)
+    products = [
+        hvp.Hessian(loss, model, NARROW_X) @ V,
+        hvp.Hessian(loss, model, NARROW_X, method="pytorch") @ V,
+        hvp.Hessian.from_batches(loss, model, Loader(BATCHES)) @ V,
+        hvp.hvp(loss, model, V, NARROW_X),
+    ]
+    assert max(error(x, exact_product(loss, model, V, NARROW_X)) for x in products) < 1e-5
+    wide = copy.deepcopy(model).double()
+    J = jacobian(losses(wide, (EXACT_X, Y)), wide)
+    found = hvp.influence(np.eye(SIZE, dtype="f"), losses, model, data, data, damping=0.0)
+    assert error(found.scores, -J @ J.T) < 1e-5
+
+
+def test_a_float32_model_rounds_its_data_as_it_asks():
+    H = hvp.Hessian(lambda model, x: loss(model, x.bfloat16().float()), network(), X)
+    assert error(H @ V, exact_product(loss, network(), V, NARROW_X)) < 1e-5
+
+
 def test_no_precision_runs_as_written():
     H = hvp.Hessian(loss, network().bfloat16(), NARROW_X, method="pytorch", precision=None)
     assert (H.plan.arithmetic, H.eps) == ("16 bits", 1.5e-2)

@@ -182,17 +182,14 @@ def test_autocast_and_16_bit_modules_are_widened():
         with torch.autocast("cpu", torch.bfloat16):
             return loss(model, x)
 
-    expected = exact_product(loss, network(), V, X)
-    for H in (
-        hvp.Hessian(autocast, network(), X),
-        hvp.Hessian(loss, network().bfloat16(), X.bfloat16()),
-    ):
+    for function, model, x in (autocast, network(), X), (loss, network().bfloat16(), X.bfloat16()):
+        H = hvp.Hessian(function, model, x, precision="highest")
         assert "16-bit values widened to float32" in H.plan.rewrites
-        assert error(H @ V, expected) < 2e-2
+        assert error(H @ V, exact_product(loss, model, V, x)) < 1e-5
 
 
 def with_statistics(x):
-    mean = torch.tensor([0.1, 0.2, 0.3, 0.4]).bfloat16().to(x)
+    mean = torch.tensor([0.125, 0.25, 0.375, 0.5]).to(x)
     return F.batch_norm(x, mean, 4 * mean, eps=1e-2)
 
 

@@ -29,9 +29,15 @@ Built = TypeVar("Built")
 
 
 class Frozen(NamedTuple):
-    """Among a call's arguments, it marks an array that is a parameter and does not count."""
+    """In a PyTorch loss's arguments, it marks an array that is a parameter and does not count."""
 
-    frozen_parameter: jax.Array
+    array: jax.Array
+
+
+class Translated(NamedTuple):
+    """As one of a call's arguments, it marks a PyTorch loss, whose tables are widened too."""
+
+    shared: list[jax.Array | Frozen]  # by all batches
 
 
 class Call:
@@ -48,6 +54,7 @@ class Call:
         """`beside` is the sharding of data that is yet to come."""
         require_functions(functions)
         self.functions = functions
+        self.is_translated = any(type(x) is Translated for x in args)
         taken = [take_apart(container) for container in (params, *args)]
         if residency.demand.is_active:
             for owner, (leaves, _) in enumerate(taken):
@@ -84,9 +91,10 @@ class Call:
         """The positions of all parameters among the arrays, whether they count or not."""
         roles = zip(self._leaves[0], self._structures[0].roles, strict=True)
         found = [leaf for leaf, role in roles if role.is_trainable]
-        for leaves, structure in zip(self._leaves[1:], self._structures[1:], strict=True):
-            pairs = zip(leaves, structure.paths, strict=True)
-            found += [leaf for leaf, path in pairs if path.endswith(Frozen._fields)]
+        if self.is_translated:
+            args = [x.build(own) for x, own in zip(self._structures, self._leaves, strict=True)][1:]
+            marked = jax.tree.leaves(args, lambda x: type(x) is Frozen)
+            found += [x.array for x in marked if type(x) is Frozen]
         return frozenset(x.index for x in found if type(x) is _Slot)
 
     @staticmethod

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch.nn import Parameter
 
-from hvp._compiler.frontend.call import Frozen
+from hvp._compiler.frontend.call import Frozen, Translated
 from hvp._problems.torch.containers import Tensor, leaves_and_containers, tensors_of
 from hvp._problems.torch.loss import Loss, Run, Weights
 from hvp._problems.torch.recording import Recording
@@ -42,21 +42,21 @@ class Bound:
     def with_data(self, tensors: Sequence[Tensor], weight: float) -> "Bound":
         return replace(self, data=list(map(_array, tensors)), weight=weight)
 
-    def call(self, number: int, moving: PyTree, fixed: Sequence[jax.Array]) -> list[jax.Array]:
+    def call(self, number: int, moving: PyTree, fixed: Translated) -> list[jax.Array]:
         trees = {"moving": moving, "fixed": fixed, "others": self.others}
         pools = {kind: jax.tree.leaves(tree) for kind, tree in trees.items()} | {"data": self.data}
         return self.translations[number](*(pools[kind][i] for kind, i in self.sources[number]))
 
 
-def _only_result(params: PyTree, bound: Bound, fixed: Sequence[jax.Array]) -> jax.Array:
+def _only_result(params: PyTree, bound: Bound, fixed: Translated) -> jax.Array:
     return bound.call(0, params, fixed)[0]
 
 
-def _forward(params: PyTree, bound: Bound, fixed: Sequence[jax.Array]) -> list[jax.Array]:
+def _forward(params: PyTree, bound: Bound, fixed: Translated) -> list[jax.Array]:
     return bound.call(0, params, fixed)
 
 
-def _criterion(outputs: PyTree, bound: Bound, fixed: Sequence[jax.Array]) -> jax.Array:
+def _criterion(outputs: PyTree, bound: Bound, fixed: Translated) -> jax.Array:
     return bound.call(1, outputs, fixed)[0]
 
 
@@ -108,10 +108,11 @@ class Binder:
         arrays = handed_over((known[x].data for x in shared), is_own=True)
         return dict(zip(shared, arrays, strict=True))
 
-    def shared(self) -> list[Any]:
+    def shared(self) -> Translated:
         """The arrays of `fixed`, as an argument of a call."""
         given = set(tensors_of(self._loss.parameters.given))
-        return [Frozen(y) if _is_weight(x) or x in given else y for x, y in self.fixed.items()]
+        pairs = self.fixed.items()
+        return Translated([Frozen(y) if _is_weight(x) or x in given else y for x, y in pairs])
 
     def read(self, run: Run, batch: Sequence[Any]) -> Recorded:
         """For a run of `Loss.record`. It raises if that plainly has no translation."""

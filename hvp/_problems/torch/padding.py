@@ -23,6 +23,7 @@ import jax
 import numpy as np
 import torch
 
+from hvp._compiler.frontend.call import Translated
 from hvp._compiler.options import Curvature
 from hvp._problems.torch import rounding, vectors
 from hvp._problems.torch.binding import Bound, Recorded
@@ -57,7 +58,7 @@ class _Filled(Bound):
         data = [x ^ self.fills[i] if i in self.fills else x for i, x in enumerate(self.data)]
         return replace(self, data=data)
 
-    def call(self, number: int, moving: PyTree, fixed: Sequence[jax.Array]) -> list[jax.Array]:
+    def call(self, number: int, moving: PyTree, fixed: Translated) -> list[jax.Array]:
         return Bound.call(self.toggled(), number, moving, fixed)
 
 

@@ -16,6 +16,7 @@ import functools
 import hashlib
 import math
 import sys
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -33,13 +34,19 @@ from hvp._params.space import Space, Vector
 from hvp._results.checkpoints import Checkpoint, Contents, Identity
 from hvp._runtime import checksums, processes
 from hvp._runtime.caches import jit
-from hvp._runtime.noise import rounding_noise
+from hvp._runtime.frames import caller_level
+from hvp._runtime.noise import BFLOAT16_NOISE, rounding_noise
 from hvp._runtime.types import PyTree
 from hvp._solvers.core import arguments
 from hvp._solvers.core.stored_format import FORMATS, pick
 
 _SEED = np.array([0x69646E74, 0x9E3779B9], np.uint32)
 _PROJECTIONS = 16
+_ROUNDED_EARLIER = (
+    "The checkpoint's operator differs from this one, by no more than an earlier release rounded a "
+    "16-bit model. So the run is resumed, and its results keep that error of up to a few percent. "
+    "To be rid of it, or if the model or data have changed, name another folder."
+)
 
 # What the caller knows each entry as.
 _SHOWN = {
@@ -127,14 +134,21 @@ def resume(checkpoint: Checkpoint, saved: Identity, A: Operator) -> None:
     """Refuse the checkpoint of another run than `checkpoint.identity` describes."""
     now = checkpoint.identity
     if difference := _difference(saved, now, A, checkpoint.noise):
-        raise checkpoint.refusal(difference)
+        # The releases that stored no contents also left more of a 16-bit model in 16 bits.
+        has_rounded = "contents" not in saved and interface.widened_plans(A)
+        if not has_rounded or _difference(saved, now, A, BFLOAT16_NOISE, BFLOAT16_NOISE):
+            raise checkpoint.refusal(difference)
+        warnings.warn(_ROUNDED_EARLIER, RuntimeWarning, stacklevel=caller_level())
+        return
     # The first sketches and profiles stay, or small changes could add up over many resumptions.
     profiles = now["profiles"] | saved.get("profiles", {})
     checkpoint.identity = now | {"sketches": saved["sketches"], "profiles": profiles}
 
 
-def _difference(saved: Identity, now: Identity, A: Operator, of_vectors: float) -> str | None:
-    """The first thing that differs, in words."""
+def _difference(
+    saved: Identity, now: Identity, A: Operator, of_vectors: float, of_operator: float = 0.0
+) -> str | None:
+    """The first thing that differs by more than its noise, in words."""
     for name in {**now["options"], **saved["options"]}:
         # A loader that shuffles gives another sample, which a solve copes with.
         if name in saved["sketches"] or name in now["sketches"] or name == "sample":
@@ -145,7 +159,8 @@ def _difference(saved: Identity, now: Identity, A: Operator, of_vectors: float) 
             return f"{shown(name)} {'differs' if name == 'seed' else values}"
     changes = dict(_changes(saved, now))
     for name in {**saved["sketches"], **now["sketches"], **changes}:
-        noise = max(4 * A.eps, 30 * rounding_noise(A.dtype), 0 if name == "A" else 4 * of_vectors)
+        given = of_operator if name == "A" else of_vectors
+        noise = max(4 * A.eps, 30 * rounding_noise(A.dtype), 4 * given)
         sketches = saved["sketches"].get(name), now["sketches"].get(name)
         profiles = saved.get("profiles", {}).get(name), now["profiles"].get(name)
         if name in changes:

@@ -1,7 +1,8 @@
 """Running a half-precision loss in float32, so that its Hessian is not mostly rounding.
 
 The loss is traced in the dtypes it was written for. Here every 16-bit value is then carried as
-float32. What depends only on the data is still rounded as written, so masks stay the same.
+float32. In JAX, what depends only on the data is still rounded as written, so masks and random
+numbers stay the same. A PyTorch model runs as it would after `model.float()`.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from hvp._compiler.ir.calls import has_needless_rule, library_function, opened
+from hvp._compiler.ir.dependence import dependents
 from hvp._compiler.ir.graph import (
     ArrayType,
     Body,
@@ -49,7 +51,12 @@ def widen_loss(graph: Graph, context: Context) -> Graph:
     if not (has_narrower(graph) if context.widens else has_float16(graph)):
         return graph
     context.note(WIDENED)
-    widener = Widener(weights=context.weights)
+    weights = [*graph.moving, *(graph.arguments[place] for place in context.weights)]
+    # A float32 model may round its data on purpose.
+    is_whole = context.widens_data and any(
+        is_narrower(getattr(var.aval, "dtype", bool)) for var in dependents(graph, weights)
+    )
+    widener = Widener(weights=context.weights, widens_data=is_whole)
     return widener.traced(graph, widener.wide_types(graph))
 
 
@@ -88,9 +95,14 @@ def _rounds(equation: Equation) -> bool:
 class Widener(Interpreter):
     """Marked values, those that depend on the parameters, are computed in the wide type."""
 
-    def __init__(self, wide: np.dtype = FLOAT32, weights: frozenset[int] = frozenset()) -> None:
+    def __init__(
+        self,
+        wide: np.dtype = FLOAT32,
+        weights: frozenset[int] = frozenset(),
+        widens_data: bool = False,
+    ) -> None:
         """The arguments at the positions `weights` are marked too, unless they are integers."""
-        self._wide, self._weights = wide, weights
+        self._wide, self._weights, self._widens_data = wide, weights, widens_data
         self.left_narrow: set[str] = set()  # the operations whose types are fixed
 
     def __call__(self, graph: Graph, arguments: Sequence[Operand]) -> list[Operand]:
@@ -114,7 +126,7 @@ class Widener(Interpreter):
 
     def apply(self, equation: Equation, operands: list[Value]) -> list[Operand]:
         declared = [getattr(atom.aval, "dtype", bool) for atom in equation.invars]
-        if any(operand.marked for operand in operands):
+        if self._widens_data or any(operand.marked for operand in operands):
             if (results := self._in_wide_type(equation, operands)) is not None:
                 return results
             if any(is_narrower(dtype, self._wide) for dtype in declared):
