@@ -212,7 +212,7 @@ class ExampleGradients:
             weights = [*point, *(to_device(self._leaves[i]) for i in self._frozen)]
             graph, given = self._graph(layout, types, self._frozen), [*weights, *arrays]
             places = frozenset(range(len(weights)))
-            context = replace(context, weights=places, widens_data=self._is_translated)
+            context = replace(context, weights=places, widens_tables=self._is_translated)
             passes, given = (*pipeline.PREPARE, *passes), list(map(widen, given))
         values = jnp.asarray(Interpreter()(pipeline.run(passes, graph, context), given)[0])
         require_one_row_each(values.shape, len(arrays[0]), self._name)

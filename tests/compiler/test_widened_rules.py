@@ -129,9 +129,19 @@ def test_other_operations_with_bodies(name):
         assert error(hvp.Hessian(loss, W, precision="highest") @ V, expected) < 1e-5
 
 
+@pytest.mark.filterwarnings("ignore:The loss's call_hi_primitive")
 def test_an_operation_of_a_fixed_type_is_within_the_eps():
     def loss(w):
         return jnp.sum(jnp.sin(jnp.ldexp(w * w, -2)))
 
     with standard_promotion():
         assert error(hvp.Hessian(loss, W) @ V, in_float32(loss)) < 1.5e-2
+
+
+def test_a_callback_in_a_rule_draws_a_warning():
+    cosine = jax.custom_jvp(lambda x: jax.pure_callback(np.cos, jax.typeof(x), x))
+    cosine.defjvp(lambda x, dx: (cosine(*x), -jnp.sin(*x) * dx[0]))
+    sine = jax.custom_vjp(jnp.sin)
+    sine.defvjp(lambda x: (jnp.sin(x), x), lambda x, g: (g * cosine(x),))
+    with pytest.warns(RuntimeWarning, match="pure_callback is written for 16 bits"):
+        hvp.hvp(lambda w: jnp.sum(sine(w) ** 2), W, V)

@@ -198,6 +198,39 @@ def test_tables_are_those_of_the_float32_model():
     assert error(found.scores, -J @ J.T) < 1e-5
 
 
+def masked_by_a_number(x):
+    bias = (x < -1).to(x) * -10000.0
+    return x.masked_fill(bias == -10000.0, 0)
+
+
+@pytest.mark.parametrize("prepare", [masked_by_a_number, lambda x: (x * 300).sin()])
+def test_data_whose_rounding_is_magnified_stay_as_written(prepare):
+    model = network().bfloat16()
+    H = hvp.Hessian(lambda model, x: loss(model, prepare(x)), model, NARROW_X)
+    assert error(H @ V, exact_product(loss, model, V, prepare(NARROW_X))) < 1e-5
+
+
+def test_a_gradient_penalty():
+    def function(model, x):
+        x = x.detach().requires_grad_()
+        return 30 * torch.autograd.grad(loss(model, x), x, create_graph=True)[0].square().sum()
+
+    model = network().bfloat16()
+    found = hvp.Hessian(function, model, NARROW_X) @ V
+    assert error(found, exact_product(function, model, V, NARROW_X)) < 1e-5
+
+
+def test_a_distribution_that_validates_its_probabilities():
+    def function(model, x):
+        return -torch.distributions.Categorical(model(x).softmax(1)).log_prob(Y).mean()
+
+    model = network().bfloat16()
+    found = hvp.Hessian(function, model, NARROW_X) @ V
+    assert error(found, exact_product(loss, model, V, NARROW_X)) < 1e-5
+    with pytest.raises(ValueError, match="Simplex"):
+        torch.distributions.Categorical(torch.tensor([-1.0, 2.0]))
+
+
 def test_a_float32_model_rounds_its_data_as_it_asks():
     H = hvp.Hessian(lambda model, x: loss(model, x.bfloat16().float()), network(), X)
     assert error(H @ V, exact_product(loss, network(), V, NARROW_X)) < 1e-5
@@ -321,6 +354,20 @@ def test_a_parameter_that_an_autograd_function_takes():
     with pytest.warns(RuntimeWarning, match="in 16 bits"):
         H = hvp.Hessian(anchored(model, scaled)[0], model, NARROW_X, method="pytorch")
     assert error(H @ V, expected + 2 * V * IS_FIRST) < H.eps
+
+
+def test_an_autograd_function_that_reads_a_frozen_parameter_is_tested():
+    model, frozen = network().bfloat16(), nn.Parameter(torch.eye(2).bfloat16(), requires_grad=False)
+
+    class Mixing(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x @ frozen)
+        backward = staticmethod(lambda ctx, slope: slope @ frozen.T)
+
+    def function(model, x):
+        return F.cross_entropy(Mixing.apply(model(x)), Y)
+
+    found = hvp.Hessian(function, model, NARROW_X, method="pytorch") @ V
+    assert error(found, exact_product(loss, model, V, NARROW_X)) < 1e-5
 
 
 def test_a_cache_is_filled_in_the_callers_dtype():

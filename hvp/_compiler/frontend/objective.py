@@ -76,7 +76,7 @@ class Objective:
             is_patient=is_patient,
             widens=options.widens,
             weights=call.weights,
-            widens_data=call.is_translated,
+            widens_tables=call.is_translated,
         )
         self._token: object | None = None
         self._as_written: list[Graph] = []

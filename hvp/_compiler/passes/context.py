@@ -43,7 +43,7 @@ class Context:
     is_short_of_memory: bool = False  # for one batch, so that a smaller plan beats a faster one
     widens: bool = True  # whether bfloat16 is computed in float32
     weights: frozenset[int] = frozenset()  # the arguments that are widened even if they are fixed
-    widens_data: bool = False  # whether all else is too, in a model that has 16 bits
+    widens_tables: bool = False  # whether data are too, where they only go to those
     recomputed_share: float = 0.0  # of the blocks that the host queues
     findings: Findings = field(default_factory=Findings)
 

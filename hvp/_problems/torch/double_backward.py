@@ -242,7 +242,8 @@ def _is_wrong(run: Run, use: _Use) -> bool:
         remaining = iter(moving)
         args = [next(remaining) if _is_moving(x) else x for x in use.args]
         copies = [x.clone() if isinstance(x, torch.Tensor) else x for x in args]  # it may write
-        return list(filter(_is_moving, tensors_of(use.rule.apply(*copies))))
+        with run.spelling:  # It may read a parameter that has a stand-in.
+            return list(filter(_is_moving, tensors_of(use.rule.apply(*copies))))
 
     def backward(moving: Sequence[Tensor], cotangents: Sequence[Tensor]) -> Sequence[Tensor]:
         return derivative(outputs(moving), Inputs(run, moving), cotangents, makes_graph=True)

@@ -11,6 +11,7 @@ Only sketches of large tensors are kept and compared, so that no result holds a 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from hvp._problems.torch.containers import Tensor, is_plain, tensors_in
 from hvp._problems.torch.loss import Computed, Loss, Passes, Run, Weighted, Weights
 from hvp._problems.torch.mending import Mending
 from hvp._problems.torch.peers import ALONE, Peers
+from hvp._problems.torch.settings import lock
 from hvp._problems.torch.vectors import Sums, widened
 from hvp._runtime.noise import TF32_NOISE, rounding_noise
 
@@ -230,7 +232,9 @@ class Reference:
         shaken = Computed(
             loss.parameters.counted, lambda x: shaking.shake(weights.get(x, loss.weight_of(x)))
         )
-        run = loss.run(batch, shaken, lambda *_: shaking)
+        # Shaken probabilities do not add up to one, which a distribution would refuse.
+        with lock, mock.patch.object(torch.distributions.Distribution, "_validate_args", False):
+            run = loss.run(batch, shaken, lambda *_: shaking)
         with shaking:
             moved = self._read(run)
         return np.nan_to_num(_distances(moved, self._still), posinf=0)

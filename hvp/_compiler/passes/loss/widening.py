@@ -1,10 +1,11 @@
 """Running a half-precision loss in float32, so that its Hessian is not mostly rounding.
 
 The loss is traced in the dtypes it was written for. Here every 16-bit value is then carried as
-float32. In JAX, what depends only on the data is still rounded as written, so masks and random
-numbers stay the same. A PyTorch model runs as it would after `model.float()`.
+float32. What depends only on the data is still rounded as written, so masks stay the same. Only a
+PyTorch model's tables and inputs are not, where they go to the weights with no other use.
 """
 
+import warnings
 from collections.abc import Callable, Sequence
 
 import jax
@@ -14,9 +15,10 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from hvp._compiler.ir.calls import has_needless_rule, library_function, opened
-from hvp._compiler.ir.dependence import dependents
+from hvp._compiler.ir.dependence import among, dependents
 from hvp._compiler.ir.graph import (
     ArrayType,
+    Atom,
     Body,
     Equation,
     Graph,
@@ -29,14 +31,18 @@ from hvp._compiler.ir.graph import (
 )
 from hvp._compiler.ir.interpreter import Interpreter, Value, arrays_of, bind, mark
 from hvp._compiler.ir.own_rules import run_custom_jvp, run_custom_vjp
-from hvp._compiler.ir.primitives import TRANSCENDENTALS, is_callback
+from hvp._compiler.ir.primitives import MOVES, TRANSCENDENTALS, is_callback
 from hvp._compiler.passes.context import Context
+from hvp._runtime.frames import caller_level
 
 FLOAT32 = np.dtype(np.float32)
 WIDENED = "16-bit values widened to float32"  # as a plan says it
 
 _BFLOAT16_MANTISSA = 7
 _INEXACT = TRANSCENDENTALS | {"convert_element_type", "add", "sub", "mul", "div", "square"}
+_MAGNIFY_NOTHING = MOVES | set(
+    "convert_element_type div dynamic_slice gather mul neg reduce_sum select_n".split()
+)
 _FIXED_TYPES = ("bitcast_convert_type", "ffi_call", "call_hi_primitive", "dot_product_attention")
 # An interpreter does not enter these equations. Each has its bodies in this parameter.
 _BODIES_OF_ANY_TYPE = {"cond": "branches", "custom_linear_solve": "jaxprs", "reduce": "jaxpr"}
@@ -51,13 +57,31 @@ def widen_loss(graph: Graph, context: Context) -> Graph:
     if not (has_narrower(graph) if context.widens else has_float16(graph)):
         return graph
     context.note(WIDENED)
-    weights = [*graph.moving, *(graph.arguments[place] for place in context.weights)]
-    # A float32 model may round its data on purpose.
-    is_whole = context.widens_data and any(
-        is_narrower(getattr(var.aval, "dtype", bool)) for var in dependents(graph, weights)
-    )
-    widener = Widener(weights=context.weights, widens_data=is_whole)
+    weights = [graph.arguments[place] for place in context.weights]
+    weights = [*graph.moving, *filter(is_real, weights)]
+    tables = _tables(graph, dependents(graph, weights)) if context.widens_tables else set()
+    widener = _LossWidener({*weights, *tables})
     return widener.traced(graph, widener.wide_types(graph))
+
+
+def _tables(graph: Graph, of_weights: set[Atom]) -> set[Atom]:
+    """The 16-bit values of data alone whose rounding no later step on the data magnifies."""
+    if not any(map(_is_narrow, of_weights)):
+        return set()  # A float32 model may round its data on purpose.
+    found, magnified = set[Atom](), set[Atom]()
+    for equation in reversed(graph.equations):
+        if not of_weights.isdisjoint(equation.outvars):
+            continue
+        is_smooth = equation.primitive.name in _MAGNIFY_NOTHING and is_real(equation.outvars[0])
+        if is_smooth and magnified.isdisjoint(equation.outvars):
+            found.update(filter(_is_narrow, equation.outvars))
+        else:
+            magnified.update(variables(equation.invars))
+    return found
+
+
+def _is_narrow(atom: Atom) -> bool:
+    return is_narrower(getattr(atom.aval, "dtype", bool))
 
 
 def is_narrower(dtype: DTypeLike, wide: np.dtype = FLOAT32) -> bool:
@@ -95,23 +119,9 @@ def _rounds(equation: Equation) -> bool:
 class Widener(Interpreter):
     """Marked values, those that depend on the parameters, are computed in the wide type."""
 
-    def __init__(
-        self,
-        wide: np.dtype = FLOAT32,
-        weights: frozenset[int] = frozenset(),
-        widens_data: bool = False,
-    ) -> None:
-        """The arguments at the positions `weights` are marked too, unless they are integers."""
-        self._wide, self._weights, self._widens_data = wide, weights, widens_data
+    def __init__(self, wide: np.dtype = FLOAT32) -> None:
+        self._wide = wide
         self.left_narrow: set[str] = set()  # the operations whose types are fixed
-
-    def __call__(self, graph: Graph, arguments: Sequence[Operand]) -> list[Operand]:
-        moving = set(graph.moving)
-        flags = [
-            var in moving or (place in self._weights and is_real(var))
-            for place, var in enumerate(graph.arguments)
-        ]
-        return arrays_of(self.run(graph, mark(arguments, flags)))
 
     def wide_types(self, graph: Graph) -> list[ArrayType]:
         types, wide = types_of(graph.arguments), self._wide
@@ -126,11 +136,11 @@ class Widener(Interpreter):
 
     def apply(self, equation: Equation, operands: list[Value]) -> list[Operand]:
         declared = [getattr(atom.aval, "dtype", bool) for atom in equation.invars]
-        if self._widens_data or any(operand.marked for operand in operands):
+        if any(operand.marked for operand in operands):
             if (results := self._in_wide_type(equation, operands)) is not None:
                 return results
             if any(is_narrower(dtype, self._wide) for dtype in declared):
-                self.left_narrow.add(equation.primitive.name)
+                self._leave_narrow(equation)
         narrow = [
             lax.convert_element_type(array, dtype) if is_narrower(dtype, self._wide) else array
             for array, dtype in zip(arrays_of(operands), declared, strict=True)
@@ -178,3 +188,31 @@ class Widener(Interpreter):
     def _wide_body(self, body: Body) -> Body:
         types = self.wide_types(from_jaxpr(body))
         return jax.make_jaxpr(self._body_function(body, [True] * len(types)))(*types)
+
+    def _leave_narrow(self, equation: Equation) -> None:
+        self.left_narrow.add(equation.primitive.name)
+
+
+class _LossWidener(Widener):
+    def __init__(self, marked: set[Atom]) -> None:
+        """These arguments and results of the loss's graph are marked, whatever they depend on."""
+        super().__init__()
+        self._marked = marked
+
+    def __call__(self, graph: Graph, arguments: Sequence[Operand]) -> list[Operand]:
+        return arrays_of(self.run(graph, mark(arguments, among(graph.arguments, self._marked))))
+
+    def step(self, equation: Equation, operands: list[Value]) -> list[Value]:
+        if self._marked.isdisjoint(equation.outvars):
+            return super().step(equation, operands)
+        return super().step(equation, [Value(x.array, marked=True) for x in operands])
+
+    def _leave_narrow(self, equation: Equation) -> None:
+        name = equation.primitive.name
+        if name != "bitcast_convert_type" and any(map(_is_narrow, equation.outvars)):
+            warnings.warn(
+                f"The loss's {name} is written for 16 bits, and cannot be widened. Its rounding "
+                "can put the results off by more than eps says. Give it float32 operands.",
+                RuntimeWarning,
+                stacklevel=caller_level(),
+            )
