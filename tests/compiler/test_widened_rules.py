@@ -12,6 +12,8 @@ from jax import lax
 import hvp
 from tests.oracles import error, normal, standard_promotion
 
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+
 # Its backward rule is not its derivative, so only the rule gives the expected product.
 steeper = jax.custom_vjp(jnp.sin)
 steeper.defvjp(lambda x: (jnp.sin(x), jnp.cos(x)), lambda slope, g: (3 * slope * g,))
@@ -129,8 +131,7 @@ def test_other_operations_with_bodies(name):
         assert error(hvp.Hessian(loss, W, precision="highest") @ V, expected) < 1e-5
 
 
-@pytest.mark.filterwarnings("ignore:The loss's call_hi_primitive")
-def test_an_operation_of_a_fixed_type_is_within_the_eps():
+def test_ldexp_keeps_only_the_rounding_of_its_constants():
     def loss(w):
         return jnp.sum(jnp.sin(jnp.ldexp(w * w, -2)))
 

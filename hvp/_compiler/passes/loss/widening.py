@@ -50,6 +50,8 @@ _LIBRARY_FUNCTIONS: dict[str | None, Callable[..., jax.Array]] = {
     "jax.logaddexp": jnp.logaddexp,
     "jax.logaddexp2": jnp.logaddexp2,
 }
+# From JAX 0.12 on, each of these is one primitive that remembers the types it was traced with.
+_TYPED_PRIMITIVES: dict[str, Callable[..., object]] = {"Frexp": jnp.frexp, "Ldexp": jnp.ldexp}
 
 
 def widen_loss(graph: Graph, context: Context) -> Graph:
@@ -171,6 +173,8 @@ class Widener(Interpreter):
             return arrays_of(self.run(opened(equation), operands))
         if function := _LIBRARY_FUNCTIONS.get(library_function(equation)):
             return [function(*arrays)]
+        if typed := _TYPED_PRIMITIVES.get(type(params.get("_prim")).__name__):
+            return jax.tree.leaves(typed(*arrays))
         if name == "custom_jvp_call":
             return run_custom_jvp(self, equation, operands)
         if name == "custom_vjp_call":
