@@ -122,6 +122,29 @@ def test_a_while_loop_of_unknown_length():
         hvp.Hessian(loss, np.ones(10_001), method="finite_difference")
 
 
+def scaled_by_a_backward_rule(w, scale):
+    return with_rule(False, lambda x, g: (scale * g * jnp.cos(x),))(w)
+
+
+def scaled_by_a_forward_rule(w, scale):
+    sine = jax.custom_jvp(jnp.sin)
+    sine.defjvps(lambda dx, _, x: scale * dx * jnp.cos(x))
+    return jnp.sum(sine(w) ** 2)
+
+
+@pytest.mark.parametrize("loss", [scaled_by_a_backward_rule, scaled_by_a_forward_rule])
+def test_a_rule_that_closes_over_an_argument_of_the_loss_is_refused(loss):
+    with pytest.raises(TypeError, match="closes over an array"):
+        hvp.hvp(loss, W, V, W)
+    with pytest.raises(TypeError, match="closes over an array"):
+        hvp.Hessian(loss, W, W) @ V
+
+
+def test_a_rule_may_close_over_an_array_of_the_callers_jit():
+    product = jax.jit(lambda x: hvp.hvp(lambda w: scaled_by_a_backward_rule(w, x), W, V))
+    assert error(product(W), W * 2 * np.cos(2 * W) * V) < 1e-5
+
+
 def test_the_eps_of_finite_differences_shows_kinks():
     params, x, y = small_network(2000)
 

@@ -53,6 +53,19 @@ def test_autocast_and_dropout(dtype):
         hvp.Hessian(function, network(nn.Dropout()).cuda(), *data)
 
 
+@pytest.mark.parametrize("is_reentrant", [True, False])
+@pytest.mark.parametrize("method", ["autodiff", "pytorch"])
+def test_a_16_bit_model_is_widened_in_the_threads_of_the_backward_pass(method, is_reentrant):
+    def function(model, x, y):
+        return loss(lambda x: checkpoint(model[1:], model[0](x), use_reentrant=is_reentrant), x, y)
+
+    model, x = network().bfloat16(), X.bfloat16()
+    expected = exact_product(loss, model, V, x)
+    H = hvp.Hessian(function, model.cuda(), x.cuda(), Y.cuda(), method=method, precision="highest")
+    assert error(H @ V, expected) < 1e-5
+    assert {p.dtype for p in model.parameters()} == {torch.bfloat16}
+
+
 def test_a_recurrent_layer_and_influence():
     def losses(model, batch):
         return model(batch[0])[0].square().sum((1, 2))

@@ -18,6 +18,7 @@ from hvp._compiler.frontend.fresh import resuming, trace_afresh
 from hvp._compiler.frontend.obstacles import (
     first_order_obstacle,
     has_unlowerable_tangent,
+    refuse_rules_with_closures,
     second_order_obstacle,
 )
 from hvp._compiler.frontend.written import Written
@@ -176,7 +177,9 @@ class Objective:
         if not how.separated or how.mode not in (Mode.FORWARD, Mode.REVERSE):
             context.findings.called_blocks = frozenset()  # Its loops stay scans.
         pipeline.dump("differentiated", graph, context.target.config)
-        return pipeline.run(pipeline.PRODUCT, graph, context), how.mode
+        graph = pipeline.run(pipeline.PRODUCT, graph, context)
+        refuse_rules_with_closures(graph)
+        return graph, how.mode
 
     def _differentiated(
         self, graphs: Sequence[Graph], ends: Ends, separated: bool

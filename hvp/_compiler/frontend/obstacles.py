@@ -12,6 +12,7 @@ from hvp._compiler.ir.graph import Equation, Graph, trace, types_of
 from hvp._compiler.ir.interpreter import Value, bind_some
 from hvp._compiler.ir.primitives import FUSIBLE, MATMULS, REDUCTIONS
 from hvp._runtime.types import PyTree
+from hvp._runtime.xla import is_top_level, is_traced
 
 _NAMES = {
     "while": "a while_loop of unknown length",
@@ -49,6 +50,15 @@ def second_order_obstacle(graph: Graph) -> str | None:
             inner = _find(gradient, modes)
             return culprit.describe(inner and inner.equation.primitive.name)
     return None
+
+
+def refuse_rules_with_closures(derivative: Graph) -> None:
+    """A rule is traced after the loss, when the arrays that the loss computed are gone."""
+    if is_traced(derivative.closure) and is_top_level():
+        raise TypeError(
+            "A rule of a custom_jvp or custom_vjp closes over an array that the loss was given or "
+            "has computed. Pass that array to the function as an argument."
+        )
 
 
 def has_unlowerable_tangent(graph: Graph) -> bool:
