@@ -101,6 +101,16 @@ def test_float16_keeps_its_range_through_a_rule():
     assert error(product, 1e-9 * in_float32(loss)) < 1e-5
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_end_of_float16s_range_swallows_a_row_that_is_masked_whole(sign):
+    def loss(w):
+        mask = jnp.where(ROWS[:, None] == 2, sign * jnp.finfo(w.dtype).max, 0).astype(w.dtype)
+        return jnp.sum((jax.nn.softmax(w - mask if sign > 0 else w + mask) * w) ** 2)
+
+    with standard_promotion():
+        assert error(hvp.hvp(loss, W.astype(jnp.float16), V), in_float32(loss)) < 1e-5
+
+
 with_its_sign = jax.custom_jvp(lambda x: (jnp.sin(x), x > 0))
 with_its_sign.defjvp(
     lambda x, dx: (with_its_sign(*x), (2 * jnp.cos(*x) * dx[0], np.zeros(x[0].shape, jax.float0)))

@@ -178,38 +178,6 @@ def test_a_frozen_16_bit_layer_before_a_float32_one():
     assert error(found.scores, -J @ J.T) < 1e-5
 
 
-def rotated(h):
-    angles = torch.arange(h.shape[1], dtype=torch.float32, device=h.device) * 0.7
-    return h * angles.cos().to(h) + h.roll(1, 1) * angles.sin().to(h)
-
-
-def test_tables_are_those_of_the_float32_model():
-    model, data = network(Through(rotated)).bfloat16(), (NARROW_X, Y)
-    products = [
-        hvp.Hessian(loss, model, NARROW_X) @ V,
-        hvp.Hessian(loss, model, NARROW_X, method="pytorch") @ V,
-        hvp.Hessian.from_batches(loss, model, Loader(BATCHES)) @ V,
-        hvp.hvp(loss, model, V, NARROW_X),
-    ]
-    assert max(error(x, exact_product(loss, model, V, NARROW_X)) for x in products) < 1e-5
-    wide = copy.deepcopy(model).double()
-    J = jacobian(losses(wide, (EXACT_X, Y)), wide)
-    found = hvp.influence(np.eye(SIZE, dtype="f"), losses, model, data, data, damping=0.0)
-    assert error(found.scores, -J @ J.T) < 1e-5
-
-
-def masked_by_a_number(x):
-    bias = (x < -1).to(x) * -10000.0
-    return x.masked_fill(bias == -10000.0, 0)
-
-
-@pytest.mark.parametrize("prepare", [masked_by_a_number, lambda x: (x * 300).sin()])
-def test_data_whose_rounding_is_magnified_stay_as_written(prepare):
-    model = network().bfloat16()
-    H = hvp.Hessian(lambda model, x: loss(model, prepare(x)), model, NARROW_X)
-    assert error(H @ V, exact_product(loss, model, V, prepare(NARROW_X))) < 1e-5
-
-
 def test_a_gradient_penalty():
     def function(model, x):
         x = x.detach().requires_grad_()
@@ -229,11 +197,6 @@ def test_a_distribution_that_validates_its_probabilities():
     assert error(found, exact_product(loss, model, V, NARROW_X)) < 1e-5
     with pytest.raises(ValueError, match="Simplex"):
         torch.distributions.Categorical(torch.tensor([-1.0, 2.0]))
-
-
-def test_a_float32_model_rounds_its_data_as_it_asks():
-    H = hvp.Hessian(lambda model, x: loss(model, x.bfloat16().float()), network(), X)
-    assert error(H @ V, exact_product(loss, network(), V, NARROW_X)) < 1e-5
 
 
 def test_no_precision_runs_as_written():

@@ -19,7 +19,7 @@ from hvp._problems.batches.terms import Kind, Step, Term, mean_of, nodes_of, ter
 
 _NAMES: dict[Kind, str] = {
     "same": f"{' '.join(VIEWS)} broadcast_in_dim convert_element_type name neg reshard "
-    "sharding_constraint stop_gradient",
+    "reduce_precision sharding_constraint stop_gradient",
     "add": "add add_any concatenate stack sub",
     "bound": "max min",
     "mul": "mul",

@@ -28,13 +28,17 @@ _BATCH_NORM = _ATEN.native_batch_norm.default
 _TAKEN_AS_DATA = {"_pack_padded_sequence", "_fused_moving_avg_obs_fq_helper"}
 
 
-@torch.library.custom_op("hvp::stop_gradient", mutates_args=())
-def _stop_gradient(x: torch.Tensor) -> torch.Tensor:
-    return x.clone()
+def _marker(name: str) -> Any:
+    """An operation that copies a tensor, and means more only to a translation."""
+
+    def copy(x: torch.Tensor) -> torch.Tensor:
+        return x.clone()
+
+    torch.library.custom_op(f"hvp::{name}", copy, mutates_args=()).register_fake(torch.empty_like)
+    return getattr(torch.ops.hvp, name).default
 
 
-_stop_gradient.register_fake(torch.empty_like)
-_STOP = torch.ops.hvp.stop_gradient.default
+_STOP, _KEEP_ROUNDING = _marker("stop_gradient"), _marker("keep_rounding")
 
 
 class Slot:
@@ -223,6 +227,14 @@ class Recording(Watcher):
     def detach_in_place(self, tensor: Tensor) -> None:
         if (slot := self._slot_of(tensor)) is not None:
             slot.is_detached = True
+
+    def keep_rounding(self, tensor: Tensor) -> None:
+        """For a new tensor that would have 16 bits after `model.float()` too."""
+        old = self._known_slot(tensor)
+        if old and not self._is_paused and not self._origins[old.storage] & _PARAMETERS:
+            read = self._read([tensor], [old], is_view=False)[0]
+            made = self._define([tensor], 0, read)
+            self.operations.append(Operation(_KEEP_ROUNDING, tuple(read), {}, made))
 
     def read_by_python(self, tensor: Tensor) -> None:
         slot = self._known_slot(tensor)
@@ -424,4 +436,7 @@ class _Functions(TorchFunctionMode):
         elif operands := loops.operands_of(function, args):
             layer = torch.ops.hvp.recurrent.default
             return self._recording.as_one(layer, operands, lambda: function(*args))
-        return function(*args, **(kwargs or {}))
+        result = function(*args, **(kwargs or {}))
+        if name in ("bfloat16", "half") and result is not args[0]:
+            self._recording.keep_rounding(result)
+        return result

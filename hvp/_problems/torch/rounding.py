@@ -16,7 +16,7 @@ from unittest import mock
 import numpy as np
 import torch
 
-from hvp._problems.torch.containers import Tensor, is_plain, tensors_in
+from hvp._problems.torch.containers import NARROW, Tensor, is_plain, tensors_in
 from hvp._problems.torch.loss import Computed, Loss, Passes, Run, Weighted, Weights
 from hvp._problems.torch.mending import Mending
 from hvp._problems.torch.peers import ALONE, Peers
@@ -33,6 +33,11 @@ _SKETCH = 65_537  # entries; a prime, so that a row or column of a matrix is spr
 _WIDENED_AT_ONCE = 2**17  # entries, which stay in the cache
 _MATMULS = {"mm", "bmm", "addmm", "baddbmm", "convolution"}
 _SUMS = _MATMULS | {"convolution_backward", "sum", "mean"}
+# These only pick among numbers. Shaken, a fill value would no longer pass a test for equality.
+_EXACT = set(
+    """amax amin cat clamp clamp_max clamp_min clone constant_pad_nd gather hardtanh index
+    index_select masked_fill max maximum min minimum stack where""".split()
+)
 
 Read = Callable[[Run], Sequence[Tensor]]
 """Computes a batch's own result, such as its loss, and then the tensors that are summed."""
@@ -117,7 +122,7 @@ def _is_short_of_memory(device: torch.device) -> bool:
 @functools.cache
 def _makes_new_values(function: Any) -> bool:
     is_alias = any(x.alias_info for x in function._schema.returns)
-    return not is_alias and function.overloadpacket.__name__ != "_unsafe_view"
+    return not is_alias and function.overloadpacket.__name__ not in {"_unsafe_view", *_EXACT}
 
 
 class _Shaking(Mending):
@@ -135,20 +140,25 @@ class _Shaking(Mending):
         if not _makes_new_values(function):
             return
         name = function.overloadpacket.__name__
+        operands = tensors_in(args, {})
         # What does not depend on the parameters may well be exact, as masks and positions are.
-        if name not in _MATMULS and not any(x.requires_grad for x in tensors_in(args, {})):
+        if name not in _MATMULS and not any(x.requires_grad for x in operands):
             return
+        # Attention adds a 16-bit table to float32 scores, and its translation does not round that.
+        tables = [x.dtype for x in operands if x.dtype in NARROW and not x.requires_grad]
+        dtype = tables[0] if tables and name == "add" else None
         for x in tensors_in([result], {}):
             if x.is_floating_point() and is_plain(x) and not x._is_zerotensor():
                 # A logarithm of a probability has the probability's error, however small it is.
-                x.copy_(self.shake(x, name in _SUMS, least=1 if name == "_log_softmax" else 0))
+                x.copy_(self.shake(x, name in _SUMS, 1 if name == "_log_softmax" else 0, dtype))
 
-    def shake(self, x: Tensor, is_sum: bool = True, least: float = 0) -> Tensor:
+    def shake(self, x: Tensor, is_sum: bool = True, least: float = 0, dtype: Any = None) -> Tensor:
         """Zeros and huge values stay, and nothing grows past 1, which may be a bound.
 
         A parameter is shaken as a sum is, in place of the sums that it enters.
         """
-        size = torch.finfo(x.dtype).eps * (_ROUNDINGS if is_sum and x.element_size() >= 4 else 0.5)
+        roundings = _ROUNDINGS if is_sum and x.element_size() >= 4 else 0.5
+        size = torch.finfo(dtype or x.dtype).eps * roundings
         size = TF32_NOISE if self._is_rounded and is_sum and x.dtype == torch.float32 else size
         wide = x.to(widened(x.dtype))
         # The work is done in place, since new memory for a large tensor takes longer than the sums.
@@ -220,7 +230,9 @@ class Reference:
             self._still = list(map(sketch, self._read(self._loss.run(batch, self._weights))))
             self._earlier_squares = self._squares
         moves = self._moves(batch, _Shaking(seed, sign, is_rounded))
-        self._of_value = max(self._of_value, moves[0])
+        # A 16-bit loss can round to the same number under every draw.
+        rounding = torch.finfo(self.values[0].dtype).eps / 4 * norms(self._still[:1])[0]
+        self._of_value = max(self._of_value, moves[0], np.nan_to_num(rounding, posinf=0))
         squares = self._earlier_squares + (moves[1:] * weight / self.sums.divisor) ** 2
         self._squares = np.maximum(self._squares, squares)
         self.noise = np.append(self._of_value, np.sqrt(self._squares))

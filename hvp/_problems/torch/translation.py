@@ -100,11 +100,13 @@ def _step(node: Node, slots: dict[Node, Slot]) -> _Step:
 
 
 def _has_numbers(name: str, node: Node) -> bool:
-    """Arithmetic on two tensors of one dtype has none, and is spared the casts."""
+    """Arithmetic on two tensors of one dtype has none, and integer arrays take the other's."""
     if "alpha" in node.kwargs or "beta" in node.kwargs:
         return True
-    is_of_two = len(node.args) == len(node.operands) == 2
-    return name in _WITH_NUMBERS and not (is_of_two and len({x.kind.dtype for x in node.args}) == 1)
+    if name not in _WITH_NUMBERS or not len(node.args) == len(node.operands) == 2:
+        return name in _WITH_NUMBERS
+    kinds = [x.kind for x in node.args]
+    return len({x.dtype for x in kinds if x.dtype.is_floating_point or not x.shape}) > 1
 
 
 def _layout(x: Kind) -> object:

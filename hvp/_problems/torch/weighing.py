@@ -20,7 +20,7 @@ from hvp._runtime.types import PyTree
 
 _NAMES: dict[Kind, str] = {
     "same": "_to_copy _unsafe_view alias clone detach expand nan_to_num neg permute squeeze "
-    "stop_gradient t transpose unsqueeze view masked_fill",
+    "keep_rounding stop_gradient t transpose unsqueeze view masked_fill",
     "add": "add cat lerp rsub stack sub",
     "bound": "clamp clamp_min maximum",
     "mul": "mul",

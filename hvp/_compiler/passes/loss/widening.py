@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import Literal
 from jax.typing import DTypeLike
 
 from hvp._compiler.ir.calls import has_needless_rule, library_function, opened
@@ -31,7 +32,7 @@ from hvp._compiler.ir.graph import (
 )
 from hvp._compiler.ir.interpreter import Interpreter, Value, arrays_of, bind, mark
 from hvp._compiler.ir.own_rules import run_custom_jvp, run_custom_vjp
-from hvp._compiler.ir.primitives import MOVES, TRANSCENDENTALS, is_callback
+from hvp._compiler.ir.primitives import COMPARISONS, MOVES, TRANSCENDENTALS, is_callback
 from hvp._compiler.passes.context import Context
 from hvp._runtime.frames import caller_level
 
@@ -41,7 +42,8 @@ WIDENED = "16-bit values widened to float32"  # as a plan says it
 _BFLOAT16_MANTISSA = 7
 _INEXACT = TRANSCENDENTALS | {"convert_element_type", "add", "sub", "mul", "div", "square"}
 _MAGNIFY_NOTHING = MOVES | set(
-    "convert_element_type div dynamic_slice gather mul neg reduce_sum select_n".split()
+    """convert_element_type cumsum div dynamic_slice dynamic_update_slice gather mul neg reduce_sum
+    scatter select_n stop_gradient tile""".split()
 )
 _FIXED_TYPES = ("bitcast_convert_type", "ffi_call", "call_hi_primitive", "dot_product_attention")
 # An interpreter does not enter these equations. Each has its bodies in this parameter.
@@ -62,7 +64,7 @@ def widen_loss(graph: Graph, context: Context) -> Graph:
     weights = [graph.arguments[place] for place in context.weights]
     weights = [*graph.moving, *filter(is_real, weights)]
     tables = _tables(graph, dependents(graph, weights)) if context.widens_tables else set()
-    widener = _LossWidener({*weights, *tables})
+    widener = _LossWidener(set(weights), tables)
     return widener.traced(graph, widener.wide_types(graph))
 
 
@@ -70,9 +72,9 @@ def _tables(graph: Graph, of_weights: set[Atom]) -> set[Atom]:
     """The 16-bit values of data alone whose rounding no later step on the data magnifies."""
     if not any(map(_is_narrow, of_weights)):
         return set()  # A float32 model may round its data on purpose.
-    found, magnified = set[Atom](), set[Atom]()
+    found, magnified = set[Atom](), _rounded_on_purpose(graph)
     for equation in reversed(graph.equations):
-        if not of_weights.isdisjoint(equation.outvars):
+        if not of_weights.isdisjoint(equation.outvars) or _looks_for_infinity(equation):
             continue
         is_smooth = equation.primitive.name in _MAGNIFY_NOTHING and is_real(equation.outvars[0])
         if is_smooth and magnified.isdisjoint(equation.outvars):
@@ -82,8 +84,34 @@ def _tables(graph: Graph, of_weights: set[Atom]) -> set[Atom]:
     return found
 
 
+def _rounded_on_purpose(graph: Graph) -> set[Atom]:
+    """By `reduce_precision`, with what is computed from that in 16 bits."""
+    found = set[Atom]()
+    for equation in graph.equations:
+        if equation.primitive.name == "reduce_precision" or any(among(equation.invars, found)):
+            found.update(filter(_is_narrow, equation.outvars))
+    return found
+
+
+def _looks_for_infinity(equation: Equation) -> bool:
+    """Attention does so in its bias."""
+    numbers = (x.val for x in equation.invars if isinstance(x, Literal))
+    return equation.primitive.name in COMPARISONS and any(map(np.isinf, numbers))
+
+
+def _absorbing(addend: Value) -> Value:
+    """The end of float16's range swallows the scores that it masks, and must do so in float32."""
+    x = widen(addend.array)
+    is_extreme = jnp.abs(x) == float(np.finfo(np.float16).max)
+    return Value(jnp.where(is_extreme, x / np.finfo(np.float32).eps, x), addend.marked)
+
+
 def _is_narrow(atom: Atom) -> bool:
     return is_narrower(getattr(atom.aval, "dtype", bool))
+
+
+def _is_float16(atom: Atom) -> bool:
+    return bool(atom.aval.dtype == np.float16)
 
 
 def is_narrower(dtype: DTypeLike, wide: np.dtype = FLOAT32) -> bool:
@@ -198,18 +226,23 @@ class Widener(Interpreter):
 
 
 class _LossWidener(Widener):
-    def __init__(self, marked: set[Atom]) -> None:
+    def __init__(self, weights: set[Atom], tables: set[Atom]) -> None:
         """These arguments and results of the loss's graph are marked, whatever they depend on."""
         super().__init__()
-        self._marked = marked
+        self._weights, self._tables = weights, tables
 
     def __call__(self, graph: Graph, arguments: Sequence[Operand]) -> list[Operand]:
-        return arrays_of(self.run(graph, mark(arguments, among(graph.arguments, self._marked))))
+        return arrays_of(self.run(graph, mark(arguments, among(graph.arguments, self._weights))))
 
     def step(self, equation: Equation, operands: list[Value]) -> list[Value]:
-        if self._marked.isdisjoint(equation.outvars):
-            return super().step(equation, operands)
-        return super().step(equation, [Value(x.array, marked=True) for x in operands])
+        if not self._tables.isdisjoint(equation.outvars):
+            operands = [Value(x.array, marked=True) for x in operands]
+        elif equation.primitive.name in ("add", "sub") and _is_float16(equation.outvars[0]):
+            pairs = zip(operands, among(equation.invars, self._tables), strict=True)
+            are_data = [is_table or not x.marked for x, is_table in pairs]
+            if sum(are_data) == 1 and equation.invars[mask := are_data.index(True)].aval.ndim:
+                operands = [_absorbing(x) if i == mask else x for i, x in enumerate(operands)]
+        return super().step(equation, operands)
 
     def _leave_narrow(self, equation: Equation) -> None:
         name = equation.primitive.name

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from hvp._compiler.passes.loss.widening import is_narrower, widen
 from hvp._problems.torch.operations.activations import clamp, flat_where
 
 Array = jax.Array
@@ -54,6 +55,20 @@ def _extreme(value: Any, place: Any, of_two: Any) -> Callable[..., Any]:
         return found if keepdim else tuple(part.squeeze(dim) for part in found)
 
     return find
+
+
+def _comparison(compare: Callable[..., Array]) -> Callable[..., Array]:
+    """In a widened model, a number such as -10000 can come back rounded or not. Both equal it."""
+
+    def run(x: Array, other: Any) -> Array:
+        if isinstance(other, int | float) and is_narrower(x.dtype):
+            with np.errstate(over="ignore"):
+                rounded = float(np.float32(other).astype(x.dtype))
+            if rounded != other:
+                return jnp.where(x == rounded, compare(0, 0), compare(widen(x), other))
+        return compare(x, other)
+
+    return run
 
 
 def _divide(a: Array, b: Array, rounding_mode: str | None = None) -> Array:
@@ -239,16 +254,20 @@ def _sort(x: Array, dim: int = -1, descending: bool = False, stable: Any = None)
 
 def _arange(start: float, end: float | None = None, step: float = 1, *, dtype: str) -> Array:
     start, end = (0, start) if end is None else (start, end)
-    return start + step * jnp.arange(math.ceil((end - start) / step), dtype=dtype_of(dtype))
+    kind = np.float32 if is_narrower(dtype_of(dtype)) else dtype_of(dtype)
+    return start + step * jnp.arange(math.ceil((end - start) / step), dtype=kind)
 
 
 def _slice(start: int | None, end: int | None, step: int) -> slice:
     return slice(start, None if end is not None and end >= 2**31 - 1 else end, step)
 
 
-_RENAMED = {
+_COMPARED = {
     "eq": "equal", "ne": "not_equal", "lt": "less", "le": "less_equal", "gt": "greater",
-    "ge": "greater_equal", "mul": "multiply", "neg": "negative", "bitwise_not": "invert",
+    "ge": "greater_equal",
+}  # fmt: skip
+_RENAMED = {
+    "mul": "multiply", "neg": "negative", "bitwise_not": "invert",
     "mm": "matmul", "bmm": "matmul", "mv": "matmul", "dot": "matmul", "permute": "transpose",
     "view": "reshape", "_unsafe_view": "reshape", "unsqueeze": "expand_dims", "repeat": "tile",
 }  # fmt: skip
@@ -259,6 +278,7 @@ logical_or logical_xor maximum minimum remainder round sign sin sinh sqrt tan ta
 OPERATIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(jnp, name) for name in _SAME.split()},
     **{name: getattr(jnp, own) for name, own in _RENAMED.items()},
+    **{name: _comparison(getattr(jnp, own)) for name, own in _COMPARED.items()},
     **{
         name: _reduction(getattr(jnp, name))
         for name in "sum mean prod amax amin any all argmax argmin".split()
@@ -266,6 +286,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("alias", "clone", "detach", "_to_copy", "lift_fresh_copy"), lambda x, **_: x),
     "getitem": _item,
     "stop_gradient": lax.stop_gradient,
+    "keep_rounding": lambda x: lax.reduce_precision(x, (kind := jnp.finfo(x)).nexp, kind.nmant),
     # Arithmetic
     "abs": _absolute,
     "add": lambda a, b, alpha=1: jnp.add(a, b if alpha == 1 else alpha * b),
