@@ -111,6 +111,16 @@ def test_the_end_of_float16s_range_swallows_a_row_that_is_masked_whole(sign):
         assert error(hvp.hvp(loss, W.astype(jnp.float16), V), in_float32(loss)) < 1e-5
 
 
+@pytest.mark.parametrize("read", [lambda z: jax.nn.log_softmax(z, 0), jnp.abs, jnp.mean])
+def test_a_mask_keeps_its_size_where_the_loss_reads_that(read):
+    def loss(w):
+        mask = jnp.where(ROWS[:, None] == 2, -65504.0, 0).astype(w.dtype)
+        return jnp.sum(jnp.tanh(read(w + mask) / 32768) * jnp.sum(w * w))
+
+    with standard_promotion():
+        assert error(hvp.hvp(loss, W.astype(jnp.float16), V), in_float32(loss)) < 1e-5
+
+
 with_its_sign = jax.custom_jvp(lambda x: (jnp.sin(x), x > 0))
 with_its_sign.defjvp(
     lambda x, dx: (with_its_sign(*x), (2 * jnp.cos(*x) * dx[0], np.zeros(x[0].shape, jax.float0)))

@@ -97,6 +97,8 @@ def interleaved(z):
 TABLES = {
     "a bias of attention": lambda z: attended(z, (0.3 * POSITIONS[None]).to(z)),
     "rounded on purpose": lambda z: attended(z, (TABLE[:1, :1].bfloat16() * POSITIONS).to(z) / 7),
+    "masked in 16 bits": lambda z: (z * (TABLE.to(z) * IS_HIDDEN.bfloat16())).exp().sum(),
+    "joined to results": lambda z: torch.cat([z, (TABLE * 300).to(z)], 1).sin().prod(1).sum(),
     "repeated": lambda z: (z * TABLE[:5].to(z).repeat(2, 1)).exp().sum(),
     "written in parts": lambda z: (z * interleaved(z)).exp().sum(),
     "a range": lambda z: (z * torch.arange(0.1, 2.05, 0.1, dtype=z.dtype).view(10, 2)).exp().sum(),
@@ -145,3 +147,16 @@ def test_the_end_of_float16s_range_swallows_a_row_that_is_masked_whole():
         return ((z + mask).softmax(1) * z).square().sum()
 
     assert error_against_float32(of_logits, torch.float16) < 1e-5
+
+
+def test_a_table_that_overflows_float16_is_infinite():
+    def of_logits(z):
+        is_infinite = (IS_HIDDEN * -1e9).to(z) == -torch.inf
+        return z.masked_fill(is_infinite, 0).square().sum()
+
+    def expected(model, x):
+        return model(x).masked_fill(IS_HIDDEN, 0).square().sum()
+
+    model, x = network().half(), X.half()
+    found = hvp.Hessian(lambda model, x: of_logits(model(x)), model, x) @ V
+    assert error(found, exact_product(expected, model, V, x)) < 1e-5

@@ -122,7 +122,7 @@ def _is_short_of_memory(device: torch.device) -> bool:
 @functools.cache
 def _makes_new_values(function: Any) -> bool:
     is_alias = any(x.alias_info for x in function._schema.returns)
-    return not is_alias and function.overloadpacket.__name__ not in {"_unsafe_view", *_EXACT}
+    return not is_alias and function.overloadpacket.__name__ != "_unsafe_view"
 
 
 class _Shaking(Mending):
@@ -144,9 +144,12 @@ class _Shaking(Mending):
         # What does not depend on the parameters may well be exact, as masks and positions are.
         if name not in _MATMULS and not any(x.requires_grad for x in operands):
             return
-        # Attention adds a 16-bit table to float32 scores, and its translation does not round that.
-        tables = [x.dtype for x in operands if x.dtype in NARROW and not x.requires_grad]
-        dtype = tables[0] if tables and name == "add" else None
+        # A translation does not round a 16-bit table, so that counts where it meets the parameters.
+        tables = [x for x in operands if x.dtype in NARROW and not x.requires_grad]
+        if name in _EXACT and not any(x.ndim for x in tables):
+            return
+        # Attention adds its bias to float32 scores.
+        dtype = tables[0].dtype if tables and name == "add" else None
         for x in tensors_in([result], {}):
             if x.is_floating_point() and is_plain(x) and not x._is_zerotensor():
                 # A logarithm of a probability has the probability's error, however small it is.

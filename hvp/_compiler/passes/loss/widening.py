@@ -45,6 +45,7 @@ _MAGNIFY_NOTHING = MOVES | set(
     """convert_element_type cumsum div dynamic_slice dynamic_update_slice gather mul neg reduce_sum
     scatter select_n stop_gradient tile""".split()
 )
+_SHIFTS = MOVES | set("add convert_element_type max reduce_max select_n stop_gradient sub".split())
 _FIXED_TYPES = ("bitcast_convert_type", "ffi_call", "call_hi_primitive", "dot_product_attention")
 # An interpreter does not enter these equations. Each has its bodies in this parameter.
 _BODIES_OF_ANY_TYPE = {"cond": "branches", "custom_linear_solve": "jaxprs", "reduce": "jaxpr"}
@@ -64,7 +65,7 @@ def widen_loss(graph: Graph, context: Context) -> Graph:
     weights = [graph.arguments[place] for place in context.weights]
     weights = [*graph.moving, *filter(is_real, weights)]
     tables = _tables(graph, dependents(graph, weights)) if context.widens_tables else set()
-    widener = _LossWidener(set(weights), tables)
+    widener = _LossWidener(set(weights), tables, _exponents(graph))
     return widener.traced(graph, widener.wide_types(graph))
 
 
@@ -85,22 +86,41 @@ def _tables(graph: Graph, of_weights: set[Atom]) -> set[Atom]:
 
 
 def _rounded_on_purpose(graph: Graph) -> set[Atom]:
-    """By `reduce_precision`, with what is computed from that in 16 bits."""
-    found = set[Atom]()
+    """By `reduce_precision`, with what is computed from that, numbers and integers alone."""
+    found, integers = set[Atom](), set[Atom]()
     for equation in graph.equations:
-        if equation.primitive.name == "reduce_precision" or any(among(equation.invars, found)):
+        name = equation.primitive.name
+        arrays = {x for x in variables(equation.invars) if is_real(x) and x.aval.ndim} - integers
+        if name == "reduce_precision" or (any(among(equation.invars, found)) and arrays <= found):
             found.update(filter(_is_narrow, equation.outvars))
+        elif not arrays and (name in MOVES or name == "convert_element_type"):
+            integers.update(filter(_is_narrow, equation.outvars))
     return found
 
 
 def _looks_for_infinity(equation: Equation) -> bool:
-    """Attention does so in its bias."""
-    numbers = (x.val for x in equation.invars if isinstance(x, Literal))
+    """Attention does so in its bias. The model's own comparisons with infinity come in float32."""
+    numbers = (x.val for x in equation.invars if isinstance(x, Literal) and _is_narrow(x))
     return equation.primitive.name in COMPARISONS and any(map(np.isinf, numbers))
 
 
+def _exponents(graph: Graph) -> set[Atom]:
+    """The values that are only shifted and exponentiated, as the scores of a softmax are."""
+    found, used = set[Atom](), set(variables(graph.outputs))
+    for equation in reversed(graph.equations):
+        found.update(*map(_exponents, bodies(equation)))
+        if equation.primitive.name in _SHIFTS and used.isdisjoint(equation.outvars):
+            found.update(equation.outvars)
+        elif equation.primitive.name != "exp" and library_function(equation) != "jax._softmax":
+            used.update(variables(equation.invars))
+    return found
+
+
 def _absorbing(addend: Value) -> Value:
-    """The end of float16's range swallows the scores that it masks, and must do so in float32."""
+    """The end of float16's range swallows the scores that it masks, and must do so in float32.
+
+    The mask grows for that, which only an exponential hides.
+    """
     x = widen(addend.array)
     is_extreme = jnp.abs(x) == float(np.finfo(np.float16).max)
     return Value(jnp.where(is_extreme, x / np.finfo(np.float32).eps, x), addend.marked)
@@ -108,10 +128,6 @@ def _absorbing(addend: Value) -> Value:
 
 def _is_narrow(atom: Atom) -> bool:
     return is_narrower(getattr(atom.aval, "dtype", bool))
-
-
-def _is_float16(atom: Atom) -> bool:
-    return bool(atom.aval.dtype == np.float16)
 
 
 def is_narrower(dtype: DTypeLike, wide: np.dtype = FLOAT32) -> bool:
@@ -226,10 +242,11 @@ class Widener(Interpreter):
 
 
 class _LossWidener(Widener):
-    def __init__(self, weights: set[Atom], tables: set[Atom]) -> None:
-        """These arguments and results of the loss's graph are marked, whatever they depend on."""
+    def __init__(self, weights: set[Atom], tables: set[Atom], exponents: set[Atom]) -> None:
+        """The weights and tables are marked, whatever they depend on."""
         super().__init__()
         self._weights, self._tables = weights, tables
+        self._scores = {x for x in exponents if x.aval.dtype == np.float16}
 
     def __call__(self, graph: Graph, arguments: Sequence[Operand]) -> list[Operand]:
         return arrays_of(self.run(graph, mark(arguments, among(graph.arguments, self._weights))))
@@ -237,7 +254,7 @@ class _LossWidener(Widener):
     def step(self, equation: Equation, operands: list[Value]) -> list[Value]:
         if not self._tables.isdisjoint(equation.outvars):
             operands = [Value(x.array, marked=True) for x in operands]
-        elif equation.primitive.name in ("add", "sub") and _is_float16(equation.outvars[0]):
+        elif equation.primitive.name in ("add", "sub") and equation.outvars[0] in self._scores:
             pairs = zip(operands, among(equation.invars, self._tables), strict=True)
             are_data = [is_table or not x.marked for x, is_table in pairs]
             if sum(are_data) == 1 and equation.invars[mask := are_data.index(True)].aval.ndim:

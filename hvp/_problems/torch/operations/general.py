@@ -58,13 +58,16 @@ def _extreme(value: Any, place: Any, of_two: Any) -> Callable[..., Any]:
 
 
 def _comparison(compare: Callable[..., Array]) -> Callable[..., Array]:
-    """In a widened model, a number such as -10000 can come back rounded or not. Both equal it."""
+    """In a widened model, a number such as -10000 can come back rounded or not. Both equal it.
+
+    Infinity is looked for in float32 too, so that a table that overflows stays as written.
+    """
 
     def run(x: Array, other: Any) -> Array:
         if isinstance(other, int | float) and is_narrower(x.dtype):
             with np.errstate(over="ignore"):
                 rounded = float(np.float32(other).astype(x.dtype))
-            if rounded != other:
+            if rounded != other or math.isinf(other):
                 return jnp.where(x == rounded, compare(0, 0), compare(widen(x), other))
         return compare(x, other)
 
