@@ -105,6 +105,8 @@ class Cube(torch.autograd.Function):
 
 
 X, Y = torch.tensor(normal(0, 10, 3)), torch.arange(10) % 2
+NARROW_X = X.bfloat16()
+EXACT_X = NARROW_X.double()
 SIZE = 3 * 4 + 4 + 4 * 2 + 2
 V = normal(1, SIZE)
 

@@ -10,6 +10,8 @@ from torch.nn import functional as F
 import hvp
 from tests.oracles import error, normal
 from tests.torch_models.reference import (
+    EXACT_X,
+    NARROW_X,
     SIZE,
     Loader,
     Through,
@@ -26,8 +28,6 @@ from tests.torch_models.reference import (
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
-NARROW_X = X.bfloat16()
-EXACT_X = NARROW_X.double()
 BATCHES = [NARROW_X, NARROW_X.clone()]
 
 
@@ -150,13 +150,13 @@ def test_the_end_of_float16s_range_swallows_a_row_that_is_masked_whole():
 
 
 def test_a_table_that_overflows_float16_is_infinite():
-    def of_logits(z):
-        is_infinite = (IS_HIDDEN * -1e9).to(z) == -torch.inf
-        return z.masked_fill(is_infinite, 0).square().sum()
+    def function(model, x):
+        is_infinite = (IS_HIDDEN * -1e9).to(x) == -torch.inf
+        return model(x).masked_fill(is_infinite, 0).square().sum()
 
     def expected(model, x):
         return model(x).masked_fill(IS_HIDDEN, 0).square().sum()
 
     model, x = network().half(), X.half()
-    found = hvp.Hessian(lambda model, x: of_logits(model(x)), model, x) @ V
+    found = hvp.Hessian(function, model, x) @ V
     assert error(found, exact_product(expected, model, V, x)) < 1e-5

@@ -17,6 +17,8 @@ from hvp._operators.sources import OneBatch
 from hvp._problems.torch import rounding
 from tests.oracles import error, normal
 from tests.torch_models.reference import (
+    EXACT_X,
+    NARROW_X,
     SIZE,
     Cube,
     Loader,
@@ -33,8 +35,6 @@ from tests.torch_models.reference import (
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
-NARROW_X = X.bfloat16()
-EXACT_X = NARROW_X.double()
 IS_FIRST = np.arange(SIZE) < 16  # whether an entry is of the first layer
 
 

@@ -103,8 +103,10 @@ def _has_numbers(name: str, node: Node) -> bool:
     """Arithmetic on two tensors of one dtype has none, and integer arrays take the other's."""
     if "alpha" in node.kwargs or "beta" in node.kwargs:
         return True
-    if name not in _WITH_NUMBERS or not len(node.args) == len(node.operands) == 2:
-        return name in _WITH_NUMBERS
+    if name not in _WITH_NUMBERS:
+        return False
+    if not len(node.args) == len(node.operands) == 2:
+        return True
     kinds = [x.kind for x in node.args]
     return len({x.dtype for x in kinds if x.dtype.is_floating_point or not x.shape}) > 1
 

@@ -65,7 +65,9 @@ def widen_loss(graph: Graph, context: Context) -> Graph:
     weights = [graph.arguments[place] for place in context.weights]
     weights = [*graph.moving, *filter(is_real, weights)]
     tables = _tables(graph, dependents(graph, weights)) if context.widens_tables else set()
-    widener = _LossWidener(set(weights), tables, _exponents(graph))
+    exponents = _exponents(graph) if has_float16(graph) else set()
+    scores = {x for x in exponents if x.aval.dtype == np.float16}
+    widener = _LossWidener(set(weights), tables, scores)
     return widener.traced(graph, widener.wide_types(graph))
 
 
@@ -242,11 +244,10 @@ class Widener(Interpreter):
 
 
 class _LossWidener(Widener):
-    def __init__(self, weights: set[Atom], tables: set[Atom], exponents: set[Atom]) -> None:
+    def __init__(self, weights: set[Atom], tables: set[Atom], scores: set[Atom]) -> None:
         """The weights and tables are marked, whatever they depend on."""
         super().__init__()
-        self._weights, self._tables = weights, tables
-        self._scores = {x for x in exponents if x.aval.dtype == np.float16}
+        self._weights, self._tables, self._scores = weights, tables, scores
 
     def __call__(self, graph: Graph, arguments: Sequence[Operand]) -> list[Operand]:
         return arrays_of(self.run(graph, mark(arguments, among(graph.arguments, self._weights))))
@@ -255,11 +256,15 @@ class _LossWidener(Widener):
         if not self._tables.isdisjoint(equation.outvars):
             operands = [Value(x.array, marked=True) for x in operands]
         elif equation.primitive.name in ("add", "sub") and equation.outvars[0] in self._scores:
-            pairs = zip(operands, among(equation.invars, self._tables), strict=True)
-            are_data = [is_table or not x.marked for x, is_table in pairs]
-            if sum(are_data) == 1 and equation.invars[mask := are_data.index(True)].aval.ndim:
-                operands = [_absorbing(x) if i == mask else x for i, x in enumerate(operands)]
+            mask = self._place_of_mask(equation, operands)
+            operands = [_absorbing(x) if i == mask else x for i, x in enumerate(operands)]
         return super().step(equation, operands)
+
+    def _place_of_mask(self, equation: Equation, operands: list[Value]) -> int | None:
+        """That of the only operand that is data, unless it is a single number."""
+        are_tables = among(equation.invars, self._tables)
+        data = [i for i, x in enumerate(operands) if are_tables[i] or not x.marked]
+        return data[0] if len(data) == 1 and equation.invars[data[0]].aval.ndim else None
 
     def _leave_narrow(self, equation: Equation) -> None:
         name = equation.primitive.name
